@@ -1,0 +1,1 @@
+"""Plain functions and values: configuration, ring arithmetic and sampling."""

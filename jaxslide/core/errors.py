@@ -1,0 +1,9 @@
+"""The errors that jaxslide raises besides plain `ValueError`."""
+
+
+class CheckpointError(ValueError):
+    """Something stored cannot be found, read or written."""
+
+
+class CacheError(ValueError):
+    """A cache was asked for something that it cannot do exactly."""

@@ -1,0 +1,206 @@
+"""From logits to tokens."""
+
+import math
+import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from jaxslide.core.arrays import bucket, check_count, is_traced
+
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("0 (greedy) or more", lambda value: value >= 0),
+    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("above 0", lambda value: value > 0),
+}
+
+
+class Sampler(struct.PyTreeNode, kw_only=True):
+    """How tokens are drawn. The options apply in transformers' order, which is this one.
+
+    Attributes:
+        repetition_penalty: Above 1, lowers the logit of every id in the context.
+        temperature: Divides the logits; 0 is greedy.
+        top_k: Keeps the k likeliest tokens.
+        top_p: Keeps the fewest likeliest tokens that make up this much probability.
+        min_p: Keeps tokens at least this fraction as likely as the likeliest.
+    """
+
+    repetition_penalty: float | None = None
+    temperature: float = 1.0
+    top_k: int | None = struct.field(pytree_node=False, default=None)
+    top_p: float | None = None
+    min_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.top_k is not None:
+            check_count("top_k (None turns it off)", self.top_k, 1)
+        for name, (allowed, is_allowed) in _RANGES.items():
+            value = getattr(self, name)
+            # JAX also rebuilds pytrees around tracers and placeholders, which have no value.
+            if is_traced(value) or not isinstance(value, numbers.Number | str | np.ndarray | Array):
+                continue
+            number: Any = np.asarray(value)
+            if number.dtype.kind not in "iuf" or not all(
+                math.isfinite(each) and is_allowed(each) for each in number.flat
+            ):
+                raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
+
+
+GREEDY = Sampler(temperature=0.0)
+
+
+class Chooser(struct.PyTreeNode):
+    """A sampler and a key in the form that compiled code takes.
+
+    Values are traced, so new ones compile nothing; an option that is off is None and costs nothing.
+    """
+
+    key: Key[Array, ""]
+    repetition_penalty: Float[Array, ""] | None
+    temperature: Float[Array, ""] | None
+    top_k: Int[Array, ""] | None
+    top_p: Float[Array, ""] | None
+    min_p: Float[Array, ""] | None
+    candidates: int | None = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, sampler: Sampler | None, key: Array | None) -> "Chooser":
+        sampler = GREEDY if sampler is None else sampler
+        if not isinstance(sampler, Sampler):
+            raise ValueError(f"sampler must be a jaxslide.Sampler or None, not {sampler!r}.")
+
+        def unless(value: Any, neutral: float | None, dtype: Any = np.float32) -> Any:
+            if is_traced(value):
+                return value.astype(dtype)
+            return None if value is None or value == neutral else dtype(value)
+
+        return cls(
+            key=as_key(key),
+            repetition_penalty=unless(sampler.repetition_penalty, 1),
+            temperature=unless(sampler.temperature, 0),
+            top_k=unless(sampler.top_k and min(sampler.top_k, 2**30), None, np.int32),
+            top_p=unless(sampler.top_p, 1),
+            min_p=unless(sampler.min_p, 0),
+            # The spare candidates hold ties with the k-th, which transformers keeps.
+            candidates=sampler.top_k and bucket(sampler.top_k + 1, minimum=128),
+        )
+
+    @jax.named_scope("choose")
+    def __call__(
+        self,
+        logits: Float[Array, "batch time vocab"],
+        positions: Int[Array, "batch time"],
+        history: Int[Array, "batch capacity"],
+    ) -> Int[Array, "batch time"]:
+        """The tokens at `positions`, given their logits and the ids before them in `history`."""
+        if self.repetition_penalty is not None:
+            penalty = self.repetition_penalty
+            lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
+            logits = jnp.where(_seen(history, positions, logits.shape[-1]), lowered, logits)
+        if self.temperature is None:
+            return argmax(logits)
+
+        scores, ids = self.filter(logits)
+        noise = _gumbel_noise(self.key, positions, ids)
+        winners = argmax(scores + jnp.where(self.temperature > 0, noise, 0))
+        return jnp.take_along_axis(ids, winners[..., None], axis=-1)[..., 0]
+
+    def filter(
+        self, logits: Float[Array, "*rows vocab"]
+    ) -> tuple[Float[Array, "*rows candidates"], Int[Array, "*rows candidates"]]:
+        """The scores of the candidate tokens, minus infinity where ruled out, and their ids."""
+        assert self.temperature is not None
+        vocab = logits.shape[-1]
+        if self.top_k is None or self.candidates is None:
+            ids = jnp.broadcast_to(jnp.arange(vocab), logits.shape)
+        else:
+            logits, ids = lax.top_k(logits, min(self.candidates, vocab))
+            kth = logits[..., jnp.minimum(self.top_k, vocab) - 1, None]
+            logits = jnp.where(logits >= kth, logits, -jnp.inf)
+        # With the best score at 0, a tiny temperature cannot overflow.
+        scores = logits - logits.max(axis=-1, keepdims=True)
+        scores /= jnp.where(self.temperature > 0, self.temperature, 1)
+        if self.top_p is not None:
+            scores = jnp.where(_in_nucleus(jax.nn.softmax(scores), self.top_p), scores, -jnp.inf)
+        if self.min_p is not None:
+            scores = jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)
+        return scores, ids
+
+
+def as_key(key: Array | None) -> Key[Array, ""]:
+    """A threefry key from any kind of key: other generators draw differently under `vmap`."""
+    if key is None:
+        key = jax.random.key(0)
+    try:
+        return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    except (TypeError, ValueError):
+        raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.") from None
+
+
+def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:
+    return jnp.argmax(scores, axis=-1).astype(jnp.int32)
+
+
+def log_probability(
+    logits: Float[Array, "*rows vocab"], tokens: Int[Array, "*rows"]
+) -> Float[Array, "*rows"]:
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
+    return chosen - jax.nn.logsumexp(logits, axis=-1)
+
+
+def _seen(
+    history: Int[Array, "batch capacity"], positions: Int[Array, "batch time"], vocab: int
+) -> Bool[Array, "batch time vocab"]:
+    """Whether each id occurs in `history` before each position."""
+    capacity = history.shape[1]
+
+    def first_occurrences(ids: Array) -> Array:
+        never = jnp.full(vocab, jnp.iinfo(jnp.int32).max)
+        return never.at[ids].min(jnp.arange(capacity), mode="drop")
+
+    return jax.vmap(first_occurrences)(history)[:, None, :] < positions[:, :, None]
+
+
+def _in_nucleus(
+    probabilities: Float[Array, "*rows vocab"], top_p: Float[Array, ""]
+) -> Bool[Array, "*rows vocab"]:
+    """The likeliest tokens that make up `top_p`, found without sorting the vocabulary.
+
+    Positive floats order as their bits do, so the cut-off is built one bit at a time.
+    """
+    bits = lax.bitcast_convert_type(probabilities, jnp.int32)
+
+    def try_bit(i: Array, cutoff: Array) -> Array:
+        raised = cutoff | (1 << (29 - i)).astype(jnp.int32)
+        mass = jnp.where(bits >= raised, probabilities, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(mass >= top_p, raised, cutoff)
+
+    return bits >= lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
+
+
+def _gumbel_noise(
+    key: Key[Array, ""],
+    positions: Int[Array, "batch time"],
+    ids: Int[Array, "batch time candidates"],
+) -> Float[Array, "batch time candidates"]:
+    """Noise that depends on the key, the row, the position and the token id, and nothing else.
+
+    That is why neither a draft, nor streaming, nor a bucket can change the text.
+    """
+
+    @partial(jnp.vectorize, signature="(),(),(n)->(n)")
+    def noise(row: Array, position: Array, ids: Array) -> Array:
+        here = jax.random.fold_in(jax.random.fold_in(key, row), position)
+        keys = jax.vmap(partial(jax.random.fold_in, here))(ids)
+        return jax.vmap(partial(jax.random.gumbel, dtype=jnp.float32, mode="high"))(keys)
+
+    return noise(jnp.arange(len(positions))[:, None], positions, ids)

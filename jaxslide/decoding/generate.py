@@ -1,0 +1,235 @@
+"""`generate`: checks and buckets on the host, around a compiled prefill and a compiled loop."""
+
+import enum
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from jaxslide.core import ring
+from jaxslide.core.arrays import bucket, check_count, is_traced, resize_columns
+from jaxslide.core.sampling import Chooser, Sampler
+from jaxslide.decoding.drafts import Draft, ModelDraft
+from jaxslide.decoding.loop import Rules, State, decode
+from jaxslide.decoding.prefill import chunk_size, prefill, reusable_lengths
+from jaxslide.model.cache import KVCache, check_compatible, check_max_length, copy, require, truncate
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.inputs import Ids, Padded, admit, as_padded
+
+_SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
+_NO_LIMIT = 2**30
+
+
+class FinishReason(enum.IntEnum):
+    """Why a row ended."""
+
+    STOP = 0
+    LENGTH = 1
+    CACHE_FULL = 2
+    INVALID = 3
+
+
+class Generation(struct.PyTreeNode):
+    """What `generate` returns.
+
+    Attributes:
+        tokens: The new ids. Row b is valid up to `lengths[b]`, stop token included, then 0.
+        lengths: How many tokens each row generated.
+        logprobs: The model's own log-softmax of each token, before the sampler; 0 past the length.
+        finish_reason: A `FinishReason` for each row.
+        cache: Holds the prompt and every returned token: pass it back for the next turn.
+        draft: The draft with its own cache: pass it back too.
+        drafted: How many tokens the draft guessed for each row.
+        accepted: How many of those were right.
+    """
+
+    tokens: Int[Array, "batch max_new_tokens"]
+    lengths: Int[Array, " batch"]
+    logprobs: Float[Array, "batch max_new_tokens"]
+    finish_reason: Int[Array, " batch"]
+    cache: KVCache
+    draft: Draft | None
+    drafted: Int[Array, " batch"]
+    accepted: Int[Array, " batch"]
+
+    @property
+    def acceptance_rate(self) -> Float[Array, ""]:
+        """The share of all guesses that were right; 0 if there were none."""
+        return self.accepted.sum() / jnp.maximum(self.drafted.sum(), 1)
+
+
+def generate(
+    model: Gemma,
+    prompts: Ids,
+    *,
+    max_new_tokens: int = 256,
+    mask: Ids | None = None,
+    cache: KVCache | None = None,
+    donate: bool = False,
+    sampler: Sampler | None = None,
+    key: Array | None = None,
+    stop_tokens: Iterable[int] | None = None,
+    draft: Draft | None = None,
+) -> Generation:
+    """Continue each prompt, in one compiled loop on the device. Also works inside `jax.jit`.
+
+    Args:
+        model: The model.
+        prompts: Ids of shape [batch, time], or one list of ids for each row. An empty prompt
+            continues a non-empty cache.
+        max_new_tokens: The most tokens for a row; 0 only prefills.
+        mask: False where `prompts` is padding.
+        cache: What came before the prompts. It is never grown: a row that fills it ends with
+            `CACHE_FULL`. Without one, a cache that fits the prompts and replies is made.
+        donate: Reuse the memory of `cache` and of the draft's cache, which become unusable.
+        sampler: None is greedy.
+        key: The randomness of sampling; None is `jax.random.key(0)`.
+        stop_tokens: The ids that end a row. None takes the checkpoint's; () never stops.
+        draft: Speeds decoding up by guessing, without changing the result.
+    """
+    run = Run(
+        model,
+        as_padded(prompts, mask, model.config.vocab_size),
+        max_new_tokens=max_new_tokens,
+        cache=cache,
+        donate=donate,
+        sampler=sampler,
+        key=key,
+        stop_tokens=stop_tokens,
+        draft=draft,
+    )
+    run.advance()
+    return run.result()
+
+
+class Run:
+    """One generation, prefilled and ready to decode: at once for `generate`, or piece by piece."""
+
+    def __init__(
+        self,
+        model: Gemma,
+        prompts: Padded,
+        *,
+        max_new_tokens: int = 256,
+        cache: KVCache | None = None,
+        donate: bool = False,
+        sampler: Sampler | None = None,
+        key: Array | None = None,
+        stop_tokens: Iterable[int] | None = None,
+        draft: Draft | None = None,
+    ) -> None:
+        # Every check comes before the first donation, so that an error costs the caller nothing.
+        self.max_new_tokens = check_count("max_new_tokens", max_new_tokens, 0)
+        choose, stops = Chooser.create(sampler, key), _as_stop_array(model, stop_tokens)
+        check_draft(draft)
+        longest = prompts.ids.shape[1] if is_traced(prompts) else int(prompts.counts.max())
+        if cache is None:
+            if not is_traced(prompts):
+                check_max_length(model.config, max(longest, 1))
+            capacity = capacity_for(model, longest + self.max_new_tokens)
+            cache, owned = model.init_cache(len(prompts.ids), capacity), True
+        else:
+            check_compatible(cache, model.config, model.dtype)
+            owned = donate
+        cache = admit(cache, prompts)
+        cache = require(
+            cache,
+            (cache.lengths + prompts.counts > 0) | (self.max_new_tokens == 0),
+            lambda row: (
+                f"Prompt {row} is empty and has no cached tokens to continue. "
+                "Give it at least the BOS token."
+            ),
+        )
+
+        cache = cache if owned else copy(cache)
+        prompts = prompts.widen(bucket(prompts.ids.shape[1], minimum=16))
+        state, prefilled = _begin(cache, prompts, min(self.max_new_tokens, _NO_LIMIT))
+        cache = prefill(model, state.cache, prefilled, chunk_size(longest))
+        draft, draft_cache = draft._catch_up(cache, longest, donate) if draft else (None, None)
+        self.rules = Rules(model, choose, stops, draft)
+        self.state = state._replace(cache=cache, draft_cache=draft_cache)
+
+    def advance(self, max_steps: int = _NO_LIMIT) -> None:
+        if self.max_new_tokens:
+            self.state = decode(self.rules, self.state, max_steps)
+
+    def result(self) -> Generation:
+        """The outcome, once every row has ended."""
+        state, draft = self.state, self.rules.draft
+        limit = min(self.max_new_tokens, _NO_LIMIT)
+        width = min(bucket(limit, minimum=16), state.cache.max_length)
+        tokens, logprobs, lengths, reasons = _collect(state, self.rules.stop_tokens, limit, width)
+        if isinstance(draft, ModelDraft):
+            draft = draft.replace(cache=state.draft_cache)
+        return Generation(
+            tokens=jax.device_put(resize_columns(tokens, self.max_new_tokens)),
+            lengths=lengths,
+            logprobs=jax.device_put(resize_columns(logprobs, self.max_new_tokens)),
+            finish_reason=reasons,
+            cache=state.cache,
+            draft=draft,
+            drafted=state.drafted,
+            accepted=state.accepted,
+        )
+
+
+def capacity_for(model: Gemma, num_tokens: int) -> int:
+    """The bucket for a cache of `num_tokens`, within the model's limit."""
+    return min(bucket(num_tokens, _SMALLEST_CACHE), model.config.max_position_embeddings)
+
+
+def check_draft(draft: Draft | None) -> None:
+    if not isinstance(draft, Draft | None):
+        raise ValueError(
+            f"draft must be a ModelDraft or a LookupDraft, not a {type(draft).__name__}."
+        )
+
+
+def _as_stop_array(model: Gemma, stop_tokens: Any) -> Any:
+    ids: Any = np.array([model.stop_tokens], np.int32)
+    if stop_tokens is not None:
+        try:
+            row = list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens]
+            ids = as_padded([row], None, model.config.vocab_size).ids
+        except ValueError as error:
+            raise ValueError(f"stop_tokens must be a list of token ids. {error}") from None
+    return resize_columns(ids + 1, bucket(ids.shape[1], minimum=8))[0] - 1  # pads with -1
+
+
+@partial(jax.jit, donate_argnames="cache")
+def _begin(cache: KVCache, prompts: Padded, max_new_tokens: int) -> tuple[State, Array]:
+    """Queue the prompts in `cache.tokens`. Also returns the lengths that prefill must reach."""
+    counts = jnp.where(cache.valid, prompts.counts, 0)
+    tokens = ring.write(cache.tokens, prompts.packed(), cache.lengths, counts)
+    starts = cache.lengths + counts
+    ends = jnp.where(cache.valid, jnp.minimum(starts + max_new_tokens, cache.max_length), starts)
+    # The last token stays pending, so prefill needs no logits. After an empty prompt that token
+    # is in the cache already, and is taken back out.
+    prefilled = starts - (ends > starts)
+    kept = jnp.where(cache.valid, reusable_lengths(cache, cache.tokens, prefilled), cache.lengths)
+    cache = truncate(cache.replace(tokens=tokens), kept)
+    logprobs, none = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros_like(starts)
+    return State(cache, None, starts, ends, logprobs, none, none), prefilled
+
+
+@partial(jax.jit, static_argnames="width")
+def _collect(
+    state: State, stop_tokens: Int[Array, " stops"], max_new_tokens: int, width: int
+) -> tuple[Array, Array, Array, Array]:
+    cache = state.cache
+    lengths = jnp.where(cache.valid, state.ends - state.starts, 0)
+    generated = jnp.arange(width) < lengths[:, None]
+    tokens = jnp.where(generated, ring.read(cache.tokens, state.starts, width), 0)
+    logprobs = jnp.where(generated, ring.read(state.logprobs, state.starts, width), 0)
+    stopped = (lengths > 0) & (ring.read(cache.tokens, state.ends - 1, 1) == stop_tokens).any(1)
+    reasons = jnp.select(
+        [~cache.valid, stopped, lengths == max_new_tokens],
+        [int(FinishReason.INVALID), int(FinishReason.STOP), int(FinishReason.LENGTH)],
+        int(FinishReason.CACHE_FULL),
+    )
+    return tokens, logprobs, lengths, reasons.astype(jnp.int32)

@@ -1,0 +1,70 @@
+"""Everything that is specific to one back end, each trick with its reason.
+
+`lax.platform_dependent` chooses when a program is lowered, so no CPU trick reaches another device.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+def default_dtype() -> jnp.dtype:
+    """bfloat16 where the hardware multiplies it natively: not on CPUs, nor on GPUs like the T4."""
+    device = jax.devices()[0]
+    capability = str(getattr(device, "compute_capability", ""))
+    is_old_gpu = capability[:1].isdigit() and float(capability) < 8
+    return jnp.dtype(jnp.float32 if device.platform == "cpu" or is_old_gpu else jnp.bfloat16)
+
+
+def prefill_chunk() -> int:
+    """Prompt tokens per pass: enough to keep the device busy, and little padding at the end."""
+    return 256 if jax.default_backend() == "cpu" else 1024
+
+
+def steps_per_piece() -> int:
+    """Decoding steps between two looks at a stream: an accelerator would idle during each look."""
+    return 1 if jax.default_backend() == "cpu" else 8
+
+
+def dot(a: Array, b: Array, dtype: jnp.dtype, *, axes: tuple[int, int]) -> Float[Array, "..."]:
+    """Multiply two stacks of matrices along `axes`, with inputs in `dtype` and sums in float32."""
+    stack = tuple(range(a.ndim - 2))
+    return lax.dot_general(
+        a.astype(dtype),
+        b.astype(dtype),
+        (((axes[0] % a.ndim,), (axes[1] % b.ndim,)), (stack, stack)),
+        # By default, TPUs and GPUs round float32 inputs to fewer bits.
+        precision=lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT,
+        preferred_element_type=jnp.float32,
+    )
+
+
+@jax.jit
+def project(
+    x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*rows outputs"]:
+    """`x @ weight.T`, with the product in the weight's dtype and the result in float32."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y: Any = lax.platform_dependent(rows, weight, cpu=_project_on_cpu, default=_project)
+    return y.reshape(*x.shape[:-1], len(weight))
+
+
+def _project(x: Array, weight: Array) -> Array:
+    return dot(x, weight, weight.dtype, axes=(-1, -1))
+
+
+def _project_on_cpu(x: Array, weight: Array) -> Array:
+    rows = len(x)
+    if weight.dtype != jnp.float32:
+        # XLA's fast kernels for narrow types need two rows; one row is ten times slower.
+        return _project(jnp.pad(x, ((0, int(rows == 1)), (0, 0))), weight)[:rows]
+    if 1 < rows <= 32:
+        # With the weight on the left it is streamed, not repacked: twice as fast for few rows.
+        x = jnp.pad(x, ((0, -rows % 4), (0, 0)))
+        return lax.optimization_barrier(_project(weight, x)).T[:rows]
+    # Fused into the next norm, the product becomes a scalar loop.
+    return lax.optimization_barrier(_project(x, weight))

@@ -1,0 +1,156 @@
+"""Gemma 3's text decoder in Flax Linen, with Hugging Face's parameter names.
+
+Weights and the inputs of products have the model's dtype. All else, the residual stream included,
+is float32.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxslide.core.config import Config
+from jaxslide.model.attention import KV, attend
+from jaxslide.model.backend import project
+
+_normal = nn.initializers.normal(0.02)
+
+
+class Linear(nn.Module):
+    inputs: int
+    outputs: int
+
+    def setup(self) -> None:
+        self.weight = self.param("weight", _normal, (self.outputs, self.inputs))
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        return project(x, self.weight)
+
+    def rows(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows inputs"]:
+        return jnp.take(self.weight, ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+class RMSNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        weight = self.param("weight", nn.initializers.zeros, x.shape[-1:])
+        x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+        return x * (1 + weight.astype(jnp.float32))
+
+
+def rotate(
+    x: Float[Array, "batch time heads head_dim"],
+    positions: Int[Array, "batch time"],
+    base: float,
+    scaling: float,
+) -> Float[Array, "batch time heads head_dim"]:
+    """Rotary position embedding: dimension j pairs with j + head_dim / 2."""
+    exponents = np.arange(0, x.shape[-1], 2, dtype=np.float32) / x.shape[-1]
+    # Rounded as transformers rounds them: a far position magnifies the last bit.
+    frequencies = 1 / (base ** exponents.astype(np.float64)).astype(np.float32) / scaling
+    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+class Attention(nn.Module):
+    config: Config
+    window: int | None
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch time hidden"], past: KV | None, starts: Int[Array, " batch"]
+    ) -> tuple[Float[Array, "batch time hidden"], KV]:
+        config = self.config
+        batch, time, hidden = x.shape
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        rope = (config.rope_local_base_freq, config.rope_local_scaling_factor)
+        if self.window is None:
+            rope = (config.rope_theta, config.rope_scaling_factor)
+        positions = starts[:, None] + jnp.arange(time)
+
+        def to_heads(name: str, count: int) -> Array:
+            projection = Linear(hidden, count * config.head_dim, name=name)
+            return projection(x).reshape(batch, time, count, config.head_dim)
+
+        norm = partial(RMSNorm, config.rms_norm_eps)
+        q = rotate(norm(name="q_norm")(to_heads("q_proj", heads)), positions, *rope)
+        k = rotate(norm(name="k_norm")(to_heads("k_proj", kv_heads)), positions, *rope)
+        v = to_heads("v_proj", kv_heads)
+
+        dtype = self.variables["params"]["k_norm"]["weight"].dtype
+        chunk = KV(k.swapaxes(1, 2).astype(dtype), v.swapaxes(1, 2).astype(dtype))
+        q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, config.head_dim)
+        y = attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, starts, self.window)
+        y = jnp.moveaxis(y, 3, 1).reshape(batch, time, -1)
+        return Linear(heads * config.head_dim, hidden, name="o_proj")(y), chunk
+
+
+class MLP(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
+        hidden, wide = self.config.hidden_size, self.config.intermediate_size
+        gate = nn.gelu(Linear(hidden, wide, name="gate_proj")(x), approximate=True)
+        up = Linear(hidden, wide, name="up_proj")(x)
+        return Linear(wide, hidden, name="down_proj")(gate * up)
+
+
+class Block(nn.Module):
+    config: Config
+    window: int | None
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch time hidden"], past: KV | None, starts: Int[Array, " batch"]
+    ) -> tuple[Float[Array, "batch time hidden"], KV]:
+        norm = partial(RMSNorm, self.config.rms_norm_eps)
+        attention = Attention(self.config, self.window, name="self_attn")
+        y, chunk = attention(norm(name="input_layernorm")(x), past, starts)
+        x += norm(name="post_attention_layernorm")(y)
+        y = MLP(self.config, name="mlp")(norm(name="pre_feedforward_layernorm")(x))
+        return x + norm(name="post_feedforward_layernorm")(y), chunk
+
+
+class Decoder(nn.Module):
+    config: Config
+
+    def setup(self) -> None:
+        config = self.config
+        self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
+        self.layers = [Block(config, window) for window in config.windows]
+        self.norm = RMSNorm(config.rms_norm_eps)
+        if not config.tie_word_embeddings:
+            self.lm_head = Linear(config.hidden_size, config.vocab_size)
+
+    def embed(
+        self, tokens: Int[Array, "batch time"], dtype: jnp.dtype
+    ) -> Float[Array, "batch time hidden"]:
+        # Gemma rounds the scale to the weights' dtype: 34.0, not 33.94, for the 1B in bfloat16.
+        scale = float(np.asarray(self.config.hidden_size**0.5).astype(dtype))
+        return self.embed_tokens.rows(tokens) * scale
+
+    def __call__(
+        self,
+        x: Float[Array, "batch time hidden"],
+        past: Sequence[KV | None],
+        starts: Int[Array, " batch"],
+    ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
+        chunks = []
+        for layer, ring in zip(self.layers, past, strict=True):
+            x, chunk = layer(x, ring, starts)
+            chunks.append(chunk)
+        return self.norm(x), tuple(chunks)
+
+    def logits(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        logits = (self.embed_tokens if self.config.tie_word_embeddings else self.lm_head)(x)
+        cap = self.config.final_logit_softcapping
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
