@@ -1,0 +1,42 @@
+"""Gemma 3 in pure-functional JAX, exact at any length."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxslide._api import *
+
+__version__ = "0.1.0"
+__all__ = [
+    "CacheError",
+    "Chat",
+    "CheckpointError",
+    "Config",
+    "FinishReason",
+    "Gemma",
+    "Generation",
+    "KVCache",
+    "LookupDraft",
+    "ModelDraft",
+    "Sampler",
+    "complete",
+    "encode",
+    "generate",
+    "load",
+    "load_cache",
+    "load_tokenizer",
+    "save",
+    "save_cache",
+    "stream",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that `jaxslide --help` need not import JAX.
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxslide' has no attribute {name!r}")
+    return getattr(importlib.import_module("jaxslide._api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

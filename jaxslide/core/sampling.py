@@ -84,7 +84,7 @@ class Chooser(struct.PyTreeNode):
             return None if value is None or value == neutral else dtype(value)
 
         return cls(
-            key=as_key(key),
+            key=_as_threefry(check_key(key)),
             repetition_penalty=unless(sampler.repetition_penalty, 1),
             temperature=unless(sampler.temperature, 0),
             top_k=unless(sampler.top_k and min(sampler.top_k, 2**30), None, np.int32),
@@ -136,14 +136,19 @@ class Chooser(struct.PyTreeNode):
         return scores, ids
 
 
-def as_key(key: Array | None) -> Key[Array, ""]:
-    """A threefry key from any kind of key: other generators draw differently under `vmap`."""
+def check_key(key: Array | None) -> Array:
     if key is None:
-        key = jax.random.key(0)
-    try:
-        return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
-    except (TypeError, ValueError):
-        raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.") from None
+        return jax.random.key(0)
+    is_typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    is_raw = getattr(key, "dtype", None) == np.uint32
+    if np.ndim(key) != (0 if is_typed else 1 if is_raw else None):
+        raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.")
+    return key
+
+
+def _as_threefry(key: Array) -> Key[Array, ""]:
+    """Other generators draw differently under `vmap`."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
 def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:

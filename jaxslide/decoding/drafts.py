@@ -8,9 +8,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import check_count, is_traced
+from jaxslide.core.arrays import check_count
 from jaxslide.core.sampling import Chooser, log_probability
-from jaxslide.decoding.prefill import chunk_size, prefill, retarget
+from jaxslide.decoding.prefill import catch_up, retarget
 from jaxslide.model.cache import (
     KVCache,
     allocate,
@@ -100,9 +100,7 @@ class ModelDraft(struct.PyTreeNode):
     def _catch_up(self, target: KVCache, width: int, donate: bool) -> tuple[Self, KVCache]:
         """Read the `width` or so tokens that only `target` holds, and hand over the cache."""
         cache = retarget(self._cache_like(target, donate), target.tokens, target.lengths)
-        if not is_traced(cache.lengths):
-            width = max(width, int((target.lengths - cache.lengths).max()))
-        cache = prefill(self.model, cache, target.lengths, chunk_size(width))
+        cache = catch_up(self.model, cache, target.lengths, width)
         return self.replace(cache=None, min_confidence=jnp.float32(self.min_confidence)), cache
 
     def _cache_like(self, target: KVCache, donate: bool) -> KVCache:
@@ -136,7 +134,9 @@ class ModelDraft(struct.PyTreeNode):
             # After a burst that was accepted whole, the draft first reads that burst's last token.
             is_guess = position > last
             sure = jnp.exp(log_probability(logits, token))[:, 0] >= self.min_confidence
-            written = ring.write(cache.tokens, token, position, (going & is_guess).astype(jnp.int32))
+            written = ring.write(
+                cache.tokens, token, position, (going & is_guess).astype(jnp.int32)
+            )
             cache = append(cache.replace(tokens=written), chunks, going.astype(jnp.int32))
             return cache, going & cache.valid & (sure | ~is_guess) & (position < last + room)
 

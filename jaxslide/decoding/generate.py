@@ -1,7 +1,7 @@
 """`generate`: checks and buckets on the host, around a compiled prefill and a compiled loop."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,19 @@ from jaxslide.core.arrays import bucket, check_count, is_traced, resize_columns
 from jaxslide.core.sampling import Chooser, Sampler
 from jaxslide.decoding.drafts import Draft, ModelDraft
 from jaxslide.decoding.loop import Rules, State, decode
-from jaxslide.decoding.prefill import chunk_size, prefill, reusable_lengths
-from jaxslide.model.cache import KVCache, check_compatible, check_max_length, copy, require, truncate
+from jaxslide.decoding.prefill import catch_up, reusable_lengths
+from jaxslide.model.cache import (
+    KVCache,
+    check_compatible,
+    check_max_length,
+    copy,
+    require,
+    truncate,
+)
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.inputs import Ids, Padded, admit, as_padded
 
+MAX_NEW_TOKENS = 256
 _SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
 _NO_LIMIT = 2**30
 
@@ -67,7 +75,7 @@ def generate(
     model: Gemma,
     prompts: Ids,
     *,
-    max_new_tokens: int = 256,
+    max_new_tokens: int = MAX_NEW_TOKENS,
     mask: Ids | None = None,
     cache: KVCache | None = None,
     donate: bool = False,
@@ -115,7 +123,7 @@ class Run:
         model: Gemma,
         prompts: Padded,
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         cache: KVCache | None = None,
         donate: bool = False,
         sampler: Sampler | None = None,
@@ -149,7 +157,7 @@ class Run:
         cache = cache if owned else copy(cache)
         prompts = prompts.widen(bucket(prompts.ids.shape[1], minimum=16))
         state, prefilled = _begin(cache, prompts, min(self.max_new_tokens, _NO_LIMIT))
-        cache = prefill(model, state.cache, prefilled, chunk_size(longest))
+        cache = catch_up(model, state.cache, prefilled, longest)
         draft, draft_cache = draft._catch_up(cache, longest, donate) if draft else (None, None)
         self.rules = Rules(model, choose, stops, draft)
         self.state = state._replace(cache=cache, draft_cache=draft_cache)
@@ -157,6 +165,31 @@ class Run:
     def advance(self, max_steps: int = _NO_LIMIT) -> None:
         if self.max_new_tokens:
             self.state = decode(self.rules, self.state, max_steps)
+
+    def pieces(self, steps: int | None) -> Iterator[tuple[list[list[int]], bool]]:
+        """Every `steps` steps: each row's new ids, and whether all rows have ended."""
+        shown, finished = np.array(self.state.starts), False
+        while not finished:
+            self.advance(steps or _NO_LIMIT)
+            cache = self.state.cache
+            # Copies, because a buffer that NumPy still looks at cannot be donated.
+            tokens, lengths, ends, valid = map(
+                np.array, (cache.tokens, cache.lengths, self.state.ends, cache.valid)
+            )
+            if not valid.all():
+                raise ValueError("The model's output is not finite. Check its weights.")
+            known, finished = np.minimum(lengths + 1, ends), bool((lengths >= ends).all())
+            yield (
+                [row[a:b].tolist() for row, a, b in zip(tokens, shown, known, strict=True)],
+                finished,
+            )
+            shown = known
+
+    def end_rows(self, rows: Sequence[bool]) -> None:
+        """Choose no more tokens for these rows."""
+        ends = self.state.ends
+        sooner = jnp.minimum(ends, self.state.cache.lengths + 1)
+        self.state = self.state._replace(ends=jnp.where(np.array(rows), sooner, ends))
 
     def result(self) -> Generation:
         """The outcome, once every row has ended."""

@@ -43,7 +43,7 @@ class State(NamedTuple):
 
 
 class _Choices(NamedTuple):
-    """For each token read: the token chosen after it, and what reading it would add to the cache."""
+    """For each token read: the token chosen after it, and its own keys and values."""
 
     tokens: Int[Array, "batch time"]
     logprobs: Float[Array, "batch time"]
@@ -126,4 +126,6 @@ def _verify(rules: Rules, cache: KVCache, guess: Guess) -> _Choices:
 
 
 def _widen(array: Array, width: int, axis: int) -> Array:
-    return jnp.pad(array, [(0, width - size if i == axis else 0) for i, size in enumerate(array.shape)])
+    return jnp.pad(
+        array, [(0, width - size if i == axis else 0) for i, size in enumerate(array.shape)]
+    )

@@ -8,14 +8,21 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import bucket
+from jaxslide.core.arrays import bucket, is_traced
 from jaxslide.model import backend
 from jaxslide.model.cache import KVCache, append, can_rewind_to, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward
 
 
-def chunk_size(num_tokens: int) -> int:
-    return min(bucket(num_tokens, minimum=16), backend.prefill_chunk())
+def catch_up(model: Gemma, cache: KVCache, lengths: Int[Array, " batch"], width: int) -> KVCache:
+    """`prefill` with a chunk that suits about `width` tokens. Consumes `cache`."""
+    if not is_traced(cache, lengths):
+        width = max(width, int((lengths - cache.lengths).max()))
+        if not width:
+            return cache
+    # Powers of four: each size is a compilation, and a chunk too small only loops more.
+    chunk = 4 ** ((bucket(width, minimum=16).bit_length() - 1) // 2)
+    return prefill(model, cache, lengths, min(chunk, backend.prefill_chunk()))
 
 
 @partial(jax.jit, static_argnames="chunk", donate_argnames="cache")

@@ -144,7 +144,9 @@ def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -
     """
     # Besides catching broken weights, this makes every write wait for the last layer, and so for
     # every read. XLA would otherwise copy each ring to keep its old contents readable.
-    valid = cache.valid & ((counts == 0) | jnp.isfinite(chunks[-1].values[:, :, 0]).all(axis=(1, 2)))
+    valid = cache.valid & (
+        (counts == 0) | jnp.isfinite(chunks[-1].values[:, :, 0]).all(axis=(1, 2))
+    )
     counts = jnp.where(valid, counts, 0)
 
     def write(buffer: Array, chunk: Array) -> Array:

@@ -1,5 +1,6 @@
 """The model as a value: an immutable pytree whose leaves are its weights."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -51,8 +52,18 @@ class Gemma(struct.PyTreeNode):
     def dtype(self) -> jnp.dtype:
         return self.params["norm"]["weight"].dtype
 
-    def init_cache(self, batch_size: int = 1, max_length: int = 4096, *, max_rewind: int = 8) -> KVCache:
-        """An empty cache for `max_length` tokens a row, which can always rewind `max_rewind`."""
+    def init_cache(
+        self, batch_size: int = 1, max_length: int | None = None, *, max_rewind: int = 8
+    ) -> KVCache:
+        """An empty cache.
+
+        Args:
+            batch_size: How many rows.
+            max_length: How many tokens a row can hold; None is 4,096 or the model's limit.
+            max_rewind: How far a row can always rewind. Each local layer grows by as many slots.
+        """
+        if max_length is None:
+            max_length = min(4096, self.config.max_position_embeddings)
         return allocate(
             self.config,
             self.dtype,
@@ -131,7 +142,10 @@ def _initialize(config: Config, dtype: jnp.dtype, key: Array) -> PyTree:
 @functools.cache
 def abstract_params(config: Config, dtype: jnp.dtype) -> PyTree:
     """The shape and dtype of every weight, without allocating any."""
-    return jax.eval_shape(lambda: _initialize(config, dtype, jax.random.key(0)))
+    # All layers have the same weights, and tracing one is quicker than tracing 62.
+    shallow = dataclasses.replace(config, layer_types=config.layer_types[:1])
+    shapes = jax.eval_shape(lambda: _initialize(shallow, dtype, jax.random.key(0)))
+    return shapes | {f"layers_{i}": shapes["layers_0"] for i in range(config.num_hidden_layers)}
 
 
 def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:

@@ -35,7 +35,8 @@ class Padded(NamedTuple):
         return jnp.take_along_axis(jnp.where(self.mask, self.ids, 0), order, axis=1)
 
     def in_vocabulary(self, vocab_size: int) -> Bool[Array | np.ndarray, " batch"]:
-        return (((self.ids >= 0) & (self.ids < vocab_size)) | ~self.mask).all(axis=1)
+        known: Any = (self.ids >= 0) & (self.ids < vocab_size)
+        return (known | ~self.mask).all(axis=1)
 
 
 def as_padded(ids: Ids, mask: Ids | None, vocab_size: int) -> Padded:

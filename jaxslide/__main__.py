@@ -1,0 +1,3 @@
+from jaxslide.cli.main import main
+
+raise SystemExit(main())

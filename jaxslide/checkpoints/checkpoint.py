@@ -1,0 +1,159 @@
+"""A checkpoint in any format: its settings, and tensors that are read one at a time.
+
+Every reader makes a `Checkpoint` and every writer takes one, so any format converts to any other
+without the model ever being in memory.
+"""
+
+import dataclasses
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxslide.core.config import Config
+from jaxslide.core.errors import CheckpointError
+from jaxslide.core.sampling import Sampler
+from jaxslide.model.gemma import abstract_params
+
+FLOATS = ("float32", "bfloat16", "float16", "float64")
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def astype(self, dtype: np.dtype) -> "Tensor":
+        return Tensor(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
+
+
+Tensors = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Tensors have the names of a bare Hugging Face decoder, such as `layers.0.mlp.up_proj.weight`.
+
+    `write_extras` puts the tokenizer, and whatever else belongs beside the weights, in a folder.
+    """
+
+    config: Config
+    stop_tokens: tuple[int, ...]
+    sampler: Sampler
+    tensors: Tensors
+    write_extras: Callable[[Path], object]
+
+
+def tensor_name(path: tuple[Any, ...]) -> str:
+    """The checkpoint's name for a leaf of a parameter tree."""
+    return re.sub(r"\blayers_(\d+)", r"layers.\1", ".".join(str(part.key) for part in path))
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def tensors_of(tree: PyTree) -> Tensors:
+    return {
+        name: Tensor(leaf.shape, leaf.dtype, partial(np.asarray, leaf))
+        for name, leaf in named_leaves(tree).items()
+    }
+
+
+def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
+    """The checkpoint, once it has exactly the tensors that its config calls for."""
+    expected = named_leaves(abstract_params(checkpoint.config, jnp.dtype("float32")))
+    tensors = checked_tensors(checkpoint.tensors, expected, where)
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -> Tensors:
+    """Compare names, shapes and dtypes now; values are checked as they are read."""
+    for name, tensor in tensors.items():
+        is_expected_int = name in expected and expected[name].dtype == tensor.dtype
+        if not is_expected_int and tensor.dtype.name not in FLOATS:
+            raise CheckpointError(
+                f"{where} is already quantized: {name} is {tensor.dtype}. "
+                "Use the unquantized checkpoint."
+            )
+    if missing := sorted(expected.keys() - tensors.keys()):
+        raise CheckpointError(
+            f"{where} is missing {_listed(missing)}. Fetch it again, or check its config."
+        )
+    if unexpected := sorted(tensors.keys() - expected.keys()):
+        raise CheckpointError(
+            f"{where} has unexpected {_listed(unexpected)}, which Gemma 3 with its config would "
+            "not use. Use an unmodified, unquantized checkpoint, or check its config."
+        )
+    for name, tensor in tensors.items():
+        if tensor.shape != expected[name].shape:
+            raise CheckpointError(
+                f"{where}: {name} has shape {list(tensor.shape)}, and the config calls for "
+                f"{list(expected[name].shape)}. Check that the config belongs to these weights."
+            )
+    return {
+        name: tensor._replace(read=partial(_read_finite, tensor, f"{where}: {name}"))
+        for name, tensor in tensors.items()
+    }
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"tensor{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}"
+
+
+def _read_finite(tensor: Tensor, label: str) -> np.ndarray:
+    array = tensor.read()
+    if array.dtype.name in FLOATS:
+        # Without its sign, a non-finite float has greater bits than every finite one. Comparing
+        # integers is many times faster than NumPy's bfloat16 arithmetic.
+        unsigned = np.dtype(f"u{array.itemsize}")
+        infinity = np.array(np.inf, array.dtype).view(unsigned)
+        magnitude = np.iinfo(unsigned).max >> 1
+        if any((block & magnitude).max() >= infinity for block in blocks(array.view(unsigned))):
+            raise CheckpointError(
+                f"{label} holds NaN or infinity. Fetch it again, or go back to an earlier "
+                "checkpoint of the run that diverged."
+            )
+    return array
+
+
+def blocks(array: np.ndarray, size: int = 1 << 20) -> Iterator[np.ndarray]:
+    """Flat pieces of `array`, so that working on them takes little memory."""
+    flat = array.reshape(-1)
+    return (flat[start : start + size] for start in range(0, flat.size, size))
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return _digest(a.read()) == _digest(b.read())
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+
+
+def split_by_size(tensors: Tensors, max_bytes: int) -> list[Tensors]:
+    """Consecutive groups of at most `max_bytes`; a larger tensor is a group of its own."""
+    groups: list[Tensors] = []
+    used = math.inf
+    for name, tensor in tensors.items():
+        if used + tensor.nbytes > max_bytes:
+            groups.append({})
+            used = 0
+        groups[-1][name] = tensor
+        used += tensor.nbytes
+    return groups

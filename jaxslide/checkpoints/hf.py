@@ -1,0 +1,135 @@
+"""Hugging Face's weights: safetensors, in one file or in shards, in any of its layouts."""
+
+import dataclasses
+import re
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxslide.checkpoints.checkpoint import Tensor, Tensors, same_bits, split_by_size
+from jaxslide.checkpoints.files import check_not_lfs_pointer, read_json, write_json
+from jaxslide.checkpoints.sources import Source
+from jaxslide.core.config import Config
+from jaxslide.core.errors import CheckpointError
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SHARD_BYTES = 512 << 20  # a shard is in memory while it is written
+
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
+_BUFFERS = ("inv_freq", "position_ids", "embed_scale")  # constants that old versions stored
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
+
+def bare_name(name: str) -> str:
+    """A tensor's name without the wrappers that differ between transformers' layouts."""
+    return _WRAPPERS.sub("", name)
+
+
+def read_weights(source: Source) -> Tensors:
+    tensors: Tensors = {}
+    for path in _weight_files(source):
+        for name, tensor in read_safetensors(path).items():
+            if bare_name(name) in tensors:
+                raise CheckpointError(
+                    f"{source.name} stores {bare_name(name)} twice. Fetch it again."
+                )
+            if not name.endswith(_BUFFERS) and not bare_name(name).startswith(_VISION):
+                tensors[bare_name(name)] = tensor
+    return tensors
+
+
+def resolve_tying(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    """As in transformers, a tied head that is stored alone is the embedding, and one that differs
+    from the embedding is untied."""
+    if not config.tie_word_embeddings or "lm_head.weight" not in tensors:
+        return config, tensors
+    rest = dict(tensors)
+    head = rest.pop("lm_head.weight")
+    embedding = rest.setdefault("embed_tokens.weight", head)
+    if embedding is head or same_bits(embedding, head):
+        return config, rest
+    return dataclasses.replace(config, tie_word_embeddings=False), tensors
+
+
+def _weight_files(source: Source) -> list[Path]:
+    if single := source.file(SINGLE):
+        return [single]
+    if not (index := source.file(INDEX)):
+        raise CheckpointError(
+            f"{source.name} has neither {SINGLE} nor {INDEX}. Pickled weights (.bin, .pt) are "
+            "never opened: save them as safetensors with transformers."
+        )
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{index} has no weight_map. Fetch it again.")
+    shards = sorted(set(map(str, weight_map.values())))
+    for shard in shards:
+        # Judged by name, because the Hub's cache rightly links to files outside the folder.
+        if re.search(r"^/|[\\:]", shard) or ".." in PurePosixPath(shard).parts:
+            raise CheckpointError(f"{index} points outside its folder, to {shard}. Fetch it again.")
+    paths = []
+    for shard in shards:
+        if not (path := source.file(shard)):
+            raise CheckpointError(f"{source.name} is missing the shard {shard}. Fetch it again.")
+        paths.append(path)
+    return paths
+
+
+def read_safetensors(path: Path) -> Tensors:
+    try:
+        check_not_lfs_pointer(path)
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            headers = {name: (part.get_shape(), part.get_dtype()) for name, part in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(
+            f"{path} is truncated, damaged or unreadable ({error}). Fetch it again."
+        ) from None
+    tensors = {}
+    for name, (shape, dtype) in headers.items():
+        if dtype not in _DTYPES and not name.endswith(_BUFFERS):
+            raise CheckpointError(
+                f"{path} is already quantized: {name} is {dtype}. Use the unquantized checkpoint."
+            )
+        if dtype in _DTYPES:
+            read = partial(_read_tensor, path, name)
+            tensors[name] = Tensor(tuple(shape), jnp.dtype(_DTYPES[dtype]), read)
+    return tensors
+
+
+def _read_tensor(path: Path, name: str) -> np.ndarray:
+    # Opened anew each time: the pages of a file that stays mapped would add up in memory.
+    with safe_open(path, "numpy") as file:
+        return file.get_tensor(name)
+
+
+def write_safetensors(path: Path, tensors: Tensors) -> None:
+    arrays = {name: np.ascontiguousarray(tensor.read()) for name, tensor in tensors.items()}
+    try:
+        save_file(arrays, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files private
+
+
+def write_weights(folder: Path, tensors: Tensors) -> None:
+    named = {
+        name if name == "lm_head.weight" else f"model.{name}": t for name, t in tensors.items()
+    }
+    shards = split_by_size(named, SHARD_BYTES)
+    if len(shards) == 1:
+        write_safetensors(folder / SINGLE, named)
+        return
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / file, shard)
+        weight_map |= dict.fromkeys(shard, file)
+    metadata = {"total_size": sum(tensor.nbytes for tensor in named.values())}
+    write_json(folder / INDEX, {"metadata": metadata, "weight_map": weight_map})

@@ -1,0 +1,95 @@
+"""`jaxslide chat`."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from jaxslide.cli.report import Report
+from jaxslide.cli.setup import prepare_decoding
+from jaxslide.cli.terminal import notice, show
+from jaxslide.text.chat import Chat
+
+_HELP = (
+    "/undo [N], /regenerate, /save DIR, /quit. Ctrl-C stops a reply. "
+    "A line that ends in \\ continues; // starts a message with /."
+)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.resume and args.system:
+        raise ValueError("A resumed conversation keeps its own system prompt. Leave out --system.")
+    model, tokenizer, options = prepare_decoding(args)
+    if args.resume:
+        chat = Chat.load(model, tokenizer, args.resume, **options)
+        notice(f"Resumed after {len(chat.messages) // 2} turns.")
+    else:
+        chat = Chat(model, tokenizer, system=args.system, **options)
+    notice(_HELP)
+
+    failed = False
+    for line in _entries():
+        if line.strip() in ("/quit", "/exit"):
+            break
+        try:
+            _obey(chat, line)
+        except KeyboardInterrupt:
+            show("\n")
+            notice("Stopped.")
+        except ValueError as error:
+            notice(f"jaxslide: {error}")
+            failed = True
+    if failed and not sys.stdin.isatty():
+        raise SystemExit(1)
+
+
+def _obey(chat: Chat, line: str) -> None:
+    command, _, argument = line.strip().partition(" ")
+    argument = argument.strip()
+    if not line.startswith("/") or line.startswith("//"):
+        _show_reply(chat, lambda: chat.stream(line.removeprefix("/")))
+    elif command == "/regenerate":
+        _show_reply(chat, lambda: chat._reply_again({}))
+    elif command == "/undo" and (argument or "1").isdecimal():
+        chat.undo(int(argument or 1))
+        notice(f"Turns left: {len(chat.messages) // 2}.")
+    elif command == "/save" and argument:
+        chat.save(argument, overwrite=True)
+        notice(f"Saved. Continue with --resume {argument}")
+    else:
+        notice(f"Commands: {_HELP}")
+
+
+def _show_reply(chat: Chat, begin: Callable[[], Iterator[str]]) -> None:
+    report = Report()
+    for piece in report.timed(begin()):
+        show(piece)
+    show("\n")
+    assert chat.last is not None
+    notice(report.summary(chat.last))
+
+
+def _entries() -> Iterator[str]:
+    """What the user enters, until the input ends."""
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  gives `input` editing and history
+    entry = ""
+    while True:
+        try:
+            entry += input(("... " if entry else ">>> ") if interactive else "")
+        except EOFError:
+            yield from [entry] if entry.strip() else []
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            entry = ""
+            notice("\nUse /quit or Ctrl-D to leave.")
+        entry = entry.removeprefix("\ufeff").removesuffix("\r")
+        if entry.endswith("\\"):
+            entry = entry[:-1] + "\n"
+        else:
+            yield from [entry] if entry.strip() else []
+            entry = ""

@@ -1,0 +1,20 @@
+"""`jaxslide convert`."""
+
+import argparse
+
+from jaxslide.checkpoints.writing import convert
+from jaxslide.cli.terminal import notice, size
+
+
+def run(args: argparse.Namespace) -> None:
+    tensors = convert(
+        args.source,
+        args.destination,
+        format=args.to,
+        dtype=args.dtype,
+        overwrite=args.overwrite,
+        verify=args.verify,
+    ).tensors
+    total = size(sum(tensor.nbytes for tensor in tensors.values()))
+    done = "Wrote and verified" if args.verify else "Wrote"
+    notice(f"{done} {len(tensors)} tensors ({total}) in {args.destination}.")

@@ -1,0 +1,73 @@
+"""From flags to a model, a tokenizer and decoding options."""
+
+import argparse
+import os
+import secrets
+from pathlib import Path
+
+import jax
+
+from jaxslide.checkpoints.reading import load
+from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
+from jaxslide.core.arrays import check_count
+from jaxslide.core.sampling import Sampler
+from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
+from jaxslide.model.gemma import Gemma
+from jaxslide.text.completion import Options
+
+
+def remember_compilations() -> None:
+    """Use JAX's persistent cache, unless the user has set it up already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxslide" / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def load_model(args: argparse.Namespace) -> tuple[Gemma, Tokenizer]:
+    remember_compilations()
+    return load(args.model, dtype=args.dtype), load_tokenizer(args.model)
+
+
+def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:
+    # Flags are checked first, because loading can take minutes.
+    check_count("--max-new-tokens", args.max_new_tokens, 0)
+    check_count("--draft-tokens", args.draft_tokens, 1)
+    _sampler(args, Sampler())
+    if args.seed is None:
+        args.seed = secrets.randbits(31)
+    elif not 0 <= args.seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
+
+    model, tokenizer = load_model(args)
+    options = Options(
+        max_new_tokens=args.max_new_tokens,
+        stop=args.stop,
+        sampler=_sampler(args, model.sampler),
+        key=jax.random.key(args.seed),
+        draft=_draft(args, tokenizer),
+    )
+    return model, tokenizer, options
+
+
+def _sampler(args: argparse.Namespace, default: Sampler) -> Sampler:
+    flags = {name: value for name in vars(default) if (value := getattr(args, name)) is not None}
+    if flags.get("top_k") == 0:
+        flags["top_k"] = None
+    if not default.temperature and flags.keys() & {"top_k", "top_p", "min_p"}:
+        flags.setdefault("temperature", 1.0)  # asking for a filter is asking to sample
+    return default.replace(**flags)
+
+
+def _draft(args: argparse.Namespace, tokenizer: Tokenizer) -> Draft | None:
+    if args.draft is None:
+        return None
+    if args.draft == "lookup":
+        return LookupDraft(args.draft_tokens)
+    ours, theirs = tokenizer.get_vocab(), load_tokenizer(args.draft).get_vocab()
+    if sum(ours.get(token) == index for token, index in theirs.items()) < 0.9 * len(theirs):
+        raise ValueError(
+            f"{args.draft} has another tokenizer than the model, so its guesses would be useless. "
+            "Use a smaller Gemma 3, or --draft lookup."
+        )
+    return ModelDraft(load(args.draft, dtype=args.dtype), args.draft_tokens)

@@ -1,0 +1,26 @@
+"""Results go to standard output and notices to standard error, and neither drives the terminal."""
+
+import re
+import sys
+from typing import TextIO
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(text: str, file: TextIO | None = None) -> None:
+    """Write at once. A terminal gets control characters spelled out; a pipe gets the exact text."""
+    file = file or sys.stdout
+    if file.isatty():
+        text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    encoding = file.encoding or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()
+
+
+def notice(text: str) -> None:
+    show(f"{text}\n", sys.stderr)
+
+
+def size(num_bytes: float) -> str:
+    unit = "KiB" if num_bytes < 2**20 else "MiB" if num_bytes < 2**30 else "GiB"
+    return f"{num_bytes / 1024 ** (1 + 'KMG'.index(unit[0])):.1f} {unit}"
