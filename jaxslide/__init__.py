@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
     "CacheError",
     "Chat",
     "CheckpointError",
@@ -19,15 +20,22 @@ __all__ = [
     "LookupDraft",
     "ModelDraft",
     "Sampler",
+    "TrainState",
     "complete",
     "encode",
     "generate",
     "load",
     "load_cache",
+    "load_state",
     "load_tokenizer",
+    "loss",
+    "make_batch",
     "save",
     "save_cache",
+    "save_state",
+    "score",
     "stream",
+    "train_step",
 ]
 
 

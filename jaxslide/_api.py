@@ -3,14 +3,18 @@
 from jaxslide.checkpoints.caches import load_cache, save_cache
 from jaxslide.checkpoints.reading import load
 from jaxslide.checkpoints.tokenizer import load_tokenizer
+from jaxslide.checkpoints.train_state import load_state, save_state
 from jaxslide.checkpoints.writing import save
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.sampling import Sampler
 from jaxslide.decoding.drafts import LookupDraft, ModelDraft
 from jaxslide.decoding.generate import FinishReason, Generation, generate
+from jaxslide.decoding.score import score
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.text.chat import Chat
 from jaxslide.text.completion import complete, stream
 from jaxslide.text.encoding import encode
+from jaxslide.text.examples import make_batch
+from jaxslide.training.step import Batch, TrainState, loss, train_step

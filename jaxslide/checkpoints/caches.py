@@ -10,16 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, PyTree, UInt32
+from jaxtyping import Array, UInt32
 
 from jaxslide.checkpoints import hf_config, orbax
-from jaxslide.checkpoints.checkpoint import Tensor, Tensors, named_leaves
+from jaxslide.checkpoints.checkpoint import named_leaves
 from jaxslide.checkpoints.files import (
     MANIFEST,
     PathLike,
-    atomic_folder,
-    check_destination,
-    holds,
     read_manifest,
 )
 from jaxslide.core.errors import CacheError, CheckpointError
@@ -27,6 +24,7 @@ from jaxslide.model.cache import KVCache, allocate, check_compatible
 from jaxslide.model.gemma import Gemma
 
 KIND, VERSION = "cache", 1
+_SHAPE = ("batch_size", "max_length", "ring_size")
 
 
 def save_cache(model: Gemma, cache: KVCache, path: PathLike, *, overwrite: bool = False) -> None:
@@ -50,14 +48,10 @@ def write_with_cache(
     **details: Any,
 ) -> None:
     check_compatible(cache, model.config, model.dtype)
-    folder = check_destination(path, kind, overwrite, lambda folder: holds(folder, kind))
-    tensors: Tensors = {
-        name: Tensor(leaf.shape, leaf.dtype, leaf.__array__)
-        for name, leaf in _arrays(cache).items()
-    }
-    details |= {"model": identity(model), "ring_size": cache.ring_size}
-    with atomic_folder(folder, (MANIFEST, orbax.ARRAYS)) as staged:
-        orbax.write(staged, kind, version, tensors, **details)
+    shape = {name: getattr(cache, name) for name in _SHAPE}
+    orbax.save_tree(
+        cache, path, kind, version, overwrite, model=identity(model), **shape, **details
+    )
 
 
 def read_with_cache(
@@ -70,30 +64,18 @@ def read_with_cache(
             f"{folder} was saved with a different model: {difference}. Load the model, in the "
             "dtype, that it was saved with."
         )
-    tensors = orbax.read(folder / orbax.ARRAYS, manifest)
-    try:
-        empty = allocate(model.config, model.dtype, *tensors["tokens"].shape, manifest["ring_size"])
-        expected = _arrays(empty)
-        if any(tensors[name].shape != leaf.shape for name, leaf in expected.items()):
-            raise ValueError("the arrays have other shapes than the model's cache")
-    except (KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{folder} is damaged: {error!r}.") from None
-    leaves = [jax.device_put(tensors[name].read()) for name in expected]
-    return jax.tree.unflatten(jax.tree.structure(empty), leaves), manifest
-
-
-def _arrays(cache: KVCache) -> dict[str, Array]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(cache)
-    }
+    shape = [manifest.get(name) for name in _SHAPE]
+    if not all(isinstance(size, int) and size > 0 for size in shape):
+        raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
+    empty = jax.eval_shape(lambda: allocate(model.config, model.dtype, *shape))
+    return orbax.load_tree(empty, folder, manifest), manifest
 
 
 def identity(model: Gemma) -> dict[str, Any]:
     """What tells this model from another, in a form that can be stored."""
     return {
         "config": hf_config.config_json(model.config, model.dtype.name, ()),
-        "fingerprint": fingerprint(model.params),
+        "fingerprint": fingerprint(model),
     }
 
 
@@ -107,19 +89,22 @@ def mismatch(model: Gemma, saved: Any) -> str | None:
     for name, ours in {**dataclasses.asdict(model.config), "dtype": model.dtype.name}.items():
         if theirs[name] != ours:
             return f"its {name} was {theirs[name]}, not {ours}"
-    return None if their_fingerprint == fingerprint(model.params) else "its weights differ"
+    return None if their_fingerprint == fingerprint(model) else "its weights differ"
 
 
-def fingerprint(weights: PyTree) -> str:
+def fingerprint(model: Gemma) -> str:
     """A hash of every bit of every weight. It is summed on the device, the same on any mesh."""
-    sums = {name: _checksum(leaf) for name, leaf in named_leaves(weights).items()}
+    weights = named_leaves(model.params)
+    if model.adapter is not None:
+        weights |= named_leaves(model.adapter.params) | {"alpha": np.float32(model.adapter.alpha)}
+    sums = {name: _checksum(leaf) for name, leaf in weights.items()}
     listing = json.dumps({name: int(total) for name, total in sums.items()}, sort_keys=True)
     return hashlib.sha256(listing.encode()).hexdigest()
 
 
 @jax.jit
 def _checksum(weight: Array) -> UInt32[Array, ""]:
-    bits = lax.bitcast_convert_type(weight, f"uint{8 * weight.itemsize}").astype(jnp.uint32)
+    bits = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(weight.ndim):  # mix each entry with its place, so that order counts
         bits = (bits + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
         bits ^= bits >> 15

@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sampling import Sampler
 from jaxslide.model.gemma import abstract_params
+from jaxslide.model.lora import projections
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 
@@ -42,6 +44,14 @@ class Tensor(NamedTuple):
 Tensors = dict[str, Tensor]
 
 
+class StoredAdapter(NamedTuple):
+    """Tensors such as `layers.0.mlp.up_proj.lora_A`, and the name of their base model if known."""
+
+    tensors: Tensors
+    alpha: float
+    base: str | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """Tensors have the names of a bare Hugging Face decoder, such as `layers.0.mlp.up_proj.weight`.
@@ -54,11 +64,32 @@ class Checkpoint:
     sampler: Sampler
     tensors: Tensors
     write_extras: Callable[[Path], object]
+    adapter: StoredAdapter | None = None
+
+    @property
+    def all_tensors(self) -> Tensors:
+        return self.tensors | (self.adapter.tensors if self.adapter else {})
+
+    def astype(self, dtype: np.dtype) -> "Checkpoint":
+        """With the model's own weights in `dtype`. An adapter keeps its precision."""
+        cast = {name: tensor.astype(dtype) for name, tensor in self.tensors.items()}
+        return dataclasses.replace(self, tensors=cast)
+
+    def map_tensors(self, change: Callable[[Tensors], Tensors]) -> "Checkpoint":
+        adapter = self.adapter and self.adapter._replace(tensors=change(self.adapter.tensors))
+        return dataclasses.replace(self, tensors=change(self.tensors), adapter=adapter)
 
 
 def tensor_name(path: tuple[Any, ...]) -> str:
     """The checkpoint's name for a leaf of a parameter tree."""
-    return re.sub(r"\blayers_(\d+)", r"layers.\1", ".".join(str(part.key) for part in path))
+    dotted = jax.tree_util.keystr(path, simple=True, separator=".")
+    return re.sub(r"\blayers_(\d+)", r"layers.\1", dotted)
+
+
+def as_tree(named: dict[str, Any]) -> PyTree:
+    """The inverse of `named_leaves`."""
+    flat = {re.sub(r"\blayers\.(\d+)", r"layers_\1", name): leaf for name, leaf in named.items()}
+    return unflatten_dict(flat, sep=".")
 
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
@@ -77,6 +108,29 @@ def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
     expected = named_leaves(abstract_params(checkpoint.config, jnp.dtype("float32")))
     tensors = checked_tensors(checkpoint.tensors, expected, where)
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def adaptable(config: Config) -> dict[str, tuple[int, int]]:
+    """The name and shape of each module that LoRA can adapt."""
+    shapes = projections(abstract_params(config, jnp.dtype("float32")))
+    return {tensor_name(path): shape for path, shape in shapes}
+
+
+def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> Checkpoint:
+    """The checkpoint with `adapter`, once each of its modules has an A and a B that fit."""
+    if checkpoint.adapter:
+        raise CheckpointError(f"The model has an adapter already, so it cannot take {where} too.")
+    expected = {}
+    for module, (outputs, inputs) in adaptable(checkpoint.config).items():
+        a, b = (adapter.tensors.get(f"{module}.lora_{x}") for x in "AB")
+        if present := a or b:
+            rank = present.shape[0 if a else -1]
+            expected[f"{module}.lora_A"] = jax.ShapeDtypeStruct((rank, inputs), jnp.float32)
+            expected[f"{module}.lora_B"] = jax.ShapeDtypeStruct((outputs, rank), jnp.float32)
+    if not expected:
+        raise CheckpointError(f"{where} adapts no part of the text decoder. Leave it out.")
+    tensors = checked_tensors(adapter.tensors, expected, where)
+    return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
 
 
 def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -> Tensors:

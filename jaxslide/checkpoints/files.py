@@ -73,7 +73,8 @@ def check_destination(
 ) -> Path:
     """`path` in full, if it is new, or empty, or an earlier `kind` that may be overwritten."""
     folder = Path(path).expanduser().resolve()
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    is_empty = folder.is_dir() and all(entry.match(".*.partial") for entry in folder.iterdir())
+    if folder.exists() and not is_empty:
         if not (folder.is_dir() and is_replaceable(folder)):
             raise CheckpointError(
                 f"{folder} exists and is not a {kind}, so it is never overwritten. "

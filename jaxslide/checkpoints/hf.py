@@ -23,7 +23,7 @@ SHARD_BYTES = 512 << 20  # a shard is in memory while it is written
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
 _BUFFERS = ("inv_freq", "position_ids", "embed_scale")  # constants that old versions stored
-_VISION = ("vision_tower.", "multi_modal_projector.")
+VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def bare_name(name: str) -> str:
@@ -39,7 +39,7 @@ def read_weights(source: Source) -> Tensors:
                 raise CheckpointError(
                     f"{source.name} stores {bare_name(name)} twice. Fetch it again."
                 )
-            if not name.endswith(_BUFFERS) and not bare_name(name).startswith(_VISION):
+            if not name.endswith(_BUFFERS) and not bare_name(name).startswith(VISION):
                 tensors[bare_name(name)] = tensor
     return tensors
 

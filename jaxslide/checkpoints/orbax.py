@@ -10,9 +10,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from jaxslide.checkpoints.checkpoint import Tensor, Tensors, split_by_size
-from jaxslide.checkpoints.files import MANIFEST, write_json
+from jaxslide.checkpoints.checkpoint import Tensor, Tensors, named_leaves, split_by_size, tensors_of
+from jaxslide.checkpoints.files import (
+    MANIFEST,
+    PathLike,
+    atomic_folder,
+    check_destination,
+    holds,
+    write_json,
+)
 from jaxslide.core.errors import CheckpointError
 
 ARRAYS = "arrays"
@@ -55,6 +63,30 @@ def read(arrays: Path, manifest: dict[str, Any]) -> Tensors:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{arrays.parent / MANIFEST} is damaged: {error!r}.") from None
     return tensors
+
+
+def save_tree(
+    tree: PyTree, path: PathLike, kind: str, version: int, overwrite: bool, **details: Any
+) -> None:
+    """Store any pytree of arrays as a folder of its own, whole or not at all."""
+    folder = check_destination(path, kind, overwrite, partial(holds, kind=kind))
+    with atomic_folder(folder, (MANIFEST, ARRAYS)) as staged:
+        write(staged, kind, version, tensors_of(tree), **details)
+
+
+def load_tree(like: PyTree, folder: Path, manifest: dict[str, Any]) -> PyTree:
+    """Read what `save_tree` wrote, into the structure of `like`."""
+    tensors, leaves = read(folder / ARRAYS, manifest), named_leaves(like)
+    for name in sorted(tensors.keys() | leaves.keys()):
+        stored = tensors[name][:2] if name in tensors else None
+        wanted = (leaves[name].shape, leaves[name].dtype) if name in leaves else None
+        if stored != wanted:
+            raise CheckpointError(
+                f"{folder} has {stored or 'nothing'} for {name}, where {wanted or 'nothing'} is "
+                "needed. Set everything up as it was when this was saved."
+            )
+    arrays = [jax.device_put(tensors[name].read()) for name in leaves]
+    return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
 def _checkpointer() -> Any:

@@ -10,15 +10,19 @@ from pathlib import Path
 from jaxslide.checkpoints.files import PathLike
 from jaxslide.core.errors import CheckpointError
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?")
+_HUB_ID = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<gguf>[^@]+\.gguf))?(?:@(?P<revision>\S+))?"
+)
+DEMO = Path(__file__).parents[1] / "demo"
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 @dataclass
 class Source:
-    """A local folder."""
+    """A local folder, or the GGUF file `gguf` in one."""
 
     name: str
+    gguf: str | None = None
 
     def file(self, name: str) -> Path | None:
         """The path of a file of the checkpoint, or None if it has no such file."""
@@ -27,6 +31,11 @@ class Source:
 
     def folder(self, name: str) -> Path:
         return Path(self.name) / name
+
+    def gguf_file(self) -> Path:
+        if not (path := self.file(str(self.gguf))):
+            raise CheckpointError(f"{self.name} has no file {self.gguf}. Check the spelling.")
+        return path
 
 
 @dataclass
@@ -85,16 +94,22 @@ class HubSource(Source):
 
 
 def locate(source: PathLike) -> Source:
-    """An existing path is local; any other `owner/name` or `owner/name@revision` is on the Hub."""
+    """An existing path is local; any other `owner/name[/file.gguf][@revision]` is on the Hub."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(f"Expected a hub id or a path, not {source!r}.")
     path = Path(source).expanduser()
+    if source == "demo" and not any(path.glob("*config.json")):
+        return Source(str(DEMO))
     if path.is_dir():
         return Source(str(path.resolve()))
-    if path.exists():
-        raise CheckpointError(f"{path} is a file. Give the folder that holds config.json.")
-    if isinstance(source, str) and (match := _HUB_ID.fullmatch(source)):
-        return HubSource(match["repo"], match["revision"])
+    if path.is_file():
+        with path.open("rb") as file:  # Ollama's files have no suffix
+            if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":
+                return Source(str(path.parent.resolve()), path.name)
+        raise CheckpointError(f"{path} is a file, and not GGUF. Give the folder with config.json.")
+    match = isinstance(source, str) and _HUB_ID.fullmatch(source)
+    if match and not match["repo"].endswith(".gguf"):
+        return HubSource(match["repo"], match["gguf"], match["revision"])
     raise CheckpointError(
         f"{source} does not exist. Give a folder, or a hub id such as google/gemma-3-1b-it."
     )

@@ -7,7 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from jaxslide.checkpoints import gguf, peft
 from jaxslide.checkpoints.files import PathLike, check_not_lfs_pointer, read_json, write_json
+from jaxslide.checkpoints.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.core.errors import CheckpointError
 
@@ -26,7 +28,15 @@ FILES = (
 
 def load_tokenizer(source: PathLike) -> Tokenizer:
     """transformers' tokenizer, with its chat template, from any source that `load` takes."""
-    location = locate(source)
+    return read_tokenizer(locate(source))
+
+
+def read_tokenizer(location: Source) -> Tokenizer:
+    if not location.gguf and not location.file("tokenizer.json"):
+        location = peft.base_of(location)
+    if location.gguf:
+        metadata, _ = gguf.read(location.gguf_file())
+        return tokenizer_class()(**tokenizer_arguments(metadata))
     if not (vocabulary := location.file("tokenizer.json")):
         raise CheckpointError(
             f"{location.name} has no tokenizer.json. Copy the tokenizer's files there from the "

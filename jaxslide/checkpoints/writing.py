@@ -3,20 +3,23 @@
 import dataclasses
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints import hf, hf_config, orbax
+from jaxslide.checkpoints import hf, hf_config, orbax, peft
 from jaxslide.checkpoints.checkpoint import (
     Checkpoint,
+    StoredAdapter,
     Tensor,
     Tensors,
+    adaptable,
     same_bits,
     tensors_of,
     validated,
+    with_adapter,
 )
 from jaxslide.checkpoints.files import (
     MANIFEST,
@@ -31,10 +34,12 @@ from jaxslide.checkpoints.reading import EXTRAS, KIND, VERSION, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.errors import CheckpointError
+from jaxslide.model import lora
 from jaxslide.model.gemma import Gemma, resolve_dtype
 
-Format = Literal["orbax", "hf"]
-_OWNED = (MANIFEST, orbax.ARRAYS, "config.json", hf.SINGLE, hf.INDEX, "model-*-of-*.safetensors")
+Format = Literal["orbax", "hf", "peft"]
+_WEIGHTS = (MANIFEST, orbax.ARRAYS, hf.SINGLE, hf.INDEX, "model-*-of-*.safetensors")
+_OWNED = (*_WEIGHTS, "config.json", peft.CONFIG, peft.WEIGHTS)
 
 
 def save(
@@ -43,6 +48,7 @@ def save(
     *,
     format: Format = "orbax",
     tokenizer: Tokenizer | None = None,
+    base: PathLike | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write a folder that `load` opens, whole or not at all.
@@ -50,17 +56,33 @@ def save(
     Args:
         model: The model.
         path: A new or empty folder.
-        format: "orbax", or "hf" for safetensors that transformers loads.
+        format: "orbax" keeps an adapter beside the weights; "hf" merges it, into safetensors that
+            transformers loads; "peft" writes the adapter alone.
         tokenizer: Stored too, so that `load_tokenizer` and the command line open the folder.
+        base: The source that the adapter was trained on, for PEFT's config to name.
         overwrite: Replace the checkpoint at `path`. Other files in that folder are kept.
     """
-    folder = checked_destination(path, format, overwrite)
+    write_model(model, _checked_destination(path, format, overwrite), format, tokenizer, base)
+
+
+def write_model(
+    model: Gemma, folder: Path, format: Format, tokenizer: Tokenizer | None, base: PathLike | None
+) -> None:
+    checkpoint = _for_format(_checkpoint_of(model, tokenizer, base), format)
+    with atomic_folder(folder, _OWNED if tokenizer is None else _OWNED + EXTRAS) as staged:
+        _write(checkpoint, staged, format)
+
+
+def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | None) -> Checkpoint:
     extras = tokenizer.save_pretrained if tokenizer is not None else lambda folder: None
     tensors = tensors_of(model.params)
     checkpoint = Checkpoint(model.config, model.stop_tokens, model.sampler, tensors, extras)
-    owned = _OWNED if tokenizer is None else _OWNED + EXTRAS
-    with atomic_folder(folder, owned) as staged:
-        _write(validated(checkpoint, "The model"), staged, format)
+    checkpoint = validated(checkpoint, "The model")
+    if model.adapter is None:
+        return checkpoint
+    name = None if base is None else str(Path(base).resolve() if Path(base).exists() else base)
+    adapter = StoredAdapter(tensors_of(model.adapter.params), model.adapter.alpha, name)
+    return with_adapter(checkpoint, adapter, "The adapter")
 
 
 def convert(
@@ -68,49 +90,81 @@ def convert(
     path: PathLike,
     *,
     format: Format = "orbax",
+    adapter: PathLike | None = None,
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     verify: bool = False,
-) -> Checkpoint:
+) -> Tensors:
     """Copy a checkpoint into another format, a few tensors at a time, with a progress bar."""
-    folder, location = checked_destination(path, format, overwrite), locate(source)
-    if not isinstance(location, HubSource) and Path(location.name).is_relative_to(folder):
-        raise CheckpointError(
-            f"{folder} holds the source, which is never replaced. Choose another."
-        )
-    checkpoint = open_checkpoint(location)
+    folder, location = _checked_destination(path, format, overwrite), locate(source)
+    for used in (location, peft.base_of(location), adapter and locate(adapter)):
+        if used and not isinstance(used, HubSource) and Path(used.name).is_relative_to(folder):
+            raise CheckpointError(f"{folder} holds the source, which is never replaced.")
+    checkpoint = _for_format(open_checkpoint(location, adapter), format)
     if dtype is not None:
-        cast = {name: t.astype(resolve_dtype(dtype)) for name, t in checkpoint.tensors.items()}
-        checkpoint = dataclasses.replace(checkpoint, tensors=cast)
+        checkpoint = checkpoint.astype(resolve_dtype(dtype))
 
     with atomic_folder(folder, _OWNED + EXTRAS) as staged:
-        with _progress(checkpoint.tensors, "Converting") as bar:
-            counted = _counted(checkpoint.tensors, bar)
-            _write(dataclasses.replace(checkpoint, tensors=counted), staged, format)
+        with _progress(checkpoint.all_tensors, "Converting") as bar:
+            _write(checkpoint.map_tensors(partial(_counted, bar=bar)), staged, format)
         if verify:
-            _verify(checkpoint, open_checkpoint(Source(str(staged))))
-    return checkpoint
+            _verify(checkpoint, Source(str(staged)), format)
+    return checkpoint.all_tensors
 
 
-def checked_destination(path: PathLike, format: Format, overwrite: bool) -> Path:
-    if format not in ("orbax", "hf"):
-        raise ValueError(f"format must be 'orbax' or 'hf', not {format!r}.")
-    return check_destination(path, KIND, overwrite, _is_checkpoint)
+def _checked_destination(path: PathLike, format: Format, overwrite: bool) -> Path:
+    if format not in get_args(Format):
+        raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}.")
+    if format == "peft":  # an adapter alone is no substitute for a whole model
+        return check_destination(path, "PEFT adapter", overwrite, _is_adapter)
+    return check_destination(path, KIND, overwrite, is_checkpoint)
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def is_checkpoint(folder: Path) -> bool:
     has_weights = (folder / hf.SINGLE).exists() or (folder / hf.INDEX).exists()
     if has_weights and (folder / "config.json").exists():
         return read_json(folder / "config.json").get("model_type") in ("gemma3", "gemma3_text")
     return holds(folder, KIND)
 
 
+def _is_adapter(folder: Path) -> bool:
+    return (folder / peft.CONFIG).exists() and not (folder / "config.json").exists()
+
+
+def _for_format(checkpoint: Checkpoint, format: Format) -> Checkpoint:
+    """The tensors that `format` stores."""
+    if format == "peft" and not checkpoint.adapter:
+        raise CheckpointError("This model has no adapter to write for PEFT. Use the hf format.")
+    if format == "peft":
+        return dataclasses.replace(checkpoint, tensors={})
+    if format == "orbax" or not (adapter := checkpoint.adapter):
+        return checkpoint
+
+    def merged(weight: Tensor, a: Tensor, b: Tensor) -> np.ndarray:
+        scaled_b = b.read().astype(np.float32) * np.float32(adapter.alpha / a.shape[0])
+        return np.asarray(lora.merge(weight.read(), a.read(), scaled_b))
+
+    tensors = dict(checkpoint.tensors)
+    for module in {name.rpartition(".")[0] for name in adapter.tensors}:
+        weight, factors = (
+            tensors[f"{module}.weight"],
+            [adapter.tensors[f"{module}.lora_{x}"] for x in "AB"],
+        )
+        tensors[f"{module}.weight"] = weight._replace(read=partial(merged, weight, *factors))
+    return dataclasses.replace(checkpoint, tensors=tensors, adapter=None)
+
+
 def _write(checkpoint: Checkpoint, folder: Path, format: Format) -> None:
+    adapter = checkpoint.adapter
     generation = hf_config.generation_json(checkpoint.stop_tokens, checkpoint.sampler)
     write_json(folder / "generation_config.json", generation)
     checkpoint.write_extras(folder)
+    if adapter and format == "peft":
+        peft.write(folder, adapter, multimodal=_is_multimodal(adapter.base))
+        return
     if format == "orbax":
-        orbax.write(folder, KIND, VERSION, checkpoint.tensors)
+        details = adapter and {"alpha": adapter.alpha, "base": adapter.base}
+        orbax.write(folder, KIND, VERSION, checkpoint.all_tensors, lora=details)
     else:
         hf.write_weights(folder, checkpoint.tensors)
     # Last, because a folder without a config does not load.
@@ -119,12 +173,25 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format) -> None:
     write_json(folder / "config.json", config)
 
 
-def _verify(original: Checkpoint, copy: Checkpoint) -> None:
-    if any(getattr(copy, name) != getattr(original, name) for name in ("config", "stop_tokens")):
-        raise CheckpointError("Verification failed: the settings changed. Nothing was written.")
-    with _progress(original.tensors, "Verifying") as bar:
-        for name, tensor in _counted(original.tensors, bar).items():
-            if not same_bits(tensor, copy.tensors[name]):
+def _is_multimodal(base: str | None) -> bool:
+    if base is None:
+        return False
+    source = peft.base_of(locate(base))
+    path = None if source.gguf else source.file("config.json")
+    return path is not None and read_json(path).get("model_type") == "gemma3"
+
+
+def _verify(original: Checkpoint, written: Source, format: Format) -> None:
+    if format == "peft":
+        stored = peft.read(written, list(adaptable(original.config))).tensors
+    else:
+        copy = open_checkpoint(written)
+        stored = copy.all_tensors
+        if (copy.config, copy.stop_tokens) != (original.config, original.stop_tokens):
+            raise CheckpointError("Verification failed: the settings changed. Nothing was written.")
+    with _progress(original.all_tensors, "Verifying") as bar:
+        for name, tensor in _counted(original.all_tensors, bar).items():
+            if name not in stored or not same_bits(tensor, stored[name]):
                 raise CheckpointError(
                     f"Verification failed: {name} changed. Nothing was written; check the disk."
                 )

@@ -11,10 +11,11 @@ def run(args: argparse.Namespace) -> None:
         args.source,
         args.destination,
         format=args.to,
+        adapter=args.adapter,
         dtype=args.dtype,
         overwrite=args.overwrite,
         verify=args.verify,
-    ).tensors
+    )
     total = size(sum(tensor.nbytes for tensor in tensors.values()))
     done = "Wrote and verified" if args.verify else "Wrote"
     notice(f"{done} {len(tensors)} tensors ({total}) in {args.destination}.")

@@ -10,7 +10,7 @@ from typing import NoReturn
 from jaxslide import __version__
 from jaxslide.cli.terminal import notice
 
-_SOURCE = "a hub id (owner/name[@revision]), a Hugging Face folder or an Orbax folder"
+_SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         ("generate", "Stream the reply to one prompt.", _generate),
         ("chat", "Hold a conversation.", _chat),
         ("convert", "Write a checkpoint in another format.", _convert),
+        ("finetune", "Train on a file. Run the same command again to resume.", _finetune),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)
@@ -68,15 +69,38 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help=_SOURCE)
     add("destination", metavar="DST", help="the folder to write")
-    add("--to", choices=["orbax", "hf"], default="orbax", help="the format (default: orbax)")
+    add("--to", choices=["orbax", "hf", "peft"], default="orbax", help="default: orbax")
+    add("--adapter", metavar="SRC", help="a LoRA adapter to include")
     add("--dtype", help="float32 or bfloat16 (default: as stored)")
     add("--verify", action="store_true", help="read the result back and compare every tensor")
     add("--overwrite", action="store_true", help="replace the checkpoint at DST")
 
 
+def _finetune(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="FILE", required=True, help="JSON Lines, a JSON array or plain text")
+    add("--out", metavar="DIR", required=True, help="the folder for the result and checkpoints")
+    add("--validation", metavar="FILE", help="default: a tenth of the data, up to 64 examples")
+    add("--overwrite", action="store_true", help="start afresh, replacing the run in DIR")
+    _model(parser)
+    add = parser.add_argument_group("training").add_argument
+    for flag, default, meaning in (
+        ("--steps", 200, "optimizer steps"),
+        ("--batch-size", 4, "examples in a step"),
+        ("--microbatches", 1, "slices that a batch is computed in, to save memory"),
+        ("--max-length", 1024, "tokens in an example"),
+        ("--lora-rank", 8, "0 trains every weight"),
+        ("--save-every", 50, "steps between validations and checkpoints"),
+        ("--seed", 0, "for the adapter and the order of the data"),
+    ):
+        add(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    add("--learning-rate", type=float, metavar="X", help="default: 3e-4, or 2e-5 without LoRA")
+
+
 def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", metavar="SRC", required=True, help=_SOURCE)
+    add("--model", metavar="SRC", help=f"{_SOURCE} (default: the bundled demo)")
+    add("--adapter", metavar="SRC", help="a LoRA adapter to apply")
     add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
 
 

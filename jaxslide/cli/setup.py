@@ -8,7 +8,9 @@ from pathlib import Path
 import jax
 
 from jaxslide.checkpoints.reading import load
+from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
+from jaxslide.cli.terminal import notice
 from jaxslide.core.arrays import check_count
 from jaxslide.core.sampling import Sampler
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
@@ -26,7 +28,15 @@ def remember_compilations() -> None:
 
 def load_model(args: argparse.Namespace) -> tuple[Gemma, Tokenizer]:
     remember_compilations()
-    return load(args.model, dtype=args.dtype), load_tokenizer(args.model)
+    source = DEMO if args.model is None else args.model
+    if args.model is None:
+        notice(
+            "Using the bundled demo, a toy storyteller and not Gemma. "
+            "For Gemma, add --model google/gemma-3-1b-it"
+        )
+    model = load(source, dtype=args.dtype, adapter=args.adapter)
+    has_own_tokenizer = args.adapter and locate(args.adapter).file("tokenizer.json")
+    return model, load_tokenizer(args.adapter if has_own_tokenizer else source)
 
 
 def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:

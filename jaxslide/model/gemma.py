@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core import ring
 from jaxslide.core.arrays import check_count
 from jaxslide.core.config import Config
-from jaxslide.core.sampling import GREEDY, Sampler
-from jaxslide.model import backend
+from jaxslide.core.sampling import GREEDY, Sampler, check_key
+from jaxslide.model import backend, lora
 from jaxslide.model.attention import KV
 from jaxslide.model.cache import (
     KVCache,
@@ -36,12 +37,14 @@ class Gemma(struct.PyTreeNode):
         config: The architecture.
         stop_tokens: The ids at which the checkpoint ends a reply.
         sampler: The sampler that the checkpoint recommends.
+        adapter: LoRA weights that act beside `params`, if any.
     """
 
     params: PyTree = struct.field(repr=False)
     config: Config = struct.field(pytree_node=False)
     stop_tokens: tuple[int, ...] = struct.field(pytree_node=False, default=())
     sampler: Sampler = struct.field(pytree_node=False, default=GREEDY)
+    adapter: lora.Adapter | None = None
 
     @classmethod
     def random(cls, config: Config, key: Array, *, dtype: DTypeLike | None = None) -> "Gemma":
@@ -51,6 +54,27 @@ class Gemma(struct.PyTreeNode):
     @property
     def dtype(self) -> jnp.dtype:
         return self.params["norm"]["weight"].dtype
+
+    def with_lora(
+        self, rank: int = 8, *, alpha: float | None = None, key: Array | None = None
+    ) -> "Gemma":
+        """The same model with a fresh adapter on all seven projections; `alpha` is 2 x `rank`."""
+        if self.adapter is not None:
+            raise ValueError("This model has an adapter already. Train it on, or use .merged().")
+        rank = check_count("rank", rank, 1)
+        if alpha is not None and not alpha > 0:
+            raise ValueError(f"alpha must be above 0, not {alpha}.")
+        adapter = lora.Adapter.create(self.params, rank, float(alpha or 2 * rank), check_key(key))
+        return self.replace(adapter=adapter)
+
+    def merged(self) -> "Gemma":
+        """The same model with its adapter added into the weights, rounded to their dtype."""
+        if self.adapter is None:
+            return self
+        weights = flatten_dict(self.params)
+        for path, factors in self.adapter.factors().items():
+            weights[(*path, "weight")] = lora.merge(weights[(*path, "weight")], *factors)
+        return self.replace(params=unflatten_dict(weights), adapter=None)
 
     def init_cache(
         self, batch_size: int = 1, max_length: int | None = None, *, max_rewind: int = 8
@@ -110,13 +134,13 @@ def _call(model: Gemma, tokens: Padded, cache: KVCache | None) -> tuple[Array, K
 
 
 def forward(
-    model: Gemma, tokens: Int[Array, "batch time"], cache: KVCache | None
+    model: Gemma, tokens: Int[Array, "batch time"], cache: KVCache | None, *, remat: bool = False
 ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
     """The hidden states, keys and values of tokens that follow `cache`, which is only read.
 
     The caller then decides how many of them to `append`.
     """
-    decoder = Decoder(model.config).bind({"params": model.params})
+    decoder = _bind(model, remat)
     x = decoder.embed(tokens, model.dtype)
     if cache is None:
         return decoder(x, [None] * model.config.num_hidden_layers, jnp.zeros(len(x), jnp.int32))
@@ -125,7 +149,12 @@ def forward(
 
 @jax.named_scope("head")
 def to_logits(model: Gemma, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
-    return Decoder(model.config).bind({"params": model.params}).logits(hidden)
+    return _bind(model).logits(hidden)
+
+
+def _bind(model: Gemma, remat: bool = False) -> Decoder:
+    adapted = {} if model.adapter is None else model.adapter.variables()
+    return Decoder(model.config, remat).bind({"params": model.params, "lora": adapted})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -28,7 +28,11 @@ class Linear(nn.Module):
         self.weight = self.param("weight", _normal, (self.outputs, self.inputs))
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        return project(x, self.weight)
+        y = project(x, self.weight)
+        if self.has_variable("lora", "factors"):
+            a, b = self.variables["lora"]["factors"]
+            y += project(project(x, a), b)
+        return y
 
     def rows(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows inputs"]:
         return jnp.take(self.weight, ids, axis=0, mode="clip").astype(jnp.float32)
@@ -122,11 +126,13 @@ class Block(nn.Module):
 
 class Decoder(nn.Module):
     config: Config
+    remat: bool = False
 
     def setup(self) -> None:
         config = self.config
         self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        self.layers = [Block(config, window) for window in config.windows]
+        block = nn.remat(Block) if self.remat else Block
+        self.layers = [block(config, window) for window in config.windows]
         self.norm = RMSNorm(config.rms_norm_eps)
         if not config.tie_word_embeddings:
             self.lm_head = Linear(config.hidden_size, config.vocab_size)

@@ -1,0 +1,171 @@
+"""GGUF files from llama.cpp and Ollama. Quantized weights are expanded as they are read."""
+
+import dataclasses
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxslide.checkpoints import hf_config
+from jaxslide.checkpoints.checkpoint import Tensor, Tensors
+from jaxslide.checkpoints.files import check_not_lfs_pointer
+from jaxslide.core.config import GLOBAL, LOCAL, Config
+from jaxslide.core.errors import CheckpointError
+
+Metadata = dict[str, Any]
+
+_NAMES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
+    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+    **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+}
+_REQUIRED = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+}
+_SCALED_SIZES = {(34, 2560), (48, 3840), (62, 5376)}  # layers and width of 4B, 12B and 27B
+_ROWS_AT_ONCE = 4096
+
+
+def read(path: Path) -> tuple[Metadata, Tensors]:
+    """The metadata, and the decoder's tensors under Hugging Face's names."""
+    check_not_lfs_pointer(path)
+    return _parse(path, path.stat().st_mtime_ns, path.stat().st_size)
+
+
+@functools.lru_cache(maxsize=1)  # parsing takes seconds, and the tokenizer needs it too
+def _parse(path: Path, *version: int) -> tuple[Metadata, Tensors]:
+    try:
+        import gguf
+    except ImportError:
+        raise CheckpointError("Reading GGUF needs an extra package: pip install gguf") from None
+
+    class Reader(gguf.GGUFReader):
+        def __setattr__(self, name: str, value: Any) -> None:
+            # The reader slices its file a million times, four times faster as a plain array.
+            super().__setattr__(name, np.asarray(value) if name == "data" else value)
+
+    try:
+        reader = Reader(path)
+        metadata = {name: field.contents() for name, field in reader.fields.items()}
+    except (ValueError, IndexError, KeyError, OSError, OverflowError) as error:
+        raise CheckpointError(
+            f"{path} is truncated or not GGUF ({error}). Fetch it again."
+        ) from None
+    if (architecture := metadata.get("general.architecture")) != "gemma3":
+        raise CheckpointError(
+            f"{path} has the architecture {architecture!r}, and jaxslide runs only 'gemma3'. "
+            "Use a Gemma 3 file."
+        )
+    if metadata.get("split.count", 1) > 1:
+        raise CheckpointError(
+            f"{path} is one of several parts. Join them: llama-gguf-split --merge"
+        )
+    tensors = {
+        _hf_name(stored.name): _tensor(path, stored)
+        for stored in reader.tensors
+        if not stored.name.startswith(("v.", "mm."))  # Ollama's vision tower
+    }
+    return metadata, tensors
+
+
+def _hf_name(name: str) -> str:
+    match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", name)
+    if not match or match[2] not in _NAMES:
+        return name
+    return f"{f'layers.{match[1]}.' if match[1] else ''}{_NAMES[match[2]]}.weight"
+
+
+def _tensor(path: Path, stored: Any) -> Tensor:
+    from gguf.quants import dequantize
+
+    shape = tuple(int(size) for size in reversed(stored.shape))
+    kind, is_norm = stored.tensor_type, stored.name.endswith("norm.weight")
+    place = {
+        "dtype": stored.data.dtype,
+        "offset": int(stored.data_offset),
+        "shape": stored.data.shape,
+    }
+
+    def read() -> np.ndarray:
+        data = np.asarray(np.memmap(path, mode="r", **place))
+        values = np.empty(shape, np.float32)
+        try:
+            if len(shape) == 1:
+                values[:] = dequantize(data, kind)
+            for row in range(0, shape[0] * (len(shape) > 1), _ROWS_AT_ONCE):
+                values[row : row + _ROWS_AT_ONCE] = dequantize(
+                    data[row : row + _ROWS_AT_ONCE], kind
+                )
+        except NotImplementedError:
+            raise CheckpointError(
+                f"{path} uses {kind.name}, which the gguf package cannot expand. Use another "
+                "quantization of this model."
+            ) from None
+        return values - 1 if is_norm else values  # GGUF stores a norm's 1 + w
+
+    return Tensor(shape, np.dtype(np.float32), read)
+
+
+def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
+    def get(*keys: str) -> Any:
+        found = (metadata[f"gemma3.{key}"] for key in keys if f"gemma3.{key}" in metadata)
+        return next(found, None)
+
+    settings = {name: get(key) for name, key in _REQUIRED.items()}
+    for name in (name for name, value in settings.items() if not isinstance(value, int)):
+        raise CheckpointError(f"It lacks gemma3.{_REQUIRED[name]}. Convert it again.")
+    layers, width = settings["num_hidden_layers"], settings["hidden_size"]
+
+    # Files leave out what llama.cpp and Ollama know about the published sizes.
+    factor, kind = get("rope.scaling.factor"), get("rope.scaling.type")
+    if factor is None and kind is None and (layers, width) in _SCALED_SIZES:
+        factor = 8.0
+    if kind != "none" and (factor or kind):
+        settings["rope_scaling"] = {"rope_type": kind or "linear", "factor": factor}
+    heads = settings["num_attention_heads"]
+    settings["query_pre_attn_scalar"] = width / heads if layers == 62 else settings["head_dim"]
+
+    pattern = get("attention.sliding_window_pattern") if get("attention.sliding_window") else 1
+    if isinstance(pattern, list):
+        settings["layer_types"] = [LOCAL if is_local else GLOBAL for is_local in pattern]
+    else:
+        settings["sliding_window_pattern"] = pattern
+    table = tensors.get("embed_tokens.weight")
+    config = hf_config.parse_config(
+        {
+            "model_type": "gemma3_text",
+            "vocab_size": table and table.shape[0],
+            "max_position_embeddings": get("context_length"),
+            "sliding_window": get("attention.sliding_window") or None,
+            "rope_theta": get("rope.freq_base", "rope.global.freq_base"),
+            "rope_local_base_freq": get("rope.freq_base_swa", "rope.local.freq_base"),
+            "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
+            "attn_logit_softcapping": get("attn_logit_softcapping"),
+            "final_logit_softcapping": get("final_logit_softcapping") or None,
+            **settings,
+        }
+    )
+    # The file has float32's nearest value to 1e-6.
+    return dataclasses.replace(config, rms_norm_eps=float(f"{config.rms_norm_eps:.6g}"))
+
+
+def parse_stop_tokens(metadata: Metadata) -> tuple[int, ...]:
+    """A file names one end token, so the other of Gemma's two is found by its spelling."""
+    pieces = metadata.get("tokenizer.ggml.tokens", [])
+    ids = {pieces.index(piece) for piece in ("<eos>", "<end_of_turn>") if piece in pieces}
+    return tuple(sorted(ids | {metadata.get("tokenizer.ggml.eos_token_id", 1)}))

@@ -1,0 +1,61 @@
+"""Low-rank adapters: a projection W acts as W + (alpha / rank) B A."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float, PyTree
+
+from jaxslide.model.backend import dot
+
+Path = tuple[str, ...]
+
+
+class Adapter(struct.PyTreeNode):
+    """LoRA weights: `lora_A` [rank, inputs] and `lora_B` [outputs, rank] in each adapted module."""
+
+    params: PyTree = struct.field(repr=False)
+    alpha: float = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, params: PyTree, rank: int, alpha: float, key: Array) -> "Adapter":
+        """An adapter on all seven projections of each layer that changes nothing yet."""
+        weights = {}
+        for i, (path, (outputs, inputs)) in enumerate(projections(params)):
+            bound = inputs**-0.5  # as PEFT draws it
+            a = jax.random.uniform(
+                jax.random.fold_in(key, i), (rank, inputs), jnp.float32, -bound, bound
+            )
+            weights[path] = {"lora_A": a, "lora_B": jnp.zeros((outputs, rank), jnp.float32)}
+        return cls(unflatten_dict(weights), alpha)
+
+    def factors(self) -> dict[Path, tuple[Array, Array]]:
+        """A and the scaled B of each adapted module."""
+        flat = flatten_dict(self.params)
+        return {
+            path[:-1]: (a, flat[(*path[:-1], "lora_B")] * (self.alpha / len(a)))
+            for path, a in flat.items()
+            if path[-1] == "lora_A"
+        }
+
+    def variables(self) -> PyTree:
+        """The Flax collection that `Linear` looks in."""
+        return unflatten_dict({(*path, "factors"): pair for path, pair in self.factors().items()})
+
+
+def projections(params: PyTree) -> Iterator[tuple[Path, tuple[int, int]]]:
+    """The path and shape of each module that can be adapted."""
+    for path, weight in sorted(flatten_dict(params).items()):
+        if path[-2].endswith("_proj") and path[-1] == "weight" and path[0].startswith("layers_"):
+            yield path[:-1], weight.shape
+
+
+@jax.jit
+def merge(
+    weight: Float[Array, "outputs inputs"],
+    a: Float[Array, "rank inputs"],
+    scaled_b: Float[Array, "outputs rank"],
+) -> Float[Array, "outputs inputs"]:
+    return (weight + dot(scaled_b, a, jnp.dtype("float32"), axes=(1, 0))).astype(weight.dtype)

@@ -1,0 +1,1 @@
+"""Training with optax: state in, state out."""

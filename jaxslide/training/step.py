@@ -1,0 +1,162 @@
+"""The loss, the training state and one step."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jaxslide.core.arrays import check_count
+from jaxslide.core.config import Config
+from jaxslide.decoding.score import target_logprobs
+from jaxslide.model.cache import check_max_length
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.inputs import Padded, as_padded
+
+
+class Batch(struct.PyTreeNode):
+    """Rows of ids, and which of them to learn. `make_batch` builds one from text.
+
+    Attributes:
+        tokens: The ids.
+        targets: True at the tokens to predict from those before them. Nothing is shifted.
+        mask: False on padding. Padding at the end of a row that is not a target needs no mask.
+    """
+
+    tokens: Int[Array, "batch time"]
+    targets: Bool[Array, "batch time"]
+    mask: Bool[Array, "batch time"] | None = None
+
+
+class TrainState(struct.PyTreeNode):
+    """Everything that a training step reads and writes.
+
+    Attributes:
+        weights: What is trained, in float32: the model's adapter if it has one, else all of it.
+        opt_state: The optimizer's state.
+        step: How many steps have been taken.
+        frozen: The model without `weights`.
+    """
+
+    weights: PyTree = struct.field(repr=False)
+    opt_state: optax.OptState = struct.field(repr=False)
+    step: Int[Array, ""]
+    frozen: Gemma = struct.field(repr=False)
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False, repr=False)
+    dtype: jnp.dtype = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
+        if model.adapter is None:
+            weights, frozen = model.params, model.replace(params=None)
+        else:
+            weights = model.adapter.params
+            frozen = model.replace(adapter=model.adapter.replace(params=None))
+        # A copy, so that a donating step leaves the caller's model alone.
+        weights = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), weights)
+        step = jnp.zeros((), jnp.int32)
+        return cls(weights, optimizer.init(weights), step, frozen, optimizer, model.dtype)
+
+    @property
+    def model(self) -> Gemma:
+        """The model as trained so far, in the dtype that it came in."""
+        if self.frozen.adapter is not None:
+            return self.frozen.replace(adapter=self.frozen.adapter.replace(params=self.weights))
+        return self.frozen.replace(params=optax.tree.cast(self.weights, self.dtype))
+
+
+def loss(model: Gemma, batch: Batch) -> Float[Array, ""]:
+    """The mean cross-entropy over the batch's targets, in nats."""
+    tokens, targets = _checked(model.config, batch)
+    return -target_logprobs(model, tokens, targets).sum() / _count(tokens, targets)
+
+
+def train_step(
+    state: TrainState,
+    batch: Batch,
+    *,
+    microbatches: int = 1,
+    remat: bool = True,
+    donate: bool = False,
+) -> tuple[TrainState, Float[Array, ""]]:
+    """One compiled step: the new state, and the loss before it.
+
+    If the loss or a gradient is not finite, the state is returned as it was, with a loss of NaN.
+
+    Args:
+        state: From `TrainState.create`, or from the previous step.
+        batch: The data.
+        microbatches: Accumulate the gradient over this many slices of the batch, to save memory.
+            The update is the same.
+        remat: Recompute each layer's activations in the backward pass, to save memory.
+        donate: Reuse the memory of `state`, which becomes unusable, as does its `model`.
+    """
+    tokens, targets = _checked(state.frozen.config, batch)
+    if len(targets) % check_count("microbatches", microbatches, 1):
+        raise ValueError(f"{microbatches} microbatches do not divide {len(targets)} rows evenly.")
+    # The frozen weights travel apart, so that they are neither donated nor copied.
+    changing, value = (_donating_step if donate else _copying_step)(
+        state.replace(frozen=None), state.frozen, tokens, targets, microbatches, remat
+    )
+    return changing.replace(frozen=state.frozen), value
+
+
+def _checked(config: Config, batch: Batch) -> tuple[Padded, Any]:
+    if not isinstance(batch, Batch):
+        raise ValueError(f"Expected a Batch, as from make_batch, not a {type(batch).__name__}.")
+    tokens = as_padded(batch.tokens, batch.mask, config.vocab_size)
+    targets = jnp.asarray(batch.targets)
+    if targets.shape != tokens.ids.shape or targets.dtype != bool:
+        raise ValueError(f"targets must be boolean, with the tokens' shape {tokens.ids.shape}.")
+    check_max_length(config, targets.shape[1])
+    return tokens, targets
+
+
+def _count(tokens: Padded, targets: Bool[Array, "batch time"]) -> Int[Array, ""]:
+    follows_a_token = jnp.cumsum(tokens.mask, axis=1) > 1
+    return jnp.maximum((targets & tokens.mask & follows_a_token).sum(), 1)
+
+
+def _step(
+    state: TrainState,
+    frozen: Gemma,
+    tokens: Padded,
+    targets: Bool[Array, "batch time"],
+    microbatches: int,
+    remat: bool,
+) -> tuple[TrainState, Float[Array, ""]]:
+    count = _count(tokens, targets)  # of the whole batch, so that slicing it cannot reweight rows
+
+    @jax.value_and_grad
+    def share_of_loss(weights: PyTree, tokens: Padded, targets: Array) -> Array:
+        model = state.replace(weights=weights, frozen=frozen).model
+        return -target_logprobs(model, tokens, targets, remat=remat).sum() / count
+
+    def accumulate(total: PyTree, rows: tuple[Padded, Array]) -> tuple[PyTree, None]:
+        return optax.tree.add(total, share_of_loss(state.weights, *rows)), None
+
+    if microbatches == 1:
+        value, grads = share_of_loss(state.weights, tokens, targets)
+    else:
+        slices = jax.tree.map(
+            lambda x: x.reshape(-1, microbatches, x.shape[1]).swapaxes(0, 1), (tokens, targets)
+        )
+        zero = (jnp.float32(0), optax.tree.zeros_like(state.weights))
+        (value, grads), _ = lax.scan(accumulate, zero, slices)
+
+    optimizer = optax.with_extra_args_support(state.optimizer)
+    updates, opt_state = optimizer.update(grads, state.opt_state, state.weights, value=value)
+    weights = optax.apply_updates(state.weights, updates)
+    stepped = state.replace(weights=weights, opt_state=opt_state, step=state.step + 1)
+    finite = jnp.isfinite(value) & jnp.isfinite(optax.tree.norm(grads))
+    return jax.tree.map(partial(jnp.where, finite), stepped, state), jnp.where(
+        finite, value, jnp.nan
+    )
+
+
+_copying_step = jax.jit(_step, static_argnames=("microbatches", "remat"))
+_donating_step = jax.jit(_step, static_argnames=("microbatches", "remat"), donate_argnames="state")

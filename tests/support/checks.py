@@ -1,0 +1,97 @@
+"""Assertions and probes that several test files share."""
+
+import contextlib
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxslide
+from tests.support import tiny
+
+
+def close(actual, expected, atol=1e-4):
+    np.testing.assert_allclose(np.asarray(actual), expected, atol=atol, rtol=0, equal_nan=False)
+
+
+def same_tree(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def rows(out):
+    """The valid tokens of each row of a generation."""
+    return [row[:n] for row, n in zip(out.tokens.tolist(), out.lengths.tolist(), strict=True)]
+
+
+def is_greedy(spec, context, out, row=0):
+    """Every token is the reference's likeliest, with the reference's log-probability."""
+    tokens = rows(out)[row]
+    assert tokens == spec.logits([*context, *tokens])[len(context) - 1 : -1].argmax(-1).tolist()
+    close(np.asarray(out.logprobs)[row, : len(tokens)], spec.logprobs(context, tokens))
+
+
+def transformers_model(folder, **options):
+    """transformers' float32 model of a folder, which must hold exactly its weights."""
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def torch_logits(model, ids, **inputs):
+    import torch
+
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids]), use_cache=False, **inputs).logits[0].numpy()
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects the name of each program that is lowered, even if a disk cache then has it."""
+    seen, listening = [], True
+
+    def listen(event, duration, **details):
+        if listening and event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        listening = False
+
+
+def large_copies(compiled, smallest):
+    """The copies and transposes of at least `smallest` elements in a compiled program."""
+    found = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
+    return [shape for shape in found if np.prod([int(n) for n in shape.split(",")]) >= smallest]
+
+
+def python(*arguments, check=True, **options):
+    """Run Python in another process."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def scripted(build, successors):
+    """A tiny model whose next token depends only on its last one: `successors`, or else EOS."""
+    model, _ = build(layer_types=[tiny.LOCAL], hidden_size=tiny.VOCAB)
+    head = np.zeros((tiny.VOCAB, tiny.VOCAB), np.float32)
+    for token in range(tiny.VOCAB):
+        head[successors.get(token, tiny.EOS), token] = 1
+    params = jax.tree.map(np.zeros_like, model.params)
+    params |= {"embed_tokens": {"weight": np.eye(tiny.VOCAB, dtype=np.float32)}}
+    config = jaxslide.Config(**vars(model.config) | {"tie_word_embeddings": False})
+    return model.replace(params=params | {"lm_head": {"weight": head}}, config=config)

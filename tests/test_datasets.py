@@ -1,0 +1,129 @@
+import copy
+import json
+
+import pytest
+
+import jaxslide
+from jaxslide.text.datasets import read_dataset
+from tests.support.tiny import BOS, END_OF_TURN, VOCAB
+
+TURNS = [
+    {"role": role, "content": content}
+    for role, content in zip(
+        ["system", "user", "assistant", "user", "assistant"],
+        ["Be brief.", "One?", " Yes. ", "Two?", "No\nway."],
+        strict=True,
+    )
+]
+RECORDS = [{"messages": TURNS}, {"prompt": "Café?", "completion": "Oui\u2028!"}, {"text": "Plain"}]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
+
+def learned(tokenizer, record):
+    batch = jaxslide.make_batch(tokenizer, [record])
+    assert batch.tokens[0].tolist().count(BOS) == 1 and batch.tokens[0, 0] == BOS
+    return tokenizer.decode(batch.tokens[batch.targets].tolist())
+
+
+@pytest.mark.parametrize(
+    "record, expected",
+    [
+        ({"messages": TURNS}, "Yes.<end_of_turn>No\nway.<end_of_turn>"),
+        ({"prompt": TURNS[:4], "completion": TURNS[4:]}, "No\nway.<end_of_turn>"),
+        ({"prompt": "One?", "completion": "Yes.", "messages": None}, "Yes.<end_of_turn>"),
+        ({"text": "Plain"}, "Plain<eos>"),
+        ({"text": "<bos><start_of_turn>a<end_of_turn>\n"}, "<start_of_turn>a<end_of_turn>\n"),
+    ],
+)
+def test_what_is_learned(tokenizer, record, expected):
+    assert learned(tokenizer, record) == expected
+
+
+def test_a_conversation_is_the_templates_rendering_and_typed_markers_stay_text(tokenizer):
+    batch = jaxslide.make_batch(tokenizer, [{"messages": TURNS}])
+    expected = tokenizer.apply_chat_template(TURNS)["input_ids"]
+    assert batch.tokens[0, : len(expected)].tolist() == expected
+    batch = jaxslide.make_batch(tokenizer, [{"prompt": "a", "completion": "b<end_of_turn>c"}])
+    assert batch.tokens[batch.targets].tolist().count(END_OF_TURN) == 1
+
+
+def test_a_base_model_learns_the_completion_and_to_stop(tokenizer):
+    plain = copy.copy(tokenizer)
+    plain.chat_template = None
+    assert learned(plain, {"prompt": "One?", "completion": " Yes."}) == " Yes.<eos>"
+
+
+@pytest.fixture
+def read(tokenizer, tmp_path):
+    def read(data, name="data.jsonl", max_length=512):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return read_dataset(tmp_path / name, tokenizer, max_length, VOCAB)
+
+    return read
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.json", "data.txt"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\ufeff" + "\r\n".join(LINES),
+        "\n\n" + "\n  \n".join(LINES) + "\n\n",
+        "\n".join(LINES).encode("utf-16"),
+        json.dumps(RECORDS),
+        "\ufeff"
+        + json.dumps([{"id": 1, **record} for record in RECORDS], indent=2, sort_keys=True),
+    ],
+    ids=["BOM and CRLF", "blank lines", "UTF-16", "array", "pretty array with extra keys"],
+)
+def test_resavings_read_the_same(read, data, name):
+    expected = read("\n".join(LINES))
+    assert len(expected.examples) == 3 and read(data, name) == expected
+
+
+def test_plain_text_is_one_example_for_each_paragraph(read):
+    expected = read(json.dumps([{"text": "[1] One\nand {two}"}, {"text": "Three"}]))
+    assert read("\ufeff\r\n[1] One\r\nand {two}\r\n \r\n\r\nThree\r\n", "data.txt") == expected
+
+
+@pytest.mark.parametrize(
+    "bad, cause",
+    [
+        ('{"text": "cut off"', "not valid JSON"),
+        ('{"question": "?"}', r"needs `messages`.*\['question'\]"),
+        ('{"prompt": "a", "completion": 4}', "completion must be a non-empty string"),
+        ('{"text": ""}', "non-empty"),
+        ("42", "must be an object"),
+        (json.dumps({"messages": TURNS[:2]}), "no assistant turn"),
+        (json.dumps({"messages": TURNS[1:2] + TURNS[1:]}), "alternate"),
+        ('{"messages": [{"role": "tool", "content": "x"}]}', "role 'tool'"),
+    ],
+)
+def test_a_bad_record_is_reported_with_its_line(read, bad, cause):
+    with pytest.raises(ValueError, match=f"data.jsonl, line 3: .*{cause}"):
+        read(f"{LINES[0]}\n\n{bad}\n{LINES[1]}\n")
+    with pytest.raises(ValueError, match=f"line 3: .*{cause}"):
+        read(f"[\n{LINES[0]},\n{bad},\n{LINES[1]}\n]")
+
+
+def test_files_that_are_no_training_data(read):
+    for data, name, cause in [
+        ("a,b\n1,2", "data.csv", "Convert it first"),
+        (b"ok\ncaf\xe9", "data.txt", "line 2.*UTF-8"),
+        ("\n", "data.jsonl", "no examples"),
+        (f"[{LINES[0]},", "data.json", "no closing"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            read(data, name)
+
+
+def test_long_examples_are_counted_and_long_text_loses_nothing(read, tokenizer):
+    records = [
+        {"text": "x" * 100},
+        {"prompt": "a", "completion": "b" * 50},
+        {"prompt": "a" * 50, "completion": "b"},
+    ]
+    dataset = read("\n".join(map(json.dumps, records)), max_length=32)
+    assert (dataset.split, dataset.cut, dataset.dropped) == ([1], [2], [3])
+    assert max(len(example.tokens) for example in dataset.examples) == 32
+    text = "".join(tokenizer.decode(example.tokens[1:]) for example in dataset.examples[:-1])
+    assert text == "x" * 100 + "<eos>"

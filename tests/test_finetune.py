@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+import jaxslide
+from jaxslide.cli.main import main
+from tests.support import tiny
+from tests.support.checks import python, same_tree
+
+KILLED = """
+import os, signal, sys
+from jaxslide.cli import finetune, main
+step = finetune.train_step
+def train_step(state, *arguments, **options):
+    if state.step == 14:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return step(state, *arguments, **options)
+finetune.train_step = train_step
+main.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    root = tmp_path_factory.mktemp("finetune")
+    tiny.tokenizer().save_pretrained(
+        tiny.Spec.create(layer_types=tiny.SHALLOW).write(root / "base")
+    )
+    records = [{"prompt": f"Item {i}?", "completion": "Noted."} for i in range(30)]
+    records.append({"prompt": "x" * 100, "completion": "Too late."})
+    (root / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    shared = [f"--model={root}/base", f"--data={root}/data.jsonl", "--dtype=float32"]
+    shared += ["--steps=60", "--learning-rate=0.01", "--max-length=64", "--save-every=10"]
+    return lambda out, *flags: ["finetune", *shared, f"--out={out}", *flags]
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
+    command, tmp_path, capsys, rank
+):
+    whole, broken = (
+        command(tmp_path / name, f"--lora-rank={rank}") for name in ("whole", "broken")
+    )
+    assert main(whole) == 0
+    err = capsys.readouterr().err
+    assert "1 longer than --max-length 64 and left out (the first is on line 31)" in err
+    assert "60/60" in err and "validation" in err
+    assert main(["generate", "Item 99?", f"--model={tmp_path}/whole"]) == 0
+    assert capsys.readouterr().out == "Noted.\n"
+
+    assert python("-c", KILLED, *broken, check=False).returncode == -9
+    assert main([*broken, "--seed=1"]) == 1
+    assert "different --seed" in capsys.readouterr().err
+    assert main(broken) == 0
+    assert "Resuming at step 10" in capsys.readouterr().err
+    trained = jaxslide.load(tmp_path / "whole", dtype="float32")
+    same_tree(jaxslide.load(tmp_path / "broken", dtype="float32"), trained)
+    assert (trained.adapter is None) == (rank == 0)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
+    command, tmp_path, capsys, monkeypatch
+):
+    from jaxslide.cli import finetune
+
+    step, kept = finetune.train_step, []
+
+    def diverging(state, batch, **options):
+        if state.step == 10:
+            kept.append(state.model)
+        state, loss = step(state, batch, **options | {"donate": False})
+        return state, float("nan") if state.step == 14 else loss
+
+    monkeypatch.setattr(finetune, "train_step", diverging)
+    assert main(command(tmp_path, "--lora-rank=4")) == 1
+    assert "not finite at step 14" in capsys.readouterr().err
+    same_tree(jaxslide.load(tmp_path, dtype="float32"), kept[0])
+
+
+def test_mistakes_stop_it_before_training(command, tmp_path, capsys):
+    (tmp_path / "bad.jsonl").write_text('{"text": "ok"}\n{"txt": "typo"}\n')
+    base = command("")[1].removeprefix("--model=")
+    for flags, cause in [
+        ([f"--data={tmp_path}/bad.jsonl"], "line 2"),
+        ([f"--data={tmp_path}/absent.jsonl"], "does not exist"),
+        (["--steps=0"], "--steps"),
+        (["--microbatches=3"], "multiple"),
+        ([f"--out={tmp_path}", "--overwrite"], "never overwritten"),
+        ([f"--out={base}", "--overwrite"], "never replaced"),
+    ]:
+        assert main(command(tmp_path / "out", *flags)) == 1
+        assert cause in capsys.readouterr().err
+        assert not (tmp_path / "out").exists()

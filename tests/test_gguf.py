@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+
+import jaxslide
+from jaxslide import CheckpointError
+from jaxslide.checkpoints.gguf import parse_config
+from jaxslide.checkpoints.writing import convert
+from tests.support.checks import close, same_tree
+from tests.support.tiny import GLOBAL, LOCAL, Spec, ids
+
+gguf = pytest.importorskip("gguf")
+
+
+def write(path, tokenizer, kind=gguf.GGMLQuantizationType.F32, architecture="gemma3"):
+    """Write a file as llama.cpp does, with the gguf package's own names. Returns its reference."""
+    spec = Spec.create(intermediate_size=64, query_pre_attn_scalar=16)
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_embedding_length(32)
+    writer.add_feed_forward_length(64)
+    writer.add_block_count(6)
+    writer.add_head_count(4)
+    writer.add_head_count_kv(2)
+    writer.add_key_length(16)
+    writer.add_sliding_window(8)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+    writer.add_rope_scaling_factor(8.0)
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(pieces)
+    writer.add_token_types([6 if p[:3] == "<0x" else 3 if len(p) > 4 else 1 for p in pieces])
+    writer.add_eos_token_id(1)
+    writer.add_chat_template(tokenizer.chat_template)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA3, 6)
+    for name, weight in spec.weights.items():
+        stored = names.get_name(name, try_suffixes=[".weight"])
+        if weight.ndim == 1:
+            writer.add_tensor(stored, weight + 1)
+        else:
+            packed = gguf.quants.quantize(weight, kind)
+            writer.add_tensor(stored, packed, raw_dtype=kind)
+            spec.weights[name] = gguf.quants.dequantize(packed, kind)
+    writer.add_tensor("v.patch_embedding.weight", np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return spec
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])
+def test_logits_match_the_reference(tmp_path, tokenizer, kind):
+    spec = write(tmp_path / "sha256-blob", tokenizer, gguf.GGMLQuantizationType[kind])
+    model = jaxslide.load(tmp_path / "sha256-blob", dtype="float32")
+    close(model([ids(20)])[0][0], spec.logits(ids(20)))
+    assert model.stop_tokens == (1, 106)
+
+
+def test_the_tokenizer_comes_along_and_through_conversion(tmp_path, tokenizer):
+    write(tmp_path / "m.gguf", tokenizer)
+    convert(tmp_path / "m.gguf", tmp_path / "orbax", verify=True)
+    same_tree(jaxslide.load(tmp_path / "orbax"), jaxslide.load(tmp_path / "m.gguf"))
+    messages = [{"role": "user", "content": "then  the inner 😀 <start_of_turn>\non"}]
+    for source in ("m.gguf", "orbax"):
+        ours = jaxslide.load_tokenizer(tmp_path / source)
+        assert jaxslide.encode(ours, messages) == jaxslide.encode(tokenizer, messages)
+        assert ours.encode("the end") == tokenizer.encode("the end")
+
+
+def test_conventions_for_what_files_leave_out():
+    def parsed(**extra):
+        keys = {"embedding_length": 5376, "feed_forward_length": 21504, "block_count": 62}
+        keys |= {
+            "attention.head_count": 32,
+            "attention.head_count_kv": 16,
+            "attention.key_length": 128,
+        }
+        return parse_config({f"gemma3.{k}": v for k, v in (keys | extra).items()}, {})
+
+    config = parsed(**{"attention.sliding_window": 1024})
+    assert (config.query_pre_attn_scalar, config.rope_scaling_factor) == (168, 8)
+    assert config.layer_types[:6] == (LOCAL,) * 5 + (GLOBAL,)
+    assert (config.rope_theta, config.rope_local_base_freq) == (1e6, 1e4)
+    assert set(parsed().layer_types) == {GLOBAL}
+    ollama = {"attention.sliding_window_pattern": [False, True], "rope.local.freq_base": 5.0}
+    config = parsed(block_count=2, **{"attention.sliding_window": 4}, **ollama)
+    assert (config.layer_types, config.rope_local_base_freq) == ((GLOBAL, LOCAL), 5)
+    assert (config.query_pre_attn_scalar, config.rope_scaling_factor) == (128, 1)
+    with pytest.raises(CheckpointError, match="yarn"):
+        parsed(**{"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0})
+
+
+@pytest.mark.parametrize("kept", [0, 100, -5000])
+def test_a_truncated_file(tmp_path, tokenizer, kept):
+    path = tmp_path / "m.gguf"
+    write(path, tokenizer)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(CheckpointError, match="truncated"):
+        jaxslide.load(path)
+
+
+def test_another_architecture(tmp_path, tokenizer):
+    write(tmp_path / "m.gguf", tokenizer, architecture="gemma-embedding")
+    with pytest.raises(CheckpointError, match="gemma-embedding"):
+        jaxslide.load(tmp_path / "m.gguf")

@@ -1,0 +1,151 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxslide
+from jaxslide import CheckpointError
+from jaxslide.checkpoints.writing import convert
+from tests.support.checks import close, same_tree, torch_logits, transformers_model
+from tests.support.tiny import SHALLOW, Spec, ids
+
+peft = pytest.importorskip("peft")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return Spec.create(layer_types=SHALLOW).write(tmp_path_factory.mktemp("base"))
+
+
+def from_peft(base, folder, **options):
+    """Save a random adapter with PEFT, and return PEFT's logits."""
+    import torch
+
+    torch.manual_seed(0)
+    options = {
+        "r": 4,
+        "lora_alpha": 8,
+        "target_modules": "all-linear",
+        "init_lora_weights": False,
+    } | options
+    model = peft.get_peft_model(transformers_model(base), peft.LoraConfig(**options)).eval()
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return torch_logits(model, ids(20))
+
+
+def logits(model):
+    return model([ids(20)])[0][0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_rslora": True, "lora_dropout": 0.1},
+        {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1]},
+        {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 3, "v_proj": 20}},
+    ],
+    ids=str,
+)
+def test_adapters_match_peft_in_and_out(base, tmp_path, options):
+    expected = from_peft(base, tmp_path / "in", **options)
+    model = jaxslide.load(base, adapter=tmp_path / "in", dtype="float32")
+    close(logits(model), expected)
+    same_tree(jaxslide.load(tmp_path / "in", dtype="float32"), model)  # alone, it finds its base
+    convert(tmp_path / "in", tmp_path / "out", format="peft", verify=True)
+    again = peft.PeftModel.from_pretrained(transformers_model(base), tmp_path / "out")
+    close(torch_logits(again, ids(20)), expected)
+
+
+def test_our_lora_agrees_unmerged_merged_exported_and_in_peft(base, tmp_path):
+    plain = jaxslide.load(base, dtype="float32")
+    model = plain.with_lora(4, alpha=8)
+    assert len(jax.tree.leaves(model.adapter)) == 2 * 7 * 2
+    close(logits(model), logits(plain))
+    rng = np.random.default_rng(0)
+    trained = jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype("f"), model.adapter)
+    model = model.replace(adapter=trained)
+    expected = np.asarray(logits(model))
+    assert np.abs(expected - logits(plain)).max() > 0.1
+
+    for format in ("orbax", "hf", "peft"):
+        jaxslide.save(model, tmp_path / format, format=format, base=base)
+        close(logits(jaxslide.load(tmp_path / format, dtype="float32")), expected)
+    same_tree(jaxslide.load(base, adapter=tmp_path / "orbax", dtype="float32"), model)
+    close(logits(model.merged()), expected)
+    close(torch_logits(transformers_model(tmp_path / "hf"), ids(20)), expected)
+    theirs = peft.PeftModel.from_pretrained(transformers_model(base), tmp_path / "peft")
+    close(torch_logits(theirs, ids(20)), expected)
+
+
+@pytest.fixture(scope="module")
+def saved_adapter(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    from_peft(base, folder, target_modules=["q_proj", "v_proj"])
+    return folder
+
+
+@pytest.fixture
+def adapter(saved_adapter, tmp_path):
+    return shutil.copytree(saved_adapter, tmp_path / "adapter")
+
+
+def edit(adapter, **settings):
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"init_lora_weights": "pissa_niter_4"},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [5]},
+        {"layer_replication": [[0, 2]]},
+        {"alora_invocation_tokens": [5]},
+        {"peft_type": "IA3"},
+        {"an_option_of_a_later_peft": True},
+    ],
+    ids=str,
+)
+def test_what_a_plain_merge_would_get_wrong_is_refused_by_name(base, adapter, setting):
+    edit(adapter, **setting)
+    with pytest.raises(CheckpointError, match=f"{next(iter(setting))}.*merge_and_unload"):
+        jaxslide.load(base, adapter=adapter)
+
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj."
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({Q + "lora_B.weight": None}, "missing tensor .*q_proj.lora_B"),
+        ({Q + "lora_A.weight": None, Q + "lora_B.weight": None}, "missing .*q_proj.lora_A"),
+        ({Q + "lora_A.weight": np.ones((4, 31), "f")}, r"shape \[4, 31\]"),
+        ({Q + "lora_A.weight": np.full((4, 32), np.nan, "f")}, "NaN"),
+        (
+            {"base_model.model.model.embed_tokens.lora_embedding_A": np.ones(1, "f")},
+            "lora_embedding_A",
+        ),
+    ],
+)
+def test_bad_adapter_tensors_are_named(base, adapter, changes, cause):
+    path = adapter / "adapter_model.safetensors"
+    save_file({k: v for k, v in (load_file(path) | changes).items() if v is not None}, path)
+    with pytest.raises(CheckpointError, match=cause):
+        jaxslide.load(base, adapter=adapter)
+
+
+def test_a_lost_base_and_a_pickle(base, adapter):
+    edit(adapter, base_model_name_or_path="/elsewhere/gemma")
+    with pytest.raises(CheckpointError, match="--adapter"):
+        jaxslide.load(adapter)
+    (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
+    with pytest.raises(CheckpointError, match="never opened"):
+        jaxslide.load(base, adapter=adapter)
