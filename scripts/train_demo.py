@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 
 import jaxslide
 
-STEPS, BATCH_SIZE, LENGTH = 1600, 12, 256
+STEPS, BATCH_SIZE, LENGTH = 2000, 12, 256
 CONTROLS = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
 CHAT_TEMPLATE = r"""
 {{- bos_token -}}
@@ -52,10 +52,12 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
 def draw_batch(tokenizer: PreTrainedTokenizerFast, rng: random.Random) -> jaxslide.Batch:
     records = [demo_stories.example(rng) for _ in range(BATCH_SIZE)]
     batch = jaxslide.make_batch(tokenizer, records, length=LENGTH)
-    # The name is the hard part and a small one, so most of the rest is left out of the loss.
+    # What must be remembered is the hard part and a small one, so most of the rest is left out.
+    remembered = [*demo_stories.HEROES, *demo_stories.CHOICES["treasure"], *demo_stories.CHOICES["friend"]]
+    is_hard = np.isin(batch.tokens, tokenizer.convert_tokens_to_ids([f"▁{word}" for word in remembered]))
     remaining = np.cumsum(batch.targets[:, ::-1], axis=1)[:, ::-1]
-    kept = np.random.default_rng(rng.getrandbits(32)).random(remaining.shape) < 0.25
-    return batch.replace(targets=batch.targets & (kept | (remaining <= 14)))
+    kept = np.random.default_rng(rng.getrandbits(32)).random(remaining.shape) < 0.12
+    return batch.replace(targets=batch.targets & (kept | is_hard | (remaining <= 14)))
 
 
 def main(out: Path) -> None:

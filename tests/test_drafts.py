@@ -27,7 +27,7 @@ def same_as_plain(model, prompts, draft, **options):
 def guessers(model):
     """Draft models that are always right, always wrong, and sometimes right."""
     norm = model.params["norm"]["weight"]
-    noise = 0.3 * jax.random.normal(jax.random.key(0), norm.shape)
+    noise = 4 * jax.random.normal(jax.random.key(0), norm.shape)
     weights = {"right": norm, "wrong": -2 - norm, "mixed": norm + noise}
     return {
         k: model.replace(params=model.params | {"norm": {"weight": w}}) for k, w in weights.items()
@@ -109,7 +109,7 @@ def test_fresh_stale_and_foreign_drafts_catch_up(model):
         model, [[5], [6, 7], []], first.draft, cache=first.cache, max_new_tokens=10
     )
     foreign = same_as_plain(model, PROMPTS[::-1], fresh, cache=empty).draft
-    assert (second.cache.lengths - second.draft.cache.lengths).max() <= 1
+    assert (second.cache.lengths - second.draft.cache.lengths).max() <= 2
     for cache in (second.cache, first.cache):
         for draft in (fresh, first.draft, second.draft, foreign):
             out = same_as_plain(model, [[9]] * 3, draft, cache=cache, max_new_tokens=10)

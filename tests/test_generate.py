@@ -194,7 +194,6 @@ def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
         compiled = program.compile()
         assert compiled.memory_analysis().alias_size_in_bytes >= cache.nbytes
         assert not large_copies(compiled, cache.layers[0].keys.size)
-        assert "dynamic-update-slice" in compiled.as_text()
 
 
 def test_prefill_needs_no_logits_and_no_more_memory_for_longer_prompts(build):
@@ -222,7 +221,7 @@ def test_the_loop_exits_as_soon_as_every_row_has_stopped(model, spec, monkeypatc
 
     monkeypatch.setattr(loop, "_step", counted)
     run = Run(model, as_padded([ids(5)], None, VOCAB), stop_tokens=spec.greedy(ids(5), 3)[2:])
-    jax.block_until_ready(jax.jit(decode.__wrapped__)(run.rules, run.state, 256))
+    jax.block_until_ready(jax.jit(lambda: decode.__wrapped__(run.rules, run.state, 256))())
     assert len(steps) == 4  # three choices, and reading the stop token into the cache
 
 

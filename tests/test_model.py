@@ -158,7 +158,7 @@ def test_far_positions_stay_distinct_in_bfloat16():
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_float32_asks_accelerators_for_full_precision(model, platform):
     program = jax.jit(lambda model, tokens: model(tokens, model.init_cache(1, 16))[0])
-    text = program.trace(model, np.array([[5]])).lower(lowering_platforms=[platform]).as_text()
+    text = program.trace(model, np.array([[5]])).lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
 

@@ -112,6 +112,8 @@ def _write_part(path: Path, tensors: Tensors) -> None:
         _checkpointer().save(path, args=args)
     except ValueError as error:  # how TensorStore reports a full disk
         raise OSError(str(error).partition(" [")[0]) from error
+    for marker in path.glob("commit_success.txt"):
+        marker.write_text("")  # Orbax writes the local path there, which is nobody else's business
 
 
 def _read_part(path: Path) -> dict[str, np.ndarray]:

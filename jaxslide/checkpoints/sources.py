@@ -43,7 +43,6 @@ class HubSource(Source):
     """A repository on the Hub. Files are downloaded one by one, when they are asked for."""
 
     revision: str | None = None
-    pinned: bool = False
 
     def file(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
@@ -55,11 +54,11 @@ class HubSource(Source):
                 return None
             except errors.LocalEntryNotFoundError as error:
                 # Offline, what the cache lacks of a cached repository counts as absent.
-                if self.pinned and not isinstance(error.__cause__, errors.HfHubHTTPError):
+                if self._is_cached() and not isinstance(error.__cause__, errors.HfHubHTTPError):
                     return None
                 raise
         # The cache names a snapshot by its commit. Staying on it means no mixture of revisions.
-        self.revision, self.pinned = path.parents[name.count("/")].name, True
+        self.revision = path.parents[name.count("/")].name
         return path
 
     def folder(self, name: str) -> Path:
@@ -68,6 +67,13 @@ class HubSource(Source):
         with self._explained():
             root = snapshot_download(self.name, revision=self.revision, allow_patterns=f"{name}/*")
         return Path(root) / name
+
+    def _is_cached(self) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        names = ("config.json", "adapter_config.json", "tokenizer.json")
+        found = (try_to_load_from_cache(self.name, name, revision=self.revision) for name in names)
+        return any(isinstance(path, str) for path in found)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -133,12 +133,13 @@ class ModelDraft(struct.PyTreeNode):
             token = choose(logits, position[:, None], cache.tokens)
             # After a burst that was accepted whole, the draft first reads that burst's last token.
             is_guess = position > last
-            sure = jnp.exp(log_probability(logits, token))[:, 0] >= self.min_confidence
-            written = ring.write(
-                cache.tokens, token, position, (going & is_guess).astype(jnp.int32)
-            )
-            cache = append(cache.replace(tokens=written), chunks, going.astype(jnp.int32))
-            return cache, going & cache.valid & (sure | ~is_guess) & (position < last + room)
+            confidence = jnp.exp(log_probability(logits, token))[:, 0]
+            counts = going.astype(jnp.int32)
+            tokens = ring.write(cache.tokens, token, position, counts * is_guess)
+            valid = cache.valid & ~jnp.isnan(confidence)
+            cache = append(cache.replace(tokens=tokens, valid=valid), chunks, counts)
+            goes_on = ((confidence >= self.min_confidence) | ~is_guess) & (position < last + room)
+            return cache, going & cache.valid & goes_on
 
         burst = (cache.replace(tokens=tokens), room > 0)
         cache, _ = lax.while_loop(lambda burst: burst[1].any(), guess_one, burst)

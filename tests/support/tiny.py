@@ -64,6 +64,9 @@ class Spec:
             f"model.{name}.weight": rng.normal(0, 0.2, shape).astype(np.float32)
             for name, shape in shapes.items()
         }
+        # Small embeddings, or a tied model would only repeat its last token.
+        weights["model.embed_tokens.weight"] /= 8
+        weights["model.norm.weight"] += 9
         return cls(config, weights)
 
     def write(self, folder):
@@ -141,13 +144,13 @@ def ids(count, seed=0, vocab=VOCAB):
 TEMPLATE = r"""
 {%- set has_system = messages[0].role == "system" -%}
 {{- bos_token -}}
-{%- for m in messages[1 if has_system else 0:] -%}
+{%- for m in messages[has_system | int:] -%}
   {%- if m.role != loop.cycle("user", "assistant") -%}
     {{- raise_exception("Roles must alternate.") -}}
   {%- endif -%}
   {{- "<start_of_turn>" ~ loop.cycle("user", "model") ~ "\n" -}}
   {{- messages[0].content ~ "\n\n" if has_system and loop.first else "" -}}
-  {%- for part in [{"text": m.content}] if m.content is string else m.content -%}
+  {%- for part in ([{"text": m.content}] if m.content is string else m.content) -%}
     {{- "<start_of_image>" if part.type == "image" else part.text | trim -}}
   {%- endfor -%}
   {{- "<end_of_turn>\n" -}}
