@@ -53,8 +53,14 @@ def draw_batch(tokenizer: PreTrainedTokenizerFast, rng: random.Random) -> jaxsli
     records = [demo_stories.example(rng) for _ in range(BATCH_SIZE)]
     batch = jaxslide.make_batch(tokenizer, records, length=LENGTH)
     # What must be remembered is the hard part and a small one, so most of the rest is left out.
-    remembered = [*demo_stories.HEROES, *demo_stories.CHOICES["treasure"], *demo_stories.CHOICES["friend"]]
-    is_hard = np.isin(batch.tokens, tokenizer.convert_tokens_to_ids([f"▁{word}" for word in remembered]))
+    remembered = [
+        *demo_stories.HEROES,
+        *demo_stories.CHOICES["treasure"],
+        *demo_stories.CHOICES["friend"],
+    ]
+    is_hard = np.isin(
+        batch.tokens, tokenizer.convert_tokens_to_ids([f"▁{word}" for word in remembered])
+    )
     remaining = np.cumsum(batch.targets[:, ::-1], axis=1)[:, ::-1]
     kept = np.random.default_rng(rng.getrandbits(32)).random(remaining.shape) < 0.12
     return batch.replace(targets=batch.targets & (kept | is_hard | (remaining <= 14)))

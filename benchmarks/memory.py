@@ -1,0 +1,70 @@
+"""The peak memory of converting and loading a synthetic 4B checkpoint. Needs 16 GB of disk."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from harness import process, row
+
+
+class Steps:
+    def synthesize(self, folder: Path) -> tuple[int, int]:
+        import jax.numpy as jnp
+        import numpy as np
+
+        from jaxslide.checkpoints import hf, hf_config
+        from jaxslide.checkpoints.checkpoint import Tensor, named_leaves
+        from jaxslide.checkpoints.files import write_json
+        from jaxslide.model.gemma import abstract_params
+
+        sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+        settings = {"model_type": "gemma3_text", "sliding_window": 1024, **sizes}
+        shapes = abstract_params(hf_config.parse_config(settings), jnp.dtype("bfloat16"))
+        noise = np.random.default_rng(0).normal(0, 0.02, 1 << 20).astype(jnp.bfloat16)
+        tensors = {
+            name: Tensor(leaf.shape, leaf.dtype, lambda shape=leaf.shape: np.resize(noise, shape))
+            for name, leaf in named_leaves(shapes).items()
+        }
+        folder.mkdir()
+        hf.SHARD_BYTES = 5 * 10**9  # as published
+        hf.write_weights(folder, tensors)
+        write_json(folder / "config.json", settings)
+        sizes = [tensor.nbytes for tensor in tensors.values()]
+        return sum(sizes), max(sizes)
+
+    def convert(self, *arguments: object) -> None:
+        from jaxslide.cli.main import main
+
+        assert main(["convert", *map(str, arguments)]) == 0
+
+    def load(self, folder: Path) -> None:
+        import jax
+
+        import jaxslide
+
+        jax.block_until_ready(jaxslide.load(folder, dtype="bfloat16"))
+
+
+def measure(name: str, *request: object) -> None:
+    with process(Steps) as call:
+        seconds, _, peak = call(*request)
+    row(name, f"{peak:.2f}", f"{seconds:.0f}")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        hf, orbax = Path(scratch, "hf"), Path(scratch, "orbax")
+        with process(Steps) as call:
+            total, largest = call("synthesize", hf)[1]
+        print(f"Weights {total / 1e9:.2f} GB, largest tensor {largest / 1e9:.2f} GB\n")
+        row("step", "peak memory, GB", "seconds")
+        row(*["---"] * 3)
+        measure("Hugging Face to Orbax", "convert", hf, orbax, "--verify")
+        measure("load Hugging Face", "load", hf)
+        shutil.rmtree(hf)
+        measure("Orbax to Hugging Face", "convert", orbax, hf, "--to=hf")
+        measure("load Orbax", "load", orbax)
+
+
+if __name__ == "__main__":
+    main()
