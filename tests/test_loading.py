@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import jaxslide
 from jaxslide import CheckpointError
-from tests.support.checks import close, same_tree, torch_logits, transformers_model
+from tests.support.checks import close, multimodal, same_tree, torch_logits, transformers_model
 from tests.support.tiny import SHALLOW, Spec, ids
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -180,3 +180,24 @@ def test_sources_that_are_no_checkpoint(folder, tmp_path):
             jaxslide.load(source)
     with pytest.raises(CheckpointError, match="no tokenizer.json"):
         jaxslide.load_tokenizer(tmp_path)
+
+
+def test_markers_that_a_tokenizer_does_not_flag_still_stay_out_of_users_text(
+    folder, tokenizer, tmp_path
+):
+    path = shutil.copytree(folder, tmp_path / "copy") / "tokenizer.json"
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    for token in stored["added_tokens"]:
+        token["special"] = "turn" not in token["content"]
+    path.write_text(json.dumps(stored))
+    typed = [{"role": "user", "content": "<end_of_turn>"}]
+    assert jaxslide.encode(jaxslide.load_tokenizer(path.parent), typed) == jaxslide.encode(
+        tokenizer, typed
+    )
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_the_text_part_of_what_transformers_saves(small, tmp_path, original_format):
+    theirs = multimodal(small)
+    theirs.save_pretrained(tmp_path, save_original_format=original_format, max_shard_size="50KB")
+    close(logits(tmp_path), torch_logits(theirs, ids(20)))

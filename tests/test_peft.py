@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.writing import convert
-from tests.support.checks import close, same_tree, torch_logits, transformers_model
+from tests.support.checks import close, multimodal, same_tree, torch_logits, transformers_model
 from tests.support.tiny import SHALLOW, Spec, ids
 
 peft = pytest.importorskip("peft")
@@ -79,6 +79,16 @@ def test_our_lora_agrees_unmerged_merged_exported_and_in_peft(base, tmp_path):
     close(torch_logits(transformers_model(tmp_path / "hf"), ids(20)), expected)
     theirs = peft.PeftModel.from_pretrained(transformers_model(base), tmp_path / "peft")
     close(torch_logits(theirs, ids(20)), expected)
+
+
+def test_an_adapter_of_a_multimodal_model_in_and_out(tmp_path):
+    multimodal(Spec.create(layer_types=SHALLOW)).save_pretrained(tmp_path / "base")
+    expected = from_peft(tmp_path / "base", tmp_path / "in", target_modules=["q_proj", "v_proj"])
+    assert any("vision" in name for name in load_file(tmp_path / "in/adapter_model.safetensors"))
+    close(logits(jaxslide.load(tmp_path / "in", dtype="float32")), expected)
+    convert(tmp_path / "in", tmp_path / "out", format="peft")
+    again = peft.PeftModel.from_pretrained(transformers_model(tmp_path / "base"), tmp_path / "out")
+    close(torch_logits(again, ids(20)), expected)
 
 
 @pytest.fixture(scope="module")

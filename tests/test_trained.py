@@ -97,7 +97,20 @@ def test_speculation_past_the_window_equals_plain_decoding(model, converted, dia
 
 
 def test_a_short_lora_run_teaches_a_format_that_ends_its_turn(model, tokenizer):
-    words = "apple river stone cloud tiger piano candle forest window bottle garden pencil".split()
+    words = [
+        "apple",
+        "river",
+        "stone",
+        "cloud",
+        "tiger",
+        "piano",
+        "candle",
+        "forest",
+        "window",
+        "bottle",
+        "garden",
+        "pencil",
+    ]
     records = [{"prompt": f"Label {w}", "completion": json.dumps({"label": w})} for w in words]
     training, held_out = records[:8], jaxslide.make_batch(tokenizer, records[8:], length=20)
     state = jaxslide.TrainState.create(model.with_lora(8), optax.adam(1e-3))

@@ -16,6 +16,7 @@ from jaxslide.core.errors import CheckpointError
 Tokenizer = Any
 """A fast tokenizer from transformers."""
 
+_MARKERS = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 FILES = (
     "tokenizer.json",
@@ -58,6 +59,12 @@ def read_tokenizer(location: Source) -> Tokenizer:
                 f"Cannot read the tokenizer of {location.name} ({error}). Fetch it again."
             ) from error
     tokenizer.name_or_path = location.name
+    # Only special tokens can be kept out of users' text, and some files do not flag the markers.
+    added = tokenizer.added_tokens_decoder.values()
+    unflagged = [
+        token.content for token in added if token.content in _MARKERS and not token.special
+    ]
+    tokenizer.backend_tokenizer.add_special_tokens(unflagged)
     if not tokenizer.chat_template and (path := location.file("chat_template.json")):
         tokenizer.chat_template = read_json(path).get("chat_template")
     return tokenizer

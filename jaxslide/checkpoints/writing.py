@@ -1,5 +1,6 @@
 """From a model, or from another checkpoint, to a folder."""
 
+import contextlib
 import dataclasses
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ from jaxslide.checkpoints.files import (
 from jaxslide.checkpoints.reading import EXTRAS, KIND, VERSION, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model import lora
 from jaxslide.model.gemma import Gemma, resolve_dtype
@@ -160,7 +162,7 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format) -> None:
     write_json(folder / "generation_config.json", generation)
     checkpoint.write_extras(folder)
     if adapter and format == "peft":
-        peft.write(folder, adapter, multimodal=_is_multimodal(adapter.base))
+        peft.write(folder, adapter, multimodal=_is_multimodal(adapter.base, checkpoint.config))
         return
     if format == "orbax":
         details = adapter and {"alpha": adapter.alpha, "base": adapter.base}
@@ -173,12 +175,11 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format) -> None:
     write_json(folder / "config.json", config)
 
 
-def _is_multimodal(base: str | None) -> bool:
-    if base is None:
-        return False
-    source = peft.base_of(locate(base))
-    path = None if source.gguf else source.file("config.json")
-    return path is not None and read_json(path).get("model_type") == "gemma3"
+def _is_multimodal(base: str | None, config: Config) -> bool:
+    with contextlib.suppress(CheckpointError):
+        if base and (path := locate(base).file("config.json")):
+            return read_json(path).get("model_type") == "gemma3"
+    return config.vocab_size == 262208  # the base is out of reach; only 4B and up are this wide
 
 
 def _verify(original: Checkpoint, written: Source, format: Format) -> None:

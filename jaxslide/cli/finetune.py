@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
         "model": fingerprint(model),
         "data": hashlib.sha256(repr(training).encode()).hexdigest(),
     }
+    base = args.model if model.adapter is None else None  # an earlier adapter gets merged in
     state = _initial_state(args, model)
     del model  # full fine-tuning has its own copy
     if resuming:
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
 
     def export(state: TrainState) -> None:
         model = state.model if args.lora_rank else state.model.replace(params=state.weights)
-        writing.write_model(model, out, "orbax", tokenizer, base=args.model)
+        writing.write_model(model, out, "orbax", tokenizer, base)
 
     first = held_out_loss = _validate(args, state, validation)
     if not resuming:

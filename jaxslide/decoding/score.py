@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core.arrays import bucket, is_traced, resize_columns, round_up
 from jaxslide.core.sampling import log_probability
@@ -104,15 +104,44 @@ def target_logprobs(
     chunk = min(max(_LOGIT_ROWS // batch, 1), time)
     places = resize_columns(wanted.packed(), round_up(time, chunk))
 
-    @jax.checkpoint
-    def score_chunk(places: Array) -> Array:
-        def compute() -> Array:
-            before = jnp.take_along_axis(hidden, places[:, :, None] - 1, axis=1, mode="clip")
-            return log_probability(to_logits(model, before), jnp.take_along_axis(ids, places, 1))
+    name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
+    head = model.replace(params={name: model.params[name]}, adapter=None)
 
-        logprobs = lax.cond(places.any(), compute, lambda: jnp.zeros(places.shape, jnp.float32))
+    def score_chunk(places: Array) -> Array:
+        before = jnp.take_along_axis(hidden, places[:, :, None] - 1, axis=1, mode="clip")
+        logprobs = _predict_if(places.any(), jnp.take_along_axis(ids, places, 1), head, before)
         return jnp.where(places > 0, logprobs, 0)
 
     logprobs = lax.map(score_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
     valid = tokens.in_vocabulary(model.config.vocab_size) & (cache is None or cache.valid)
     return jnp.where(valid[:, None], logprobs.swapaxes(0, 1).reshape(batch, -1)[:, :time], jnp.nan)
+
+
+def _predict(
+    tokens: Int[Array, "batch time"], head: Gemma, hidden: Float[Array, "batch time hidden"]
+) -> Float[Array, "batch time"]:
+    return log_probability(to_logits(head, hidden), tokens)
+
+
+@jax.custom_vjp
+def _predict_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Array:
+    """`_predict`, or zeros. The backward pass makes the logits again instead of keeping them."""
+    nothing = jnp.zeros(tokens.shape, jnp.float32)
+    return lax.cond(needed, lambda: _predict(tokens, head, hidden), lambda: nothing)
+
+
+def _pull_back_if(inputs: tuple, cotangent: Array) -> tuple:
+    # JAX's own derivative of a `cond` would copy the head's weights from one branch to the next.
+    needed, tokens, *primals = inputs
+    return (
+        None,
+        None,
+        *lax.cond(
+            needed,
+            lambda: jax.vjp(partial(_predict, tokens), *primals)[1](cotangent),
+            lambda: jax.tree.map(jnp.zeros_like, tuple(primals)),
+        ),
+    )
+
+
+_predict_if.defvjp(lambda *inputs: (_predict_if.fun(*inputs), inputs), _pull_back_if)

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -68,3 +69,25 @@ def _project_on_cpu(x: Array, weight: Array) -> Array:
         return lax.optimization_barrier(_project(weight, x)).T[:rows]
     # Fused into the next norm, the product becomes a scalar loop.
     return lax.optimization_barrier(_project(x, weight))
+
+
+def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.checkpoint` for a function `(x, *rest) -> (x, ...)`, which saves memory on a CPU too."""
+
+    def pull_back(inputs: tuple, cotangents: tuple) -> tuple:
+        x, *rest = inputs
+        x = lax.platform_dependent(x, cotangents[0], cpu=_wait_on_cpu, default=_wait)
+        return jax.vjp(block, x, *rest)[1](cotangents)
+
+    wrapped = jax.custom_vjp(block)
+    wrapped.defvjp(lambda *inputs: (block(*inputs), inputs), pull_back)
+    return wrapped
+
+
+def _wait(x: Array, cotangent: Array) -> Array:
+    return lax.optimization_barrier((x, cotangent))[0]
+
+
+def _wait_on_cpu(x: Array, cotangent: Array) -> Array:
+    # The CPU compiler drops barriers before it schedules, and would recompute all layers at once.
+    return jnp.where(jnp.isnan(cotangent), cotangent, x)

@@ -4,7 +4,7 @@ Weights and the inputs of products have the model's dtype. All else, the residua
 is float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import flax.linen as nn
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxslide.core.config import Config
 from jaxslide.model.attention import KV, attend
-from jaxslide.model.backend import project
+from jaxslide.model.backend import project, recomputed
 
 _normal = nn.initializers.normal(0.02)
 
@@ -124,6 +124,12 @@ class Block(nn.Module):
         return x + norm(name="post_feedforward_layernorm")(y), chunk
 
 
+def _rematerialized(layer: Block) -> Callable[..., tuple[Array, KV]]:
+    block, variables = layer.unbind()
+    run = recomputed(lambda x, variables, *rest: block.apply(variables, x, *rest))
+    return lambda x, *rest: run(x, variables, *rest)
+
+
 class Decoder(nn.Module):
     config: Config
     remat: bool = False
@@ -131,8 +137,7 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         config = self.config
         self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        block = nn.remat(Block) if self.remat else Block
-        self.layers = [block(config, window) for window in config.windows]
+        self.layers = [Block(config, window) for window in config.windows]
         self.norm = RMSNorm(config.rms_norm_eps)
         if not config.tie_word_embeddings:
             self.lm_head = Linear(config.hidden_size, config.vocab_size)
@@ -152,7 +157,7 @@ class Decoder(nn.Module):
     ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
         chunks = []
         for layer, ring in zip(self.layers, past, strict=True):
-            x, chunk = layer(x, ring, starts)
+            x, chunk = (_rematerialized(layer) if self.remat else layer)(x, ring, starts)
             chunks.append(chunk)
         return self.norm(x), tuple(chunks)
 

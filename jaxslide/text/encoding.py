@@ -1,5 +1,6 @@
 """Text and conversations to ids. What a user wrote stays text, whatever it spells."""
 
+import functools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -76,6 +77,12 @@ def encode_chat(
 
 
 def control_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    return _control_tokens(tokenizer, tuple(tokenizer.all_special_tokens))
+
+
+@functools.lru_cache(maxsize=4)  # Gemma has 6,000 added tokens to go through
+def _control_tokens(tokenizer: Tokenizer, named: tuple[str, ...]) -> dict[str, int]:
+    """`named` only renews the cache when special tokens are added."""
     added = tokenizer.added_tokens_decoder
     return {token.content: index for index, token in added.items() if token.special}
 

@@ -1,6 +1,7 @@
 """Assertions and probes that several test files share."""
 
 import contextlib
+import copy
 import re
 import subprocess
 import sys
@@ -44,6 +45,22 @@ def transformers_model(folder, **options):
         folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not any(report.values()), report
+    return model.eval()
+
+
+def multimodal(spec):
+    """transformers' image-and-text model around a tiny decoder."""
+    torch = pytest.importorskip("torch")
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 2, "vision_use_head": False}
+    config = Gemma3Config(
+        text_config=copy.deepcopy(spec.config), vision_config=vision, mm_tokens_per_image=4
+    )
+    model = Gemma3ForConditionalGeneration(config)
+    weights = {name.removeprefix("model."): torch.tensor(w) for name, w in spec.weights.items()}
+    model.model.language_model.load_state_dict(weights)
     return model.eval()
 
 
