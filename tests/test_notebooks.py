@@ -24,7 +24,7 @@ def code_cells(path):
     [
         ("1_quick_start", "My name is Mira", 0),
         ("2_inside_the_ring", "guesses accepted; same: True", 2),
-        ("3_lora_fine_tuning", "That is the story.", 1),
+        ("3_lora_fine_tuning", 'by the fire and said, "My name is Mira."', 1),
     ],
 )
 def test_every_cell_runs_on_the_demo_model(name, expected, plots, tmp_path):

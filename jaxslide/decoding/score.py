@@ -133,15 +133,12 @@ def _predict_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Arr
 def _pull_back_if(inputs: tuple, cotangent: Array) -> tuple:
     # JAX's own derivative of a `cond` would copy the head's weights from one branch to the next.
     needed, tokens, *primals = inputs
-    return (
-        None,
-        None,
-        *lax.cond(
-            needed,
-            lambda: jax.vjp(partial(_predict, tokens), *primals)[1](cotangent),
-            lambda: jax.tree.map(jnp.zeros_like, tuple(primals)),
-        ),
+    grads = lax.cond(
+        needed,
+        lambda: jax.vjp(partial(_predict, tokens), *primals)[1](cotangent),
+        lambda: jax.tree.map(jnp.zeros_like, tuple(primals)),
     )
+    return None, None, *grads
 
 
 _predict_if.defvjp(lambda *inputs: (_predict_if.fun(*inputs), inputs), _pull_back_if)
