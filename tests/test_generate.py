@@ -249,3 +249,15 @@ def test_bad_input_names_the_cause_and_costs_nothing(model, spec, arguments, cau
         generate(model, **{"prompts": [[7]], "cache": cache, "donate": True} | arguments)
     out = generate(model, [[7]], cache=cache, max_new_tokens=1)
     close(out.logprobs[0], spec.logprobs([*ids(8), 7], rows(out)[0]))
+
+
+def test_64_bit_mode_changes_nothing(build):
+    model, _ = build(layer_types=SHALLOW)
+    sampler = Sampler(top_k=9, top_p=0.9, repetition_penalty=1.1)
+    options = {"max_new_tokens": 20, "sampler": sampler, "draft": jaxslide.ModelDraft(model)}
+    expected = rows(generate(model, RAGGED, **options))
+    jax.config.update("jax_enable_x64", True)
+    try:
+        assert rows(generate(model, RAGGED, **options)) == expected
+    finally:
+        jax.config.update("jax_enable_x64", False)

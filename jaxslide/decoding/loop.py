@@ -75,7 +75,7 @@ def _step(rules: Rules, state: State) -> State:
     choices = _verify(rules, cache, guess)
 
     # A guess is accepted when it and all before it equal the model's own choices.
-    offsets = jnp.arange(choices.tokens.shape[1])
+    offsets = jnp.arange(choices.tokens.shape[1], dtype=jnp.int32)
     agrees = (guess.tokens == choices.tokens[:, :-1]) & (offsets[:-1] < guess.counts[:, None])
     accepted = jnp.cumprod(agrees, axis=1).sum(axis=1, dtype=jnp.int32)
     positions = last[:, None] + 1 + offsets

@@ -147,7 +147,7 @@ def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -
     valid = cache.valid & (
         (counts == 0) | jnp.isfinite(chunks[-1].values[:, :, 0]).all(axis=(1, 2))
     )
-    counts = jnp.where(valid, counts, 0)
+    counts = jnp.where(valid, counts, 0).astype(jnp.int32)
 
     def write(buffer: Array, chunk: Array) -> Array:
         wraps = buffer.shape[2] < cache.max_length
@@ -175,6 +175,7 @@ def can_rewind_to(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, 
 
 def truncate(cache: KVCache, lengths: Int[Array, " batch"]) -> KVCache:
     """Rewind to lengths that are known to be within reach. An emptied row starts afresh."""
+    lengths = lengths.astype(jnp.int32)
     return cache.replace(lengths=lengths, furthest=jnp.where(lengths == 0, 0, cache.furthest))
 
 
