@@ -127,3 +127,13 @@ def test_long_examples_are_counted_and_long_text_loses_nothing(read, tokenizer):
     assert max(len(example.tokens) for example in dataset.examples) == 32
     text = "".join(tokenizer.decode(example.tokens[1:]) for example in dataset.examples[:-1])
     assert text == "x" * 100 + "<eos>"
+
+
+def test_control_tokens_that_stay_text_are_pointed_out(read):
+    turn = "<start_of_turn>user"
+    records = [
+        {"text": f"<bos>{turn}"},
+        {"text": turn},
+        {"prompt": f"<bos>{turn}", "completion": "a"},
+    ]
+    assert read("\n".join(map(json.dumps, records))).spelled == [2, 3]

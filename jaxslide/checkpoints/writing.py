@@ -98,11 +98,9 @@ def convert(
     verify: bool = False,
 ) -> Tensors:
     """Copy a checkpoint into another format, a few tensors at a time, with a progress bar."""
-    folder, location = _checked_destination(path, format, overwrite), locate(source)
-    for used in (location, peft.base_of(location), adapter and locate(adapter)):
-        if used and not isinstance(used, HubSource) and Path(used.name).is_relative_to(folder):
-            raise CheckpointError(f"{folder} holds the source, which is never replaced.")
-    checkpoint = _for_format(open_checkpoint(location, adapter), format)
+    folder = _checked_destination(path, format, overwrite)
+    check_spares_sources(folder, source, adapter)
+    checkpoint = _for_format(open_checkpoint(locate(source), adapter), format)
     if dtype is not None:
         checkpoint = checkpoint.astype(resolve_dtype(dtype))
 
@@ -120,6 +118,15 @@ def _checked_destination(path: PathLike, format: Format, overwrite: bool) -> Pat
     if format == "peft":  # an adapter alone is no substitute for a whole model
         return check_destination(path, "PEFT adapter", overwrite, _is_adapter)
     return check_destination(path, KIND, overwrite, is_checkpoint)
+
+
+def check_spares_sources(folder: Path, source: PathLike, adapter: PathLike | None) -> None:
+    location = locate(source)
+    for used in (location, peft.base_of(location), adapter and locate(adapter)):
+        if used and not isinstance(used, HubSource) and Path(used.name).is_relative_to(folder):
+            raise CheckpointError(
+                f"{folder} holds the source, which is never replaced. Choose another folder."
+            )
 
 
 def is_checkpoint(folder: Path) -> bool:

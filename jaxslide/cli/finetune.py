@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from jaxslide.checkpoints import train_state, writing
 from jaxslide.checkpoints.caches import fingerprint
 from jaxslide.checkpoints.files import check_destination, holds, read_manifest
-from jaxslide.checkpoints.sources import locate
+from jaxslide.checkpoints.sources import DEMO
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.cli.setup import load_model
 from jaxslide.cli.terminal import notice, show
@@ -41,10 +41,7 @@ def run(args: argparse.Namespace) -> None:
     _check_flags(args)
     out = Path(args.out).expanduser().resolve()
     resuming = holds(out / STATE, train_state.KIND) and not args.overwrite
-    if Path(locate(args.model or "demo").name).is_relative_to(out):
-        raise ValueError(
-            f"{out} holds the model to train, which is never replaced. Choose another."
-        )
+    writing.check_spares_sources(out, DEMO if args.model is None else args.model, args.adapter)
     check_destination(out, "checkpoint", args.overwrite or resuming, _is_earlier_run)
 
     model, tokenizer = load_model(args)
@@ -124,6 +121,12 @@ def _read_examples(
                     f"{path}: {len(lines)} longer than --max-length {args.max_length} and {fate} "
                     f"(the first is on line {lines[0]})."
                 )
+        if dataset.spelled:
+            notice(
+                f"{path}: {len(dataset.spelled)} spell a token like <start_of_turn>, which "
+                f"is learned as plain text (the first is on line {dataset.spelled[0]}). For chats, "
+                "use `messages`, or begin each `text` with <bos>."
+            )
         return dataset.examples
 
     examples = read(args.data)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxslide.checkpoints.files import PathLike
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.text.encoding import control_tokens
 from jaxslide.text.examples import Example, encode_example
 from jaxslide.text.files import decode_text
 
@@ -17,17 +18,18 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
 class Dataset(NamedTuple):
-    """The examples of a file, and the lines of the records that were too long."""
+    """The examples of a file, and the lines of the records that the user should hear about."""
 
     examples: list[Example]
     split: list[int]
     cut: list[int]
     dropped: list[int]
+    spelled: list[int]  # these spell out a control token, and may have meant the real one
 
 
 def read_dataset(path: PathLike, tokenizer: Tokenizer, max_length: int, vocab_size: int) -> Dataset:
     """Encode a whole file. Over-long text is split, and an over-long conversation is cut."""
-    dataset = Dataset([], [], [], [])
+    dataset = Dataset([], [], [], [], [])
     for line, record in _records(Path(path).expanduser()):
         try:
             tokens, targets = encode_example(tokenizer, record)
@@ -35,6 +37,9 @@ def read_dataset(path: PathLike, tokenizer: Tokenizer, max_length: int, vocab_si
                 raise ValueError(f"Token id {max(tokens)} is outside the model's vocabulary.")
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
+        text = tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True)
+        if any(control in text for control in control_tokens(tokenizer)):
+            dataset.spelled.append(line)
         if len(tokens) <= max_length:
             dataset.examples.append(Example(tokens, targets))
         elif all(targets[1:]):

@@ -71,7 +71,7 @@ def _completion(tokenizer: Tokenizer, prompt: Any, completion: Any) -> Example:
     if isinstance(prompt, list):
         return _conversation(tokenizer, _messages(prompt), _messages(completion))
     prompt, completion = _text(prompt, "prompt"), _text(completion, "completion")
-    if tokenizer.chat_template and not prompt.startswith(tokenizer.bos_token or "\0"):
+    if tokenizer.chat_template:
         turns: list[Message] = [
             {"role": "user", "content": prompt},
             {"role": "assistant", "content": completion},
