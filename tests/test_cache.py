@@ -22,14 +22,17 @@ def feed(model, cache, tokens, chunk):
 
 
 @pytest.mark.parametrize("width", [1, 3, 5, 12])
-def test_a_ring_write_equals_writing_one_slot_at_a_time(width):
+@pytest.mark.parametrize("row_by_row", [False, True])
+def test_a_ring_write_equals_writing_one_slot_at_a_time(width, row_by_row):
     cases = np.array([(start, n) for start in range(11) for n in range(width + 1)], np.int32)
     expected = np.full((len(cases), 5), -1)
     for row, (start, count) in enumerate(cases):
         for i in range(count):
             expected[row, (start + i) % 5] = i
     chunk = jnp.tile(jnp.arange(width), (len(cases), 1))
-    written = ring.write(jnp.full(expected.shape, -1), chunk, *cases.T, wraps=True)
+    written = ring.write(
+        jnp.full(expected.shape, -1), chunk, *cases.T, wraps=True, row_by_row=row_by_row
+    )
     np.testing.assert_array_equal(written, expected)
 
 

@@ -36,7 +36,7 @@ def holds_window(
     return (oldest_needed >= furthest - capacity) | (lengths == 0)
 
 
-@partial(jax.jit, static_argnames=("axis", "wraps"))
+@partial(jax.jit, static_argnames=("axis", "wraps", "row_by_row"))
 def write(
     ring: Shaped[Array, "batch ..."],
     chunk: Shaped[Array, "batch ..."],
@@ -45,6 +45,7 @@ def write(
     *,
     axis: int = 1,
     wraps: bool = False,
+    row_by_row: bool = False,
 ) -> Shaped[Array, "batch ..."]:
     """Write the first `counts` entries of each row of `chunk` from position `starts` on.
 
@@ -53,20 +54,27 @@ def write(
     """
     capacity = ring.shape[axis]
     width = min(chunk.shape[axis], capacity)
-    axis -= 1  # within one row
 
-    def write_row(ring: Array, chunk: Array, start: Array, count: Array) -> Array:
+    def write_row(ring: Array, chunk: Array, start: Array, count: Array, *row: Array) -> Array:
+        """`ring` is one row, or all of them if `row` says which to write."""
         spans = [jnp.minimum(start % capacity, capacity - width)]
         if wraps and 1 < width < capacity:
             spans.append(jnp.zeros_like(start))
         for first in spans:
             offsets = slot_positions(first + jnp.arange(width), start + count, capacity) - start
-            is_new = jnp.expand_dims(offsets >= 0, range(1, ring.ndim - axis))
-            new = jnp.take(chunk, offsets, axis, mode="clip").astype(ring.dtype)
-            old = lax.dynamic_slice_in_dim(ring, first, width, axis)
-            ring = lax.dynamic_update_slice_in_dim(ring, jnp.where(is_new, new, old), first, axis)
+            is_new = jnp.expand_dims(offsets >= 0, range(1, chunk.ndim - axis + 1))
+            new = jnp.take(chunk, offsets, axis - 1, mode="clip").astype(ring.dtype)
+            new = new[None] if row else new
+            corner = [*map(jnp.int32, row)]
+            corner += [jnp.int32(first if i == axis - 1 else 0) for i in range(chunk.ndim)]
+            old = lax.dynamic_slice(ring, corner, new.shape)
+            ring = lax.dynamic_update_slice(ring, jnp.where(is_new, new, old), corner)
         return ring
 
+    if row_by_row:
+        return lax.fori_loop(
+            0, len(ring), lambda i, ring: write_row(ring, chunk[i], starts[i], counts[i], i), ring
+        )
     return jax.vmap(write_row)(ring, chunk, starts, counts)
 
 

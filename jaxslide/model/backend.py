@@ -5,12 +5,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
+
+from jaxslide.core import ring
 
 
 def default_dtype() -> jnp.dtype:
@@ -91,3 +95,17 @@ def _wait(x: Array, cotangent: Array) -> Array:
 def _wait_on_cpu(x: Array, cotangent: Array) -> Array:
     # The CPU compiler drops barriers before it schedules, and would recompute all layers at once.
     return jnp.where(jnp.isnan(cotangent), cotangent, x)
+
+
+@partial(jax.jit, static_argnames="wraps")
+def write_slots(buffer: Array, chunk: Array, starts: Array, counts: Array, wraps: bool) -> Array:
+    """`ring.write` for a layer's keys or values."""
+    write = partial(ring.write, axis=2, wraps=wraps)
+
+    def write_on_tpu(*arguments: Array) -> Array:
+        # Given all rows at once or a free choice of layout, the TPU compiler writes slot-major,
+        # and then copies the whole buffer in every step to read it head-major.
+        written = write(*arguments, row_by_row=True)
+        return with_layout_constraint(written, Layout(tuple(range(written.ndim))))
+
+    return lax.platform_dependent(buffer, chunk, starts, counts, tpu=write_on_tpu, default=write)

@@ -15,6 +15,7 @@ from jaxslide.core.arrays import check_count, is_traced, round_up
 from jaxslide.core.config import LOCAL, Config
 from jaxslide.core.errors import CacheError
 from jaxslide.model.attention import KV
+from jaxslide.model.backend import write_slots
 
 _SLOT_MULTIPLE = 8  # the rows of a TPU tile
 
@@ -151,7 +152,7 @@ def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -
 
     def write(buffer: Array, chunk: Array) -> Array:
         wraps = buffer.shape[2] < cache.max_length
-        return ring.write(buffer, chunk, cache.lengths, counts, axis=2, wraps=wraps)
+        return write_slots(buffer, chunk, cache.lengths, counts, wraps)
 
     lengths = cache.lengths + counts
     return cache.replace(
