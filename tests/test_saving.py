@@ -148,3 +148,22 @@ def test_a_damaged_or_newer_orbax_folder(model, tmp_path):
     (tmp_path / "jaxslide.json").write_text('{"format": "checkpoint", "version": 2}')
     with pytest.raises(CheckpointError, match="version 2.*Upgrade"):
         load(tmp_path)
+
+
+SHARDED = """
+import sys, jax, numpy as np, jaxslide
+source, out, count = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", int(count))
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ["model"])
+rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("model"))
+model = jax.device_put(jaxslide.load(source, dtype="float32"), rows)
+assert len(model.params["norm"]["weight"].devices()) == int(count)
+jaxslide.save(model, out)
+"""
+
+
+def test_saved_from_eight_devices_it_opens_on_two_and_on_one(folder, model, tmp_path):
+    python("-c", SHARDED, folder, tmp_path / "eight", 8)
+    python("-c", SHARDED, tmp_path / "eight", tmp_path / "two", 2)
+    for name in ("eight", "two"):
+        same_tree(load(tmp_path / name), model)
