@@ -23,6 +23,7 @@ __all__ = [
     "TrainState",
     "complete",
     "encode",
+    "encode_with_images",
     "generate",
     "load",
     "load_cache",

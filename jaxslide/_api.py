@@ -17,4 +17,5 @@ from jaxslide.text.chat import Chat
 from jaxslide.text.completion import complete, stream
 from jaxslide.text.encoding import encode
 from jaxslide.text.examples import make_batch
+from jaxslide.text.multimodal import encode_with_images
 from jaxslide.training.step import Batch, TrainState, loss, train_step

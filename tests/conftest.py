@@ -1,9 +1,21 @@
 import os
+from importlib.metadata import version
+from types import SimpleNamespace
 
 # Set before JAX is imported. The tests compile many tiny programs, so optimising them is a waste.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    # A third quicker again, in the version that has this flag.
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+)
 os.environ["HF_HUB_OFFLINE"] = "1"
+# With these, libtpu compiles for TPUs without looking for one or asking a metadata service.
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    os.environ["TPU_WORKER_HOSTNAMES"] = "localhost"
+    os.environ["TPU_ACCELERATOR_TYPE"] = "v5litepod-4"
 
 import jax
 import pytest
@@ -11,7 +23,9 @@ from hypothesis import settings
 
 import jaxslide
 from tests.support import tiny
+from tests.support.checks import multimodal
 
+jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -27,6 +41,15 @@ def shared_compilations(tmp_path_factory):
     ):
         jax.config.update(f"jax_{name}", value)
         os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def commands_on_one_device(request):
+    """The command line would spread over all eight devices, which only one file is about."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.stem != "test_sharding":
+            patch.setattr("jaxslide.cli.setup.suggested_shape", lambda *sizes: (1, 1))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +80,27 @@ def other(tmp_path_factory):
     """The same architecture with other weights."""
     path = tiny.Spec.create(seed=1).write(tmp_path_factory.mktemp("other"))
     return jaxslide.load(path, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def shallow(tmp_path_factory):
+    """A two-layer model, its reference and its folder, for tests that compile many programs."""
+    spec = tiny.Spec.create(layer_types=tiny.SHALLOW)
+    folder = spec.write(tmp_path_factory.mktemp("shallow"))
+    tiny.tokenizer().save_pretrained(folder)
+    return SimpleNamespace(spec=spec, folder=folder, model=jaxslide.load(folder, dtype="float32"))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A model with vision, its folder and transformers' model of it. An image is four tokens."""
+    theirs, folder = (
+        multimodal(tiny.Spec.create(layer_types=tiny.SHALLOW)),
+        tmp_path_factory.mktemp("seeing"),
+    )
+    theirs.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return SimpleNamespace(theirs=theirs, folder=folder, model=jaxslide.load(folder, vision=True))
 
 
 @pytest.fixture

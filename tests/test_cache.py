@@ -21,7 +21,7 @@ def feed(model, cache, tokens, chunk):
     return np.concatenate(pieces), cache
 
 
-@pytest.mark.parametrize("width", [1, 3, 5, 12])
+@pytest.mark.parametrize("width", [1, 2, 3, 5, 12])
 @pytest.mark.parametrize("row_by_row", [False, True])
 def test_a_ring_write_equals_writing_one_slot_at_a_time(width, row_by_row):
     cases = np.array([(start, n) for start in range(11) for n in range(width + 1)], np.int32)

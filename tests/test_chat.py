@@ -22,9 +22,9 @@ def prefilled(monkeypatch):
     """How many tokens each prefill reads."""
     counts, real = [], prefill.prefill
 
-    def spy(model, cache, lengths, chunk):
+    def spy(model, cache, lengths, *rest):
         counts.append(int((lengths - cache.lengths).max()))
-        return real(model, cache, lengths, chunk)
+        return real(model, cache, lengths, *rest)
 
     monkeypatch.setattr(prefill, "prefill", spy)
     return counts

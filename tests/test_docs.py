@@ -1,4 +1,4 @@
-"""Runs the examples in the README and the docs, with the demo model in place of Gemma."""
+"""Runs the examples in the README and the docs, with a tiny model in place of Gemma."""
 
 import io
 import re
@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import jaxslide
 from jaxslide.cli.main import main
@@ -15,12 +16,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
-    text = re.sub(r"google/gemma-3-[\w-]+", "demo", page.read_text(encoding="utf-8"))
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, request):
+    source = request.getfixturevalue("seeing").folder if page.stem == "images" else "demo"
+    text = re.sub(r"google/gemma-3-[\w-]+", str(source), page.read_text(encoding="utf-8"))
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 
     monkeypatch.chdir(tmp_path)
+    for name in re.findall(r"\w+\.jpg", text):
+        Image.new("RGB", (20, 10), "teal").save(name)
     names = {}
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         if language == "python":

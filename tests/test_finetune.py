@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -48,7 +49,9 @@ def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
     assert main(["generate", "Item 99?", f"--model={tmp_path}/whole"]) == 0
     assert capsys.readouterr().out == "Noted.\n"
 
-    assert python("-c", KILLED, *broken, check=False).returncode == -9
+    # As many devices as here, since XLA sizes its thread pool by them, and so orders its sums.
+    devices = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    assert python("-c", KILLED, *broken, "--mesh=1,1", check=False, env=devices).returncode == -9
     assert main([*broken, "--seed=1"]) == 1
     assert "different --seed" in capsys.readouterr().err
     assert main(broken) == 0

@@ -8,7 +8,6 @@ from jaxslide import CacheError, FinishReason, Sampler, generate
 from jaxslide.decoding.generate import Run
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import prefill
-from jaxslide.model.inputs import as_padded
 from tests.support.checks import close, compilations, is_greedy, large_copies, rows, same_tree
 from tests.support.tiny import SHALLOW, VOCAB, ids
 
@@ -185,7 +184,7 @@ def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
     model, _ = build(layer_types=SHALLOW, sliding_window=1500, head_dim=128, num_key_value_heads=1)
     drafts = {"lookup": jaxslide.LookupDraft(), "model": jaxslide.ModelDraft(model)}
     cache = model.init_cache(batch, 2048)
-    run = Run(model, as_padded([[5]] * batch, None, VOCAB), cache=cache, draft=drafts.get(draft))
+    run = Run(model, [[5]] * batch, cache=cache, draft=drafts.get(draft))
     programs = [
         decode.lower(run.rules, run.state, 9),
         prefill.lower(model, cache, cache.lengths, 16),
@@ -220,7 +219,7 @@ def test_the_loop_exits_as_soon_as_every_row_has_stopped(model, spec, monkeypatc
         return step(rules, state)
 
     monkeypatch.setattr(loop, "_step", counted)
-    run = Run(model, as_padded([ids(5)], None, VOCAB), stop_tokens=spec.greedy(ids(5), 3)[2:])
+    run = Run(model, [ids(5)], stop_tokens=spec.greedy(ids(5), 3)[2:])
     jax.block_until_ready(jax.jit(lambda: decode.__wrapped__(run.rules, run.state, 256))())
     assert len(steps) == 4  # three choices, and reading the stop token into the cache
 

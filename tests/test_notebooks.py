@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import jaxslide
 
@@ -34,6 +35,15 @@ def test_every_cell_runs_on_the_demo_model(name, expected, plots, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert expected in "".join(output.get("text", "") for output in outputs)
     assert sum("image/png" in output.get("data", {}) for output in outputs) == plots
+
+
+def test_the_image_cell_runs_on_a_model_with_vision(seeing, tmp_path):
+    Image.new("RGB", (20, 10), "teal").save(tmp_path / "teal.png")
+    (cell,) = (cell for cell in code_cells(NOTEBOOKS[0]) if "vision=True" in cell)
+    names = {"jaxslide": jaxslide, "VISION_MODEL": seeing.folder, "IMAGE": tmp_path / "teal.png"}
+    exec(cell.partition("\n\n")[2], names)
+    assert names["viewer"].messages[0]["content"][0] == {"type": "image"}
+    assert len(names["viewer"].messages) == 4
 
 
 def test_they_share_one_setup_and_use_public_names_only():

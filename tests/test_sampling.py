@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.core.sampling import Chooser
+from jaxslide.core.sampling import Chooser, top_k
 from tests.support.checks import close, rows, transformers_model
 from tests.support.tiny import SHALLOW, ids, log_softmax
 
@@ -116,3 +116,15 @@ def test_noise_depends_on_row_position_and_id_alone():
 def test_impossible_values_are_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Sampler(**setting)
+
+
+@pytest.mark.parametrize("vocab", [262144, 262208, 40001])
+def test_top_k_by_blocks_equals_a_full_sort(vocab):
+    logits = np.random.default_rng(0).normal(size=(3, vocab)).astype(np.float32)
+    logits[1] = logits[1].round(1)  # ties
+    logits[2, -200:] += 9  # all in the last few blocks
+    values, ids = top_k(logits, 128)
+    expected = np.argsort(-logits, axis=1, kind="stable")[:, :128]
+    np.testing.assert_array_equal(values, np.take_along_axis(logits, expected, axis=1))
+    np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids), axis=1), values)
+    np.testing.assert_array_equal(ids[::2], expected[::2])

@@ -136,7 +136,8 @@ def test_the_gguf_file_matches_the_folder(model, tokenizer, diary):
 
     rebuilt = jaxslide.load_tokenizer(GGUF)
     sources = sorted(Path(jaxslide.__file__).parent.rglob("*.py"))
-    texts = [path.read_text(encoding="utf-8") for path in sources]
+    # A text-only GGUF file ends before the image token.
+    texts = [path.read_text(encoding="utf-8").replace("<image_soft_token>", "") for path in sources]
     for text in [
         *texts,
         "Ünïcödé 日本語のテキスト 😀\t\t<table>   x" + " " * 70,

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, PyTree, UInt32
 
 from jaxslide.checkpoints import hf_config, orbax
 from jaxslide.checkpoints.checkpoint import named_leaves
@@ -20,8 +21,9 @@ from jaxslide.checkpoints.files import (
     read_manifest,
 )
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.model.cache import KVCache, allocate, check_compatible
-from jaxslide.model.gemma import Gemma
+from jaxslide.model.cache import KVCache
+from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
+from jaxslide.model.vision.encoder import Features
 
 KIND, VERSION = "cache", 1
 _SHAPE = ("batch_size", "max_length", "ring_size")
@@ -34,7 +36,7 @@ def save_cache(model: Gemma, cache: KVCache, path: PathLike, *, overwrite: bool 
 
 def load_cache(model: Gemma, path: PathLike) -> KVCache:
     """Read what `save_cache` wrote. Raises `CacheError` if another model filled it."""
-    cache, _ = read_with_cache(model, path, KIND, VERSION)
+    cache, _, _ = read_with_cache(model, path, KIND, VERSION)
     return cache
 
 
@@ -45,18 +47,24 @@ def write_with_cache(
     kind: str,
     version: int,
     overwrite: bool,
+    images: Sequence[Features] = (),
     **details: Any,
 ) -> None:
-    check_compatible(cache, model.config, model.dtype)
-    shape = {name: getattr(cache, name) for name in _SHAPE}
-    orbax.save_tree(
-        cache, path, kind, version, overwrite, model=identity(model), **shape, **details
-    )
+    check_compatible(cache, model)
+    shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
+    has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
+    details |= {"model": identity(model), "has_images": has_images, **shape}
+    orbax.save_tree(_tree(cache, images), path, kind, version, overwrite, **details)
+
+
+def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
+    return {"cache": cache, "images": list(images)} if images else cache
 
 
 def read_with_cache(
     model: Gemma, path: PathLike, kind: str, version: int
-) -> tuple[KVCache, dict[str, Any]]:
+) -> tuple[KVCache, list[Features], dict[str, Any]]:
+    """The cache, the encoded images that were stored beside it, and the manifest."""
     folder = Path(path).expanduser().resolve()
     manifest = read_manifest(folder, kind, version)
     if difference := mismatch(model, manifest.get("model")):
@@ -64,11 +72,17 @@ def read_with_cache(
             f"{folder} was saved with a different model: {difference}. Load the model, in the "
             "dtype, that it was saved with."
         )
-    shape = [manifest.get(name) for name in _SHAPE]
+    if manifest.get("has_images") and model.vision is None:
+        raise CacheError(f"{folder} holds images. Load the model with vision=True (--vision).")
+    shape: Any = [manifest.get(name) for name in _SHAPE]
     if not all(isinstance(size, int) and size > 0 for size in shape):
         raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
-    empty = jax.eval_shape(lambda: allocate(model.config, model.dtype, *shape))
-    return orbax.load_tree(empty, folder, manifest), manifest
+    quantize = "int8" if manifest.get("quantize") else None
+    empty = jax.eval_shape(lambda: empty_cache(model, shape[0], shape[1], shape[2], quantize))
+    stored = orbax.read(folder / orbax.ARRAYS, manifest)
+    images = [jax.ShapeDtypeStruct(*each[:2]) for name, each in stored.items() if "images." in name]
+    tree = orbax.load_tree(_tree(empty, images), folder, manifest, model.mesh)
+    return (tree["cache"], tree["images"], manifest) if images else (tree, [], manifest)
 
 
 def identity(model: Gemma) -> dict[str, Any]:
@@ -97,9 +111,9 @@ def fingerprint(model: Gemma) -> str:
     weights = named_leaves(model.params)
     if model.adapter is not None:
         weights |= named_leaves(model.adapter.params) | {"alpha": np.float32(model.adapter.alpha)}
-    sums = {name: _checksum(leaf) for name, leaf in weights.items()}
-    listing = json.dumps({name: int(total) for name, total in sums.items()}, sort_keys=True)
-    return hashlib.sha256(listing.encode()).hexdigest()
+    # One at a time: many all-reduces in flight can deadlock a mesh of virtual CPU devices.
+    sums = {name: int(_checksum(leaf)) for name, leaf in weights.items()}
+    return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
 @jax.jit

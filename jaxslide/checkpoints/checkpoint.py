@@ -19,13 +19,14 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, VisionConfig
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sampling import Sampler
 from jaxslide.model.gemma import abstract_params
-from jaxslide.model.lora import projections
+from jaxslide.model.lora import merge, projections
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
+VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class Tensor(NamedTuple):
@@ -38,7 +39,17 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def astype(self, dtype: np.dtype) -> "Tensor":
-        return Tensor(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
+        return Tensor(self.shape, dtype, lambda: _cast(self.read(), dtype))
+
+
+def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Into memory that is aligned to 64 bytes, which a CPU device takes over without a copy."""
+    if array.dtype == dtype:
+        return array
+    spare = np.empty(array.size * dtype.itemsize + 63, np.uint8)
+    cast = np.ndarray(array.shape, dtype, spare, offset=-spare.ctypes.data % 64)
+    cast[...] = array
+    return cast
 
 
 Tensors = dict[str, Tensor]
@@ -50,6 +61,13 @@ class StoredAdapter(NamedTuple):
     tensors: Tensors
     alpha: float
     base: str | None = None
+
+
+class StoredVision(NamedTuple):
+    """Tensors under `vision_tower.` and `multi_modal_projector.`."""
+
+    config: VisionConfig
+    tensors: Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,19 +83,31 @@ class Checkpoint:
     tensors: Tensors
     write_extras: Callable[[Path], object]
     adapter: StoredAdapter | None = None
+    vision: StoredVision | None = None
+
+    @property
+    def weights(self) -> Tensors:
+        return self.tensors | (self.vision.tensors if self.vision else {})
 
     @property
     def all_tensors(self) -> Tensors:
-        return self.tensors | (self.adapter.tensors if self.adapter else {})
+        return self.weights | (self.adapter.tensors if self.adapter else {})
 
     def astype(self, dtype: np.dtype) -> "Checkpoint":
-        """With the model's own weights in `dtype`. An adapter keeps its precision."""
-        cast = {name: tensor.astype(dtype) for name, tensor in self.tensors.items()}
-        return dataclasses.replace(self, tensors=cast)
+        """With the model's own floats in `dtype`. An adapter keeps its precision."""
+
+        def cast(tensors: Tensors) -> Tensors:
+            floats = (name for name, each in tensors.items() if each.dtype.name in FLOATS)
+            return tensors | {name: tensors[name].astype(dtype) for name in floats}
+
+        return dataclasses.replace(self.map_tensors(cast), adapter=self.adapter)
 
     def map_tensors(self, change: Callable[[Tensors], Tensors]) -> "Checkpoint":
         adapter = self.adapter and self.adapter._replace(tensors=change(self.adapter.tensors))
-        return dataclasses.replace(self, tensors=change(self.tensors), adapter=adapter)
+        vision = self.vision and self.vision._replace(tensors=change(self.vision.tensors))
+        return dataclasses.replace(
+            self, tensors=change(self.tensors), adapter=adapter, vision=vision
+        )
 
 
 def tensor_name(path: tuple[Any, ...]) -> str:
@@ -96,9 +126,14 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     return {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def tensors_of(tree: PyTree) -> Tensors:
+def scale_name(weight_name: str) -> str:
+    """Where an int8 matrix has its scales."""
+    return weight_name.removesuffix(".weight") + ".scale"
+
+
+def tensors_of(tree: PyTree, fetch: Callable[[Any], np.ndarray]) -> Tensors:
     return {
-        name: Tensor(leaf.shape, leaf.dtype, partial(np.asarray, leaf))
+        name: Tensor(leaf.shape, leaf.dtype, partial(fetch, leaf))
         for name, leaf in named_leaves(tree).items()
     }
 
@@ -106,6 +141,10 @@ def tensors_of(tree: PyTree) -> Tensors:
 def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
     """The checkpoint, once it has exactly the tensors that its config calls for."""
     expected = named_leaves(abstract_params(checkpoint.config, jnp.dtype("float32")))
+    for name, weight in list(expected.items()):
+        if weight.ndim == 2 and scale_name(name) in checkpoint.tensors:
+            expected[name] = weight.update(dtype=jnp.dtype("int8"))
+            expected[scale_name(name)] = weight.update(shape=weight.shape[:1])
     tensors = checked_tensors(checkpoint.tensors, expected, where)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
@@ -120,6 +159,11 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
     """The checkpoint with `adapter`, once each of its modules has an A and a B that fit."""
     if checkpoint.adapter:
         raise CheckpointError(f"The model has an adapter already, so it cannot take {where} too.")
+    own = {name: each for name, each in adapter.tensors.items() if not name.startswith(VISION)}
+    if vision := checkpoint.vision:  # the tower has no adapter of its own
+        rest = {name: each for name, each in adapter.tensors.items() if name not in own}
+        tower = vision._replace(tensors=merged(vision.tensors, rest, adapter.alpha))
+        checkpoint = dataclasses.replace(checkpoint, vision=tower)
     expected = {}
     for module, (outputs, inputs) in adaptable(checkpoint.config).items():
         a, b = (adapter.tensors.get(f"{module}.lora_{x}") for x in "AB")
@@ -129,8 +173,33 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
             expected[f"{module}.lora_B"] = jax.ShapeDtypeStruct((outputs, rank), jnp.float32)
     if not expected:
         raise CheckpointError(f"{where} adapts no part of the text decoder. Leave it out.")
-    tensors = checked_tensors(adapter.tensors, expected, where)
+    tensors = checked_tensors(own, expected, where)
     return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
+
+
+def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
+    """`weights` with LoRA's `factors` added in as they are read."""
+
+    def read(weight: Tensor, a: Tensor, b: Tensor) -> np.ndarray:
+        scaled_b = b.read().astype(np.float32) * np.float32(alpha / a.shape[0])
+        return np.asarray(merge(weight.read(), a.read(), scaled_b))
+
+    tensors = dict(weights)
+    for module in {name.rpartition(".")[0] for name in factors}:
+        weight, a, b = (
+            weights.get(f"{module}.weight"),
+            *(factors.get(f"{module}.lora_{x}") for x in "AB"),
+        )
+        if not (
+            weight
+            and a
+            and b
+            and weight.shape == (b.shape[0], *a.shape[1:])
+            and a.shape[:1] == b.shape[1:]
+        ):
+            raise CheckpointError(f"The adapter's {module} does not fit the model. Check its base.")
+        tensors[f"{module}.weight"] = weight._replace(read=partial(read, weight, a, b))
+    return tensors
 
 
 def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -> Tensors:

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxslide.checkpoints.checkpoint import Tensor, Tensors, same_bits, split_by_size
+from jaxslide.checkpoints.checkpoint import VISION, Tensor, Tensors, same_bits, split_by_size
 from jaxslide.checkpoints.files import check_not_lfs_pointer, read_json, write_json
 from jaxslide.checkpoints.sources import Source
 from jaxslide.core.config import Config
@@ -23,7 +23,6 @@ SHARD_BYTES = 512 << 20  # a shard is in memory while it is written
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
 _BUFFERS = ("inv_freq", "position_ids", "embed_scale")  # constants that old versions stored
-VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def bare_name(name: str) -> str:
@@ -39,7 +38,7 @@ def read_weights(source: Source) -> Tensors:
                 raise CheckpointError(
                     f"{source.name} stores {bare_name(name)} twice. Fetch it again."
                 )
-            if not name.endswith(_BUFFERS) and not bare_name(name).startswith(VISION):
+            if not name.endswith(_BUFFERS):
                 tensors[bare_name(name)] = tensor
     return tensors
 
@@ -118,10 +117,15 @@ def write_safetensors(path: Path, tensors: Tensors) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files private
 
 
+def _published_name(name: str, multimodal: bool) -> str:
+    if name.startswith(VISION):
+        return name.replace("vision_tower.", "vision_tower.vision_model.")
+    return "language_model." * multimodal + "model." * (name != "lm_head.weight") + name
+
+
 def write_weights(folder: Path, tensors: Tensors) -> None:
-    named = {
-        name if name == "lm_head.weight" else f"model.{name}": t for name, t in tensors.items()
-    }
+    multimodal = any(name.startswith(VISION) for name in tensors)
+    named = {_published_name(name, multimodal): tensor for name, tensor in tensors.items()}
     shards = split_by_size(named, SHARD_BYTES)
     if len(shards) == 1:
         write_safetensors(folder / SINGLE, named)

@@ -26,30 +26,30 @@ _MUST_BE_OFF = {
     "attention_bias": "Gemma 3 has no attention biases",
     "attn_logit_softcapping": "Gemma 3 has no attention soft cap (set it to null to ignore it)",
 }
-_GELU_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+GELU_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 
 
 def parse_config(top: Json) -> Config:
     _refuse_look_alikes(top)
-    text = _section(top, "text_config") if top["model_type"] == "gemma3" else top
+    text = section(top, "text_config") if top["model_type"] == "gemma3" else top
     for key, reason in _MUST_BE_OFF.items():
         if text.get(key):
             raise CheckpointError(f"It sets {key}={text[key]}, which is not supported: {reason}.")
-    if (activation := text.get("hidden_activation")) not in (None, *_GELU_TANH):
-        raise CheckpointError(f"hidden_activation is {activation!r}; Gemma 3's is {_GELU_TANH[0]}.")
+    if (activation := text.get("hidden_activation")) not in (None, *GELU_TANH):
+        raise CheckpointError(f"hidden_activation is {activation!r}; Gemma 3's is {GELU_TANH[0]}.")
 
     sizes = {name: size(text, name, *bounds) for name, bounds in _SIZES.items()}
-    global_base, global_factor = _rope(text, GLOBAL, _number(text, "rope_theta", 1e6))
-    local_base, local_factor = _rope(text, LOCAL, _number(text, "rope_local_base_freq", 1e4))
+    global_base, global_factor = _rope(text, GLOBAL, number(text, "rope_theta", 1e6))
+    local_base, local_factor = _rope(text, LOCAL, number(text, "rope_local_base_freq", 1e4))
     return Config(
         layer_types=_layer_types(text, sizes.pop("num_hidden_layers")),
-        query_pre_attn_scalar=_number(text, "query_pre_attn_scalar", 256),
+        query_pre_attn_scalar=number(text, "query_pre_attn_scalar", 256),
         rope_theta=global_base,
         rope_scaling_factor=global_factor,
         rope_local_base_freq=local_base,
         rope_local_scaling_factor=local_factor,
-        rms_norm_eps=_number(text, "rms_norm_eps", 1e-6),
-        final_logit_softcapping=_number(text, "final_logit_softcapping", 0) or None,
+        rms_norm_eps=number(text, "rms_norm_eps", 1e-6),
+        final_logit_softcapping=number(text, "final_logit_softcapping", 0) or None,
         tie_word_embeddings=top.get("tie_word_embeddings") is not False,
         **sizes,
     )
@@ -62,7 +62,7 @@ def _refuse_look_alikes(top: Json) -> None:
             "'gemma3_text'). Use a Gemma 3 checkpoint, or transformers for this one."
         )
     for key in ("quantization", "quantization_config"):
-        if settings := top.get(key) or _section(top, "text_config").get(key):
+        if settings := top.get(key) or section(top, "text_config").get(key):
             method = settings.get("quant_method", "MLX") if isinstance(settings, dict) else settings
             raise CheckpointError(
                 f"It is already quantized ({key}: {method}). Use the unquantized checkpoint."
@@ -74,15 +74,15 @@ def _refuse_look_alikes(top: Json) -> None:
             )
 
 
-def _section(parent: Json, key: str) -> Json:
-    section = parent.get(key) or {}
-    if not isinstance(section, dict):
-        raise CheckpointError(f"{key} must be a JSON object, not {section!r}.")
-    return section
+def section(parent: Json, key: str) -> Json:
+    value = parent.get(key) or {}
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{key} must be a JSON object, not {value!r}.")
+    return value
 
 
-def _number(section: Json, key: str, default: float) -> float:
-    value = section.get(key)
+def number(parent: Json, key: str, default: float) -> float:
+    value = parent.get(key)
     if value is None:
         return float(default)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
@@ -90,10 +90,10 @@ def _number(section: Json, key: str, default: float) -> float:
     return float(value)
 
 
-def size(section: Json, key: str, default: int, limit: int) -> int:
-    value = _number(section, key, default)
+def size(parent: Json, key: str, default: int, limit: int) -> int:
+    value = number(parent, key, default)
     if not value.is_integer() or value > limit:
-        raise CheckpointError(f"{key} must be a whole number up to {limit}, not {section[key]}.")
+        raise CheckpointError(f"{key} must be a whole number up to {limit}, not {parent[key]}.")
     return int(value)
 
 
@@ -110,9 +110,9 @@ def _rope(text: Json, layer_type: str, base: float) -> tuple[float, float]:
     """The base and the linear scaling factor for one type of layer."""
     settings: Json = {}
     for key in ("rope_parameters", "rope_scaling"):
-        given = _section(text, key)
+        given = section(text, key)
         if LOCAL in given or GLOBAL in given:
-            given = _section(given, layer_type)
+            given = section(given, layer_type)
         elif layer_type == LOCAL:
             continue  # settings that name no layer type are the global layers'
         settings |= {"rope_type" if name == "type" else name: given[name] for name in given}
@@ -123,14 +123,14 @@ def _rope(text: Json, layer_type: str, base: float) -> tuple[float, float]:
         raise CheckpointError("Its linear RoPE scaling has no factor. Gemma 3's is 8.")
     if "factor" in settings and "rope_type" not in settings:
         raise CheckpointError("Its RoPE scaling has a factor and no rope_type. Add 'linear'.")
-    if _number(text | settings, "partial_rotary_factor", 1) != 1:
+    if number(text | settings, "partial_rotary_factor", 1) != 1:
         raise CheckpointError("partial_rotary_factor is not supported: Gemma 3 rotates everything.")
-    factor = _number(settings, "factor", 1) if kind == "linear" else 1.0
-    return _number(settings, "rope_theta", base), factor
+    factor = number(settings, "factor", 1) if kind == "linear" else 1.0
+    return number(settings, "rope_theta", base), factor
 
 
 def parse_stop_tokens(top: Json, generation: Json) -> tuple[int, ...]:
-    for place in (generation, top, _section(top, "text_config")):
+    for place in (generation, top, section(top, "text_config")):
         if (ids := place.get("eos_token_id")) is not None:
             ids = ids if isinstance(ids, list) else [ids]
             if not all(type(each) is int and 0 <= each < 2**30 for each in ids):
@@ -169,7 +169,7 @@ def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Jso
         "layer_types": list(config.layer_types),
         "query_pre_attn_scalar": int(scalar) if float(scalar).is_integer() else scalar,
         "rms_norm_eps": config.rms_norm_eps,
-        "hidden_activation": _GELU_TANH[0],
+        "hidden_activation": GELU_TANH[0],
         "final_logit_softcapping": config.final_logit_softcapping,
         "rope_theta": config.rope_theta,
         "rope_local_base_freq": config.rope_local_base_freq,

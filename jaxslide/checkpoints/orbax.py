@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxslide.checkpoints.checkpoint import Tensor, Tensors, named_leaves, split_by_size, tensors_of
@@ -21,6 +22,7 @@ from jaxslide.checkpoints.files import (
     holds,
     write_json,
 )
+from jaxslide.checkpoints.hosts import Fetch, on_devices, write_once
 from jaxslide.core.errors import CheckpointError
 
 ARRAYS = "arrays"
@@ -69,12 +71,16 @@ def save_tree(
     tree: PyTree, path: PathLike, kind: str, version: int, overwrite: bool, **details: Any
 ) -> None:
     """Store any pytree of arrays as a folder of its own, whole or not at all."""
-    folder = check_destination(path, kind, overwrite, partial(holds, kind=kind))
-    with atomic_folder(folder, (MANIFEST, ARRAYS)) as staged:
-        write(staged, kind, version, tensors_of(tree), **details)
+
+    def write_folder(fetch: Fetch) -> None:
+        folder = check_destination(path, kind, overwrite, partial(holds, kind=kind))
+        with atomic_folder(folder, (MANIFEST, ARRAYS)) as staged:
+            write(staged, kind, version, tensors_of(tree, fetch), **details)
+
+    write_once(tree, write_folder)
 
 
-def load_tree(like: PyTree, folder: Path, manifest: dict[str, Any]) -> PyTree:
+def load_tree(like: PyTree, folder: Path, manifest: dict[str, Any], mesh: Mesh | None) -> PyTree:
     """Read what `save_tree` wrote, into the structure of `like`."""
     tensors, leaves = read(folder / ARRAYS, manifest), named_leaves(like)
     for name in sorted(tensors.keys() | leaves.keys()):
@@ -85,8 +91,8 @@ def load_tree(like: PyTree, folder: Path, manifest: dict[str, Any]) -> PyTree:
                 f"{folder} has {stored or 'nothing'} for {name}, where {wanted or 'nothing'} is "
                 "needed. Set everything up as it was when this was saved."
             )
-    arrays = [jax.device_put(tensors[name].read()) for name in leaves]
-    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+    arrays = on_devices(tensors, mesh)
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])
 
 
 def _checkpointer() -> Any:

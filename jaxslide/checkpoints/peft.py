@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxslide.checkpoints import hf
-from jaxslide.checkpoints.checkpoint import StoredAdapter, Tensor, Tensors
+from jaxslide.checkpoints.checkpoint import VISION, StoredAdapter, Tensor, Tensors
 from jaxslide.checkpoints.files import read_json, write_json
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
@@ -71,9 +71,7 @@ def read(source: Source, modules: list[str]) -> StoredAdapter:
     for name, tensor in hf.read_safetensors(weights).items():
         match = _FACTOR.fullmatch(name.removeprefix(_PREFIX))
         module = match and hf.bare_name(match["module"])
-        if module and module.startswith(hf.VISION):
-            continue
-        if not match or module not in modules:
+        if not match or not (module in modules or str(module).startswith(VISION)):
             raise CheckpointError(
                 f"{source.name} has {name}, which is not LoRA on one of this model's attention or "
                 f"MLP projections. Check the base model; or else: {_MERGE_FIRST}"

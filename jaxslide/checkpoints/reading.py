@@ -7,34 +7,47 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import PyTree
 
-from jaxslide.checkpoints import gguf, hf, hf_config, orbax, peft, tokenizer
+from jaxslide.checkpoints import gguf, hf, hf_config, hf_vision, orbax, peft, tokenizer
 from jaxslide.checkpoints.checkpoint import (
+    VISION,
     Checkpoint,
     StoredAdapter,
-    Tensors,
     adaptable,
     as_tree,
     validated,
     with_adapter,
 )
 from jaxslide.checkpoints.files import MANIFEST, PathLike, read_json, read_manifest
+from jaxslide.checkpoints.hosts import on_devices
+from jaxslide.checkpoints.quantization import quantized
 from jaxslide.checkpoints.sources import Source, locate
+from jaxslide.core import int8
+from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sampling import GREEDY
 from jaxslide.model.gemma import Gemma, resolve_dtype
+from jaxslide.model.kernels import check_kernel
 from jaxslide.model.lora import Adapter
+from jaxslide.model.sharding import check_mesh
+from jaxslide.model.vision.encoder import Vision
 
 KIND, VERSION = "checkpoint", 1
-EXTRAS = (*tokenizer.FILES, "generation_config.json")
+EXTRAS = (*tokenizer.FILES, "generation_config.json", hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)
 
 
 def load(
-    source: PathLike, *, dtype: DTypeLike | None = None, adapter: PathLike | None = None
+    source: PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    quantize: str | None = None,
+    adapter: PathLike | None = None,
+    vision: bool = False,
+    attention: str = "portable",
 ) -> Gemma:
     """Load a Gemma 3 model.
 
@@ -42,26 +55,38 @@ def load(
         source: A hub id (`owner/name[@revision]`), a Hugging Face folder, an Orbax folder, a GGUF
             file, a PEFT adapter that names its base, or "demo".
         dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
+        mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
+        quantize: "int8" rounds the decoder's matrices as they are read. What was saved in int8
+            loads in int8 either way.
         adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
+        vision: Also load the tower and the projector, so that the model takes images.
+        attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training.
     """
-    dtype = resolve_dtype(dtype)
-    checkpoint = open_checkpoint(locate(source), adapter).astype(dtype)
-    params = _on_device(checkpoint.tensors)
+    dtype, quantize = resolve_dtype(dtype), int8.check(quantize)
+    mesh, attention = check_mesh(mesh), check_kernel(attention)
+    checkpoint = open_checkpoint(locate(source), adapter, bool(vision))
+    checkpoint = (quantized(checkpoint) if quantize else checkpoint).astype(dtype)
+    params = as_tree(on_devices(checkpoint.tensors, mesh))
     model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)
-    if (stored := checkpoint.adapter) is None:
-        return model
-    factors = {name: tensor.astype(np.dtype("float32")) for name, tensor in stored.tensors.items()}
-    return model.replace(adapter=Adapter(_on_device(factors), stored.alpha))
+    if stored := checkpoint.adapter:
+        factors = {name: each.astype(np.dtype("float32")) for name, each in stored.tensors.items()}
+        model = model.replace(adapter=Adapter(as_tree(on_devices(factors, mesh)), stored.alpha))
+    if tower := checkpoint.vision:
+        model = model.replace(vision=Vision(as_tree(on_devices(tower.tensors, mesh)), tower.config))
+    return model.replace(mesh=mesh, attention=attention)
 
 
-def _on_device(tensors: Tensors) -> PyTree:
-    return as_tree({name: jax.device_put(tensor.read()) for name, tensor in tensors.items()})
-
-
-def open_checkpoint(source: Source, adapter: PathLike | None = None) -> Checkpoint:
-    """Read and check all but the tensors' values."""
+def open_checkpoint(
+    source: Source, adapter: PathLike | None = None, vision: bool | None = False
+) -> Checkpoint:
+    """Read and check all but the tensors' values. `vision=None` takes a tower if there is one."""
     base = peft.base_of(source)
-    checkpoint = _open_gguf(base) if base.gguf else _open_folder(base)
+    checkpoint = _open_gguf(base) if base.gguf else _open_folder(base, vision)
+    if vision and not checkpoint.vision:
+        raise CheckpointError(
+            f"{base.gguf or base.name} has no vision tower that jaxslide reads, so it cannot take "
+            "images. Use a 4B, 12B or 27B checkpoint in the Hugging Face or Orbax format."
+        )
     adapters = [] if adapter is None else [locate(adapter)]
     if not source.gguf and source.file(peft.CONFIG):
         adapters.insert(0, source)
@@ -79,15 +104,31 @@ def open_checkpoint(source: Source, adapter: PathLike | None = None) -> Checkpoi
     return checkpoint
 
 
-def _open_folder(source: Source) -> Checkpoint:
+def read_architecture(source: Source) -> tuple[Config, str | None]:
+    """The config, and "int8" if the weights are stored so. No weights need to be there."""
+    base = peft.base_of(source)
+    if base.gguf:
+        return _open_gguf(base).config, None
+    top, manifest = _read_settings(base)
+    tensors = orbax.read(Path(), manifest) if manifest else {}
+    with _blaming(base.name):
+        config = hf_config.parse_config(top)
+    return config, "int8" if any(each.dtype == np.int8 for each in tensors.values()) else None
+
+
+def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | None]:
     config_path, manifest_path = source.file("config.json"), source.file(MANIFEST)
-    manifest = manifest_path and read_manifest(manifest_path.parent, KIND, VERSION)
+    manifest = read_manifest(manifest_path.parent, KIND, VERSION) if manifest_path else None
     if not config_path:
         raise CheckpointError(
             f"{source.name} is not a checkpoint: it has no config.json. Give the folder that does, "
             "or add the name of a .gguf file."
         )
-    top = read_json(config_path)
+    return read_json(config_path), manifest
+
+
+def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
+    top, manifest = _read_settings(source)
     generation_path = source.file("generation_config.json")
     generation = read_json(generation_path) if generation_path else {}
     with _blaming(source.name):
@@ -101,12 +142,25 @@ def _open_folder(source: Source) -> Checkpoint:
     else:
         config, tensors = hf.resolve_tying(config, hf.read_weights(source))
     factors = {name: tensors.pop(name) for name in list(tensors) if lora and ".lora_" in name}
+    tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VISION)}
     extras = partial(tokenizer.copy_files, source, EXTRAS)
     checkpoint = validated(Checkpoint(config, stop_tokens, sampler, tensors, extras), source.name)
+    if tower and vision is not False:
+        with _blaming(source.name):
+            settings = hf_vision.parse_config(top, _read_preprocessor(source))
+        checked = hf_vision.validated(settings, config.hidden_size, tower, source.name)
+        checkpoint = dataclasses.replace(checkpoint, vision=checked)
     if lora:
         stored = StoredAdapter(factors, float(lora["alpha"]), lora["base"])
         return with_adapter(checkpoint, stored, source.name)
     return checkpoint
+
+
+def _read_preprocessor(source: Source) -> hf_config.Json:
+    """transformers 5 nests these settings in the processor's file."""
+    nested, own = (source.file(name) for name in (hf_vision.PROCESSOR, hf_vision.PREPROCESSOR))
+    settings = hf_config.section(read_json(nested), "image_processor") if nested else {}
+    return settings or (read_json(own) if own else {})
 
 
 def _open_gguf(source: Source) -> Checkpoint:

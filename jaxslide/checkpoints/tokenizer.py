@@ -16,7 +16,13 @@ from jaxslide.core.errors import CheckpointError
 Tokenizer = Any
 """A fast tokenizer from transformers."""
 
-_MARKERS = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")
+_MARKERS = (
+    "<start_of_turn>",
+    "<end_of_turn>",
+    "<start_of_image>",
+    "<end_of_image>",
+    "<image_soft_token>",
+)
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 FILES = (
     "tokenizer.json",

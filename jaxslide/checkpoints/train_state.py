@@ -33,5 +33,5 @@ def load_state(state: TrainState, path: PathLike) -> TrainState:
             f"{folder} was trained on other frozen weights, or with another LoRA alpha. Start from "
             "the same model, in the same dtype."
         )
-    restored = orbax.load_tree(state.replace(frozen=None), folder, manifest)
+    restored = orbax.load_tree(state.replace(frozen=None), folder, manifest, state.frozen.mesh)
     return restored.replace(frozen=state.frozen)

@@ -10,13 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints import hf, hf_config, orbax, peft
+from jaxslide.checkpoints import hf, hf_config, hf_vision, orbax, peft
 from jaxslide.checkpoints.checkpoint import (
     Checkpoint,
     StoredAdapter,
     Tensor,
     Tensors,
     adaptable,
+    merged,
     same_bits,
     tensors_of,
     validated,
@@ -31,12 +32,14 @@ from jaxslide.checkpoints.files import (
     read_json,
     write_json,
 )
+from jaxslide.checkpoints.hosts import Fetch, write_once
+from jaxslide.checkpoints.quantization import expanded, quantized
 from jaxslide.checkpoints.reading import EXTRAS, KIND, VERSION, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core import int8
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.model import lora
 from jaxslide.model.gemma import Gemma, resolve_dtype
 
 Format = Literal["orbax", "hf", "peft"]
@@ -58,32 +61,48 @@ def save(
     Args:
         model: The model.
         path: A new or empty folder.
-        format: "orbax" keeps an adapter beside the weights; "hf" merges it, into safetensors that
-            transformers loads; "peft" writes the adapter alone.
+        format: "orbax" keeps an adapter beside the weights; "hf" merges it and expands int8, into
+            safetensors that transformers loads; "peft" writes the adapter alone.
         tokenizer: Stored too, so that `load_tokenizer` and the command line open the folder.
         base: The source that the adapter was trained on, for PEFT's config to name.
         overwrite: Replace the checkpoint at `path`. Other files in that folder are kept.
     """
-    write_model(model, _checked_destination(path, format, overwrite), format, tokenizer, base)
+    destination = partial(_checked_destination, path, format, overwrite)
+    write_once(
+        model, lambda fetch: write_model(model, destination(), format, tokenizer, base, fetch)
+    )
 
 
 def write_model(
-    model: Gemma, folder: Path, format: Format, tokenizer: Tokenizer | None, base: PathLike | None
+    model: Gemma,
+    folder: Path,
+    format: Format,
+    tokenizer: Tokenizer | None,
+    base: PathLike | None,
+    fetch: Fetch = np.asarray,
 ) -> None:
-    checkpoint = _for_format(_checkpoint_of(model, tokenizer, base), format)
+    checkpoint = _for_format(_checkpoint_of(model, tokenizer, base, fetch), format)
     with atomic_folder(folder, _OWNED if tokenizer is None else _OWNED + EXTRAS) as staged:
         _write(checkpoint, staged, format)
 
 
-def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | None) -> Checkpoint:
+def _checkpoint_of(
+    model: Gemma, tokenizer: Tokenizer | None, base: PathLike | None, fetch: Fetch
+) -> Checkpoint:
     extras = tokenizer.save_pretrained if tokenizer is not None else lambda folder: None
-    tensors = tensors_of(model.params)
+    tensors = tensors_of(model.params, fetch)
     checkpoint = Checkpoint(model.config, model.stop_tokens, model.sampler, tensors, extras)
     checkpoint = validated(checkpoint, "The model")
+    if model.vision is not None:
+        tower = tensors_of(model.vision.params, fetch)
+        stored = hf_vision.validated(
+            model.vision.config, model.config.hidden_size, tower, "The tower"
+        )
+        checkpoint = dataclasses.replace(checkpoint, vision=stored)
     if model.adapter is None:
         return checkpoint
     name = None if base is None else str(Path(base).resolve() if Path(base).exists() else base)
-    adapter = StoredAdapter(tensors_of(model.adapter.params), model.adapter.alpha, name)
+    adapter = StoredAdapter(tensors_of(model.adapter.params, fetch), model.adapter.alpha, name)
     return with_adapter(checkpoint, adapter, "The adapter")
 
 
@@ -94,13 +113,18 @@ def convert(
     format: Format = "orbax",
     adapter: PathLike | None = None,
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     overwrite: bool = False,
     verify: bool = False,
 ) -> Tensors:
     """Copy a checkpoint into another format, a few tensors at a time, with a progress bar."""
+    if int8.check(quantize) and format != "orbax":
+        raise ValueError("Only the orbax format stores int8. Leave out --quantize, or --to.")
     folder = _checked_destination(path, format, overwrite)
     check_spares_sources(folder, source, adapter)
-    checkpoint = _for_format(open_checkpoint(locate(source), adapter), format)
+    checkpoint = _for_format(open_checkpoint(locate(source), adapter, vision=None), format)
+    if quantize:
+        checkpoint = quantized(checkpoint)
     if dtype is not None:
         checkpoint = checkpoint.astype(resolve_dtype(dtype))
 
@@ -145,28 +169,21 @@ def _for_format(checkpoint: Checkpoint, format: Format) -> Checkpoint:
     if format == "peft" and not checkpoint.adapter:
         raise CheckpointError("This model has no adapter to write for PEFT. Use the hf format.")
     if format == "peft":
-        return dataclasses.replace(checkpoint, tensors={})
+        return dataclasses.replace(checkpoint, tensors={}, vision=None)
+    if format == "hf":
+        checkpoint = expanded(checkpoint)
     if format == "orbax" or not (adapter := checkpoint.adapter):
         return checkpoint
-
-    def merged(weight: Tensor, a: Tensor, b: Tensor) -> np.ndarray:
-        scaled_b = b.read().astype(np.float32) * np.float32(adapter.alpha / a.shape[0])
-        return np.asarray(lora.merge(weight.read(), a.read(), scaled_b))
-
-    tensors = dict(checkpoint.tensors)
-    for module in {name.rpartition(".")[0] for name in adapter.tensors}:
-        weight, factors = (
-            tensors[f"{module}.weight"],
-            [adapter.tensors[f"{module}.lora_{x}"] for x in "AB"],
-        )
-        tensors[f"{module}.weight"] = weight._replace(read=partial(merged, weight, *factors))
+    tensors = merged(checkpoint.tensors, adapter.tensors, adapter.alpha)
     return dataclasses.replace(checkpoint, tensors=tensors, adapter=None)
 
 
 def _write(checkpoint: Checkpoint, folder: Path, format: Format) -> None:
-    adapter = checkpoint.adapter
+    adapter, vision = checkpoint.adapter, checkpoint.vision
     generation = hf_config.generation_json(checkpoint.stop_tokens, checkpoint.sampler)
     write_json(folder / "generation_config.json", generation)
+    if vision:
+        write_json(folder / hf_vision.PREPROCESSOR, hf_vision.preprocessor_json(vision.config))
     checkpoint.write_extras(folder)
     if adapter and format == "peft":
         peft.write(folder, adapter, multimodal=_is_multimodal(adapter.base, checkpoint.config))
@@ -175,11 +192,13 @@ def _write(checkpoint: Checkpoint, folder: Path, format: Format) -> None:
         details = adapter and {"alpha": adapter.alpha, "base": adapter.base}
         orbax.write(folder, KIND, VERSION, checkpoint.all_tensors, lora=details)
     else:
-        hf.write_weights(folder, checkpoint.tensors)
+        hf.write_weights(folder, checkpoint.weights)
     # Last, because a folder without a config does not load.
     dtype = checkpoint.tensors["norm.weight"].dtype.name
     config = hf_config.config_json(checkpoint.config, dtype, checkpoint.stop_tokens)
-    write_json(folder / "config.json", config)
+    write_json(
+        folder / "config.json", hf_vision.config_json(config, vision.config) if vision else config
+    )
 
 
 def _is_multimodal(base: str | None, config: Config) -> bool:
@@ -193,7 +212,7 @@ def _verify(original: Checkpoint, written: Source, format: Format) -> None:
     if format == "peft":
         stored = peft.read(written, list(adaptable(original.config))).tensors
     else:
-        copy = open_checkpoint(written)
+        copy = open_checkpoint(written, vision=None)
         stored = copy.all_tensors
         if (copy.config, copy.stop_tokens) != (original.config, original.stop_tokens):
             raise CheckpointError("Verification failed: the settings changed. Nothing was written.")

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from jaxslide.cli.report import Report
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
+from jaxslide.model.vision.encoder import require_vision
 from jaxslide.text.chat import Chat
+from jaxslide.text.images import Picture, read_image
 
 _HELP = (
-    "/undo [N], /regenerate, /save DIR, /quit. Ctrl-C stops a reply. "
+    "/undo [N], /regenerate, /image FILE, /save DIR, /quit. Ctrl-C stops a reply. "
     "A line that ends in \\ continues; // starts a message with /."
 )
 
@@ -32,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         if line.strip() in ("/quit", "/exit"):
             break
         try:
-            _obey(chat, line)
+            _obey(chat, line, args.image)
         except KeyboardInterrupt:
             show("\n")
             notice("Stopped.")
@@ -43,11 +45,22 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def _obey(chat: Chat, line: str) -> None:
+def _obey(chat: Chat, line: str, images: list[Picture]) -> None:
+    """`images` wait for the next message."""
     command, _, argument = line.strip().partition(" ")
     argument = argument.strip()
     if not line.startswith("/") or line.startswith("//"):
-        _show_reply(chat, lambda: chat.stream(line.removeprefix("/")))
+
+        def begin() -> Iterator[str]:
+            pieces = chat.stream(line.removeprefix("/"), images=images)
+            images.clear()
+            return pieces
+
+        _show_reply(chat, begin)
+    elif command == "/image" and argument:
+        require_vision(chat.model.vision)
+        images.append(read_image(argument.strip("'\"")))
+        notice("The image goes with your next message.")
     elif command == "/regenerate":
         _show_reply(chat, lambda: chat._reply_again({}))
     elif command == "/undo" and (argument or "1").isdecimal():

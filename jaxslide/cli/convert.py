@@ -13,6 +13,7 @@ def run(args: argparse.Namespace) -> None:
         format=args.to,
         adapter=args.adapter,
         dtype=args.dtype,
+        quantize=args.quantize,
         overwrite=args.overwrite,
         verify=args.verify,
     )

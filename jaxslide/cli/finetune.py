@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     writing.check_spares_sources(out, DEMO if args.model is None else args.model, args.adapter)
     check_destination(out, "checkpoint", args.overwrite or resuming, _is_earlier_run)
 
-    model, tokenizer = load_model(args)
+    model, tokenizer = load_model(args, rows=args.batch_size // args.microbatches)
     args.max_length = min(args.max_length, model.config.max_position_embeddings)
     training, validation = _read_examples(args, model, tokenizer)
     settings = {name: getattr(args, name) for name in _SETTINGS}

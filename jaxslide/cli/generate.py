@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
         prompt = [*system, {"role": "user", "content": text}]
 
     report = Report()
-    replies = Replies.to_prompts(model, tokenizer, [prompt], options)
+    replies = Replies.to_prompts(model, tokenizer, [prompt], [args.image], options)
     reply = ""
     for (piece,) in report.timed(replies.pieces()):
         reply += piece

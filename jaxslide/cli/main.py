@@ -3,11 +3,13 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxslide import __version__
+from jaxslide.cli.devices import DEVICES
 from jaxslide.cli.terminal import notice
 
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
@@ -44,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         ("chat", "Hold a conversation.", _chat),
         ("convert", "Write a checkpoint in another format.", _convert),
         ("finetune", "Train on a file. Run the same command again to resume.", _finetune),
+        ("plan", "Say whether a model and a context fit a device, from the config alone.", _plan),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)
@@ -72,6 +75,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--to", choices=["orbax", "hf", "peft"], default="orbax", help="default: orbax")
     add("--adapter", metavar="SRC", help="a LoRA adapter to include")
     add("--dtype", help="float32 or bfloat16 (default: as stored)")
+    add("--quantize", choices=["int8"], help="store the decoder's matrices in 8 bits")
     add("--verify", action="store_true", help="read the result back and compare every tensor")
     add("--overwrite", action="store_true", help="replace the checkpoint at DST")
 
@@ -97,11 +101,36 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     add("--learning-rate", type=float, metavar="X", help="default: 3e-4, or 2e-5 without LoRA")
 
 
+def _plan(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    sizes = "270m, 1b, 4b, 12b or 27b"
+    add("--model", metavar="SRC", required=True, help=f"{sizes}, or {_SOURCE}")
+    add("--context", type=int, metavar="N", required=True, help="tokens in a row, reply included")
+    add("--batch-size", type=int, default=1, metavar="B", help="rows (default: 1)")
+    add("--device", type=str.lower, choices=DEVICES, default="v5e", help="default: v5e")
+    add("--mesh", type=_mesh, default=(1, 1), metavar="DATA,MODEL", help="default: one device")
+    add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
+    add("--quantize", choices=["int8"], help="weights in 8 bits")
+    add("--quantize-cache", choices=["int8"], help="keys and values in 8 bits")
+    add("--vision", action="store_true", help="count the published vision tower too")
+    add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+
+
 def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="SRC", help=f"{_SOURCE} (default: the bundled demo)")
     add("--adapter", metavar="SRC", help="a LoRA adapter to apply")
     add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
+    add("--quantize", choices=["int8"], help="round the weights to 8 bits while loading")
+    add("--mesh", type=_mesh, metavar="DATA,MODEL", help="default: a layout over all devices")
+    kernels = ["portable", "splash", "cudnn"]
+    add("--attention", choices=kernels, default="portable", help="default: portable")
+
+
+def _mesh(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*) ?[,x] ?([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"expected two counts of devices, such as 1,8, not {text}")
+    return int(match[1]), int(match[2])
 
 
 def _decoding(parser: argparse.ArgumentParser) -> None:
@@ -111,6 +140,12 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; repeatable")
     add("--draft", metavar="SRC", help="speculate with a smaller model, or with `lookup`")
     add("--draft-tokens", type=int, default=4, metavar="N", help="guesses a step (default: 4)")
+    add("--quantize-cache", choices=["int8"], help="keep keys and values in 8 bits")
+
+    add = parser.add_argument_group("images").add_argument
+    add("--image", action="append", default=[], metavar="FILE", help="goes first; repeatable")
+    add("--vision", action="store_true", help="load the vision tower, as --image does")
+    add("--pan-and-scan", action="store_true", help="also show crops of a long or tall image")
 
     add = parser.add_argument_group("sampling (defaults come from the checkpoint)").add_argument
     add("--temperature", type=float, metavar="T", help="0 is greedy")

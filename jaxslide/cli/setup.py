@@ -3,30 +3,38 @@
 import argparse
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+from jax.sharding import AxisType, Mesh
 
-from jaxslide.checkpoints.reading import load
+from jaxslide.checkpoints.reading import load, open_checkpoint
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.terminal import notice
 from jaxslide.core.arrays import check_count
+from jaxslide.core.config import Config
 from jaxslide.core.sampling import Sampler
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.sharding import DATA, MODEL, suggested_shape
 from jaxslide.text.completion import Options
+from jaxslide.text.images import read_image
 
 
 def remember_compilations() -> None:
-    """Use JAX's persistent cache, unless the user has set it up already."""
+    """Use JAX's persistent cache, for small programs too. The user's own settings win."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "jaxslide" / "compiled"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def load_model(args: argparse.Namespace) -> tuple[Gemma, Tokenizer]:
+def load_model(
+    args: argparse.Namespace, rows: int = 1, vision: bool = False
+) -> tuple[Gemma, Tokenizer]:
     remember_compilations()
     source = DEMO if args.model is None else args.model
     if args.model is None:
@@ -34,9 +42,30 @@ def load_model(args: argparse.Namespace) -> tuple[Gemma, Tokenizer]:
             "Using the bundled demo, a toy storyteller and not Gemma. "
             "For Gemma, add --model google/gemma-3-1b-it"
         )
-    model = load(source, dtype=args.dtype, adapter=args.adapter)
     has_own_tokenizer = args.adapter and locate(args.adapter).file("tokenizer.json")
-    return model, load_tokenizer(args.adapter if has_own_tokenizer else source)
+    # This also downloads, imports and parses what both threads will need.
+    mesh = choose_mesh(args.mesh, open_checkpoint(locate(source)).config, rows)
+    options = {name: getattr(args, name) for name in ("dtype", "quantize", "adapter", "attention")}
+    with ThreadPoolExecutor(1) as pool:
+        tokenizer = pool.submit(load_tokenizer, args.adapter if has_own_tokenizer else source)
+        model = load(source, mesh=mesh, vision=vision, **options)
+    return model, tokenizer.result()
+
+
+def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mesh | None:
+    devices = jax.devices()
+    data, model = shape or suggested_shape(len(devices), config.num_key_value_heads, rows)
+    if data * model > len(devices):
+        raise ValueError(
+            f"--mesh {data},{model} needs {data * model} devices, and JAX sees {len(devices)}."
+        )
+    if data * model == 1:
+        return None
+    if shape is None:
+        notice(f"Using {len(devices)} devices as --mesh {data},{model}.")
+    return jax.make_mesh(
+        (data, model), (DATA, MODEL), (AxisType.Auto,) * 2, devices=devices[: data * model]
+    )
 
 
 def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:
@@ -48,14 +77,17 @@ def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Option
         args.seed = secrets.randbits(31)
     elif not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
+    args.image = [read_image(path) for path in args.image]
 
-    model, tokenizer = load_model(args)
+    model, tokenizer = load_model(args, vision=args.vision or bool(args.image))
     options = Options(
         max_new_tokens=args.max_new_tokens,
         stop=args.stop,
         sampler=_sampler(args, model.sampler),
         key=jax.random.key(args.seed),
-        draft=_draft(args, tokenizer),
+        draft=_draft(args, model, tokenizer),
+        quantize_cache=args.quantize_cache,
+        pan_and_scan=args.pan_and_scan,
     )
     return model, tokenizer, options
 
@@ -69,7 +101,7 @@ def _sampler(args: argparse.Namespace, default: Sampler) -> Sampler:
     return default.replace(**flags)
 
 
-def _draft(args: argparse.Namespace, tokenizer: Tokenizer) -> Draft | None:
+def _draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Draft | None:
     if args.draft is None:
         return None
     if args.draft == "lookup":
@@ -80,4 +112,5 @@ def _draft(args: argparse.Namespace, tokenizer: Tokenizer) -> Draft | None:
             f"{args.draft} has another tokenizer than the model, so its guesses would be useless. "
             "Use a smaller Gemma 3, or --draft lookup."
         )
-    return ModelDraft(load(args.draft, dtype=args.dtype), args.draft_tokens)
+    small = load(args.draft, dtype=args.dtype, mesh=model.mesh, quantize=args.quantize)
+    return ModelDraft(small, args.draft_tokens)

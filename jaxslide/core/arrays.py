@@ -31,6 +31,13 @@ def check_count(name: str, value: object, minimum: int) -> int:
     return int(value)
 
 
+def pad_axis(array: Shaped[Array, "..."], size: int, axis: int) -> Shaped[Array, "..."]:
+    """Zeros at the end of one axis, up to `size`."""
+    return jnp.pad(
+        array, [(0, size - old if i == axis else 0) for i, old in enumerate(array.shape)]
+    )
+
+
 def resize_columns(
     array: Shaped[Array | np.ndarray, "batch old"], width: int
 ) -> Shaped[Array | np.ndarray, "batch new"]:

@@ -1,6 +1,7 @@
 """The shape of a Gemma 3 model, with Hugging Face's field names."""
 
 from dataclasses import dataclass
+from math import isqrt
 
 LOCAL = "sliding_attention"
 GLOBAL = "full_attention"
@@ -47,6 +48,67 @@ class Config:
         return tuple(self.sliding_window if kind == LOCAL else None for kind in self.layer_types)
 
 
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig:
+    """The SigLIP tower, its images and their tokens. The defaults are those of every size."""
+
+    hidden_size: int = 1152
+    intermediate_size: int = 4304
+    num_hidden_layers: int = 27
+    num_attention_heads: int = 16
+    image_size: int = 896
+    patch_size: int = 14
+    layer_norm_eps: float = 1e-6
+    mm_tokens_per_image: int = 256
+    image_token_index: int = 262144
+    boi_token_index: int = 255999
+    eoi_token_index: int = 256000
+    image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    resample: int = 2  # Pillow's bilinear filter
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("The tower's hidden_size must be a multiple of its heads.")
+        side, patches = self.tokens_per_side, self.patches_per_side
+        if side**2 != self.mm_tokens_per_image or patches % side or not patches:
+            raise ValueError("mm_tokens_per_image must be a square that divides the patch grid.")
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.image_size // self.patch_size
+
+    @property
+    def tokens_per_side(self) -> int:
+        return isqrt(self.mm_tokens_per_image)
+
+
 def interleave(num_layers: int, period: int = 6) -> tuple[str, ...]:
     """Layer types in which every `period`-th layer is global."""
     return tuple(LOCAL if (i + 1) % period else GLOBAL for i in range(num_layers))
+
+
+def _published(hidden: int, wide: int, layers: int, heads: int, kv_heads: int) -> Config:
+    is_small, is_largest = layers < 34, layers == 62
+    return Config(
+        vocab_size=262144 if is_small else 262208,
+        hidden_size=hidden,
+        intermediate_size=wide,
+        layer_types=interleave(layers),
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=128 if is_largest else 256,
+        query_pre_attn_scalar=168 if is_largest else 256,
+        sliding_window=512 if is_small else 1024,
+        max_position_embeddings=32768 if is_small else 131072,
+        rope_scaling_factor=1 if is_small else 8,
+    )
+
+
+SIZES = {
+    "270m": _published(640, 2048, 18, 4, 1),
+    "1b": _published(1152, 6912, 26, 4, 1),
+    "4b": _published(2560, 10240, 34, 8, 4),
+    "12b": _published(3840, 15360, 48, 16, 8),
+    "27b": _published(5376, 21504, 62, 32, 16),
+}

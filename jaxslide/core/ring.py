@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
+from jaxslide.core.arrays import pad_axis
+
 
 def slot_positions(
     slots: Int[Array, "..."], length: Int[Array, "..."], capacity: int
@@ -20,11 +22,17 @@ def slot_positions(
 
 
 def visible(
-    queries: Int[Array, "batch queries"], keys: Int[Array, "batch keys"], window: int | None
+    queries: Int[Array, "batch queries"],
+    keys: Int[Array, "batch keys"],
+    window: int | None,
+    ahead: Int[Array, "batch queries"] | None = None,
 ) -> Bool[Array, "batch queries keys"]:
-    """The one mask rule: query q sees key k when k was written and q - window < k <= q."""
+    """The one mask rule: query q sees key k when k was written and q - window < k <= q.
+
+    A query in an image also sees the rest of that image, which is the `ahead` positions after it.
+    """
     q, k = queries[:, :, None], keys[:, None, :]
-    seen = (k >= 0) & (k <= q)
+    seen = (k >= 0) & (k <= (q if ahead is None else q + ahead[:, :, None]))
     return seen if window is None else seen & (k > q - window)
 
 
@@ -53,20 +61,30 @@ def write(
     read, patched and put back, and a second span at slot 0 takes whatever wrapped around.
     """
     capacity = ring.shape[axis]
+    if wraps and capacity // 2 < chunk.shape[axis] < capacity:  # one whole lap beats two spans
+        chunk = pad_axis(chunk, capacity, axis)
     width = min(chunk.shape[axis], capacity)
 
-    def write_row(ring: Array, chunk: Array, start: Array, count: Array, *row: Array) -> Array:
-        """`ring` is one row, or all of them if `row` says which to write."""
-        spans = [jnp.minimum(start % capacity, capacity - width)]
+    def write_row(ring: Array, chunk: Array, start: Array, count: Array, row: Array | int) -> Array:
+        """Write one row's `chunk` into that `row` of `ring`, which under `vmap` is just the row."""
+        if chunk.shape[axis - 1] > capacity:  # all but the last lap would be overwritten
+            skipped = jnp.maximum(count - capacity, 0)
+            chunk = lax.dynamic_slice_in_dim(chunk, skipped, width, axis - 1)
+            start, count = start + skipped, count - skipped
+        slot = start % capacity
+        spans = [(jnp.minimum(slot, capacity - width), slot)]
         if wraps and 1 < width < capacity:
-            spans.append(jnp.zeros_like(start))
-        for first in spans:
-            offsets = slot_positions(first + jnp.arange(width), start + count, capacity) - start
-            is_new = jnp.expand_dims(offsets >= 0, range(1, chunk.ndim - axis + 1))
-            new = jnp.take(chunk, offsets, axis - 1, mode="clip").astype(ring.dtype)
-            new = new[None] if row else new
-            corner = [*map(jnp.int32, row)]
-            corner += [jnp.int32(first if i == axis - 1 else 0) for i in range(chunk.ndim)]
+            spans.append((jnp.zeros_like(slot), slot - capacity))
+        for first, chunk_begins in spans:
+            offsets = first - chunk_begins + jnp.arange(width)
+            offsets = offsets % capacity if width == capacity else offsets
+            is_new = (offsets >= 0) & (offsets < count)
+            is_new = jnp.expand_dims(is_new, range(1, chunk.ndim - axis + 1))
+            # Rolled, since a gather would make a TPU lay the ring out anew.
+            new = jnp.roll(chunk, chunk_begins - first, axis - 1).astype(ring.dtype)
+            corner = [jnp.int32(first if i == axis - 1 else 0) for i in range(chunk.ndim)]
+            if ring.ndim > chunk.ndim:
+                new, corner = new[None], [jnp.int32(row), *corner]
             old = lax.dynamic_slice(ring, corner, new.shape)
             ring = lax.dynamic_update_slice(ring, jnp.where(is_new, new, old), corner)
         return ring
@@ -75,7 +93,7 @@ def write(
         return lax.fori_loop(
             0, len(ring), lambda i, ring: write_row(ring, chunk[i], starts[i], counts[i], i), ring
         )
-    return jax.vmap(write_row)(ring, chunk, starts, counts)
+    return jax.vmap(partial(write_row, row=0))(ring, chunk, starts, counts)
 
 
 def read(

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxslide.core.arrays import bucket, check_count, is_traced
 
+_BLOCK = 64
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("0 (greedy) or more", lambda value: value >= 0),
     "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
@@ -123,7 +124,7 @@ class Chooser(struct.PyTreeNode):
         if self.top_k is None or self.candidates is None:
             ids = jnp.broadcast_to(jnp.arange(vocab), logits.shape)
         else:
-            logits, ids = lax.top_k(logits, min(self.candidates, vocab))
+            logits, ids = top_k(logits, min(self.candidates, vocab))
             kth = logits[..., jnp.minimum(self.top_k, vocab) - 1, None]
             logits = jnp.where(logits >= kth, logits, -jnp.inf)
         # With the best score at 0, a tiny temperature cannot overflow.
@@ -153,6 +154,24 @@ def _as_threefry(key: Array) -> Key[Array, ""]:
 
 def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:
     return jnp.argmax(scores, axis=-1).astype(jnp.int32)
+
+
+def top_k(
+    logits: Float[Array, "*rows vocab"], k: int
+) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+    """`lax.top_k`, which on a TPU would sort the whole vocabulary.
+
+    The k best logits lie in the k blocks with the best maxima, so only those are searched.
+    """
+    *rows, vocab = logits.shape
+    if vocab <= 4 * k * _BLOCK:
+        return lax.top_k(logits, k)
+    widths = [(0, 0)] * len(rows) + [(0, -vocab % _BLOCK)]
+    blocks = jnp.pad(logits, widths, constant_values=-jnp.inf).reshape(*rows, -1, _BLOCK)
+    best = jnp.sort(lax.top_k(blocks.max(axis=-1), k)[1])  # in order, so that ties fall as usual
+    kept = jnp.take_along_axis(blocks, best[..., None], axis=-2, mode="clip")
+    values, places = lax.top_k(kept.reshape(*rows, -1), k)
+    return values, jnp.take_along_axis(best, places // _BLOCK, axis=-1) * _BLOCK + places % _BLOCK
 
 
 def log_probability(

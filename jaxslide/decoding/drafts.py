@@ -13,14 +13,13 @@ from jaxslide.core.sampling import Chooser, log_probability
 from jaxslide.decoding.prefill import catch_up, retarget
 from jaxslide.model.cache import (
     KVCache,
-    allocate,
     append,
     copy,
     extend,
     is_consumed,
     ring_size_for,
 )
-from jaxslide.model.gemma import Gemma, forward, to_logits
+from jaxslide.model.gemma import Gemma, empty_cache, forward, to_logits
 
 
 class Context(NamedTuple):
@@ -111,13 +110,14 @@ class ModelDraft(struct.PyTreeNode):
         if (
             cache is None
             or is_consumed(cache)
-            or (cache.config, cache.dtype) != (model.config, model.dtype)
+            or (cache.config, cache.dtype, cache.mesh) != (model.config, model.dtype, model.mesh)
+            or cache.quantize != target.quantize
             or cache.batch_size != target.batch_size
             or cache.max_length > target.max_length
             or cache.ring_size < ring_size
         ):
-            shape = (target.batch_size, target.max_length, ring_size)
-            return allocate(model.config, model.dtype, *shape)
+            shape = (target.batch_size, target.max_length, ring_size, target.quantize)
+            return empty_cache(model, *shape)
         cache = cache if donate else copy(cache)
         return cache if cache.max_length == target.max_length else extend(cache, target.max_length)
 

@@ -9,24 +9,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core import ring
+from jaxslide.core import int8, ring
 from jaxslide.core.arrays import bucket, check_count, is_traced, resize_columns
+from jaxslide.core.errors import CacheError
 from jaxslide.core.sampling import Chooser, Sampler
 from jaxslide.decoding.drafts import Draft, ModelDraft
 from jaxslide.decoding.loop import Rules, State, decode
-from jaxslide.decoding.prefill import catch_up, reusable_lengths
+from jaxslide.decoding.prefill import can_resume, catch_up, reusable_lengths
 from jaxslide.model.cache import (
     KVCache,
-    check_compatible,
     check_max_length,
     copy,
     require,
     truncate,
 )
-from jaxslide.model.gemma import Gemma
+from jaxslide.model.gemma import Gemma, check_compatible, holds_images
 from jaxslide.model.inputs import Ids, Padded, admit, as_padded
+from jaxslide.model.sharding import constrain
+from jaxslide.model.vision.encoder import Features, Pixels, encode_images
+from jaxslide.model.vision.placement import Images, place_images, stacked
 
 MAX_NEW_TOKENS = 256
 _SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
@@ -77,12 +80,14 @@ def generate(
     *,
     max_new_tokens: int = MAX_NEW_TOKENS,
     mask: Ids | None = None,
+    images: Pixels | None = None,
     cache: KVCache | None = None,
     donate: bool = False,
     sampler: Sampler | None = None,
     key: Array | None = None,
     stop_tokens: Iterable[int] | None = None,
     draft: Draft | None = None,
+    quantize_cache: str | None = None,
 ) -> Generation:
     """Continue each prompt, in one compiled loop on the device. Also works inside `jax.jit`.
 
@@ -92,6 +97,7 @@ def generate(
             continues a non-empty cache.
         max_new_tokens: The most tokens for a row; 0 only prefills.
         mask: False where `prompts` is padding.
+        images: Preprocessed pixels for each run of image tokens, in order of appearance.
         cache: What came before the prompts. It is never grown: a row that fills it ends with
             `CACHE_FULL`. Without one, a cache that fits the prompts and replies is made.
         donate: Reuse the memory of `cache` and of the draft's cache, which become unusable.
@@ -99,10 +105,13 @@ def generate(
         key: The randomness of sampling; None is `jax.random.key(0)`.
         stop_tokens: The ids that end a row. None takes the checkpoint's; () never stops.
         draft: Speeds decoding up by guessing, without changing the result.
+        quantize_cache: "int8" makes the new cache as `init_cache(quantize="int8")` does.
     """
     run = Run(
         model,
-        as_padded(prompts, mask, model.config.vocab_size),
+        prompts,
+        mask=mask,
+        features=encode_images(model.vision, images, model.mesh),
         max_new_tokens=max_new_tokens,
         cache=cache,
         donate=donate,
@@ -110,6 +119,7 @@ def generate(
         key=key,
         stop_tokens=stop_tokens,
         draft=draft,
+        quantize_cache=quantize_cache,
     )
     run.advance()
     return run.result()
@@ -121,8 +131,10 @@ class Run:
     def __init__(
         self,
         model: Gemma,
-        prompts: Padded,
+        ids: Ids,
         *,
+        mask: Ids | None = None,
+        features: Sequence[Features] = (),
         max_new_tokens: int = MAX_NEW_TOKENS,
         cache: KVCache | None = None,
         donate: bool = False,
@@ -130,19 +142,26 @@ class Run:
         key: Array | None = None,
         stop_tokens: Iterable[int] | None = None,
         draft: Draft | None = None,
+        quantize_cache: str | None = None,
     ) -> None:
         # Every check comes before the first donation, so that an error costs the caller nothing.
+        prompts = as_padded(ids, mask, model.config.vocab_size, model.image_token)
+        intact = holds_images(model, prompts, features)
         self.max_new_tokens = check_count("max_new_tokens", max_new_tokens, 0)
         choose, stops = Chooser.create(sampler, key), _as_stop_array(model, stop_tokens)
-        check_draft(draft)
+        _check_draft(draft, model)
+        int8.check(quantize_cache, "quantize_cache")
         longest = prompts.ids.shape[1] if is_traced(prompts) else int(prompts.counts.max())
         if cache is None:
             if not is_traced(prompts):
                 check_max_length(model.config, max(longest, 1))
             capacity = capacity_for(model, longest + self.max_new_tokens)
-            cache, owned = model.init_cache(len(prompts.ids), capacity), True
+            cache = model.init_cache(len(prompts.ids), capacity, quantize=quantize_cache)
+            owned = True
         else:
-            check_compatible(cache, model.config, model.dtype)
+            check_compatible(cache, model)
+            if quantize_cache and not cache.quantize:
+                raise CacheError("This cache is not int8. Leave quantize_cache out, or the cache.")
             owned = donate
         cache = admit(cache, prompts)
         cache = require(
@@ -153,11 +172,20 @@ class Run:
                 "Give it at least the BOS token."
             ),
         )
-
-        cache = cache if owned else copy(cache)
         prompts = prompts.widen(bucket(prompts.ids.shape[1], minimum=16))
-        state, prefilled = _begin(cache, prompts, min(self.max_new_tokens, _NO_LIMIT))
-        cache = catch_up(model, state.cache, prefilled, longest)
+        if model.vision and self.max_new_tokens:
+            cache = require(
+                cache,
+                can_resume(cache, prompts),
+                lambda row: (
+                    f"Row {row} would have to read part of an image again as text. End its prompt "
+                    "with a token of text, such as <end_of_image>."
+                ),
+            )
+
+        cache, limit = cache if owned else copy(cache), min(self.max_new_tokens, _NO_LIMIT)
+        state, prefilled, images = _begin(cache, prompts, stacked(features), intact, limit)
+        cache = catch_up(model, state.cache, prefilled, longest, images)
         draft, draft_cache = draft._catch_up(cache, longest, donate) if draft else (None, None)
         self.rules = Rules(model, choose, stops, draft)
         self.state = state._replace(cache=cache, draft_cache=draft_cache)
@@ -216,11 +244,13 @@ def capacity_for(model: Gemma, num_tokens: int) -> int:
     return min(bucket(num_tokens, _SMALLEST_CACHE), model.config.max_position_embeddings)
 
 
-def check_draft(draft: Draft | None) -> None:
+def _check_draft(draft: Draft | None, model: Gemma) -> None:
     if not isinstance(draft, Draft | None):
         raise ValueError(
             f"draft must be a ModelDraft or a LookupDraft, not a {type(draft).__name__}."
         )
+    if isinstance(draft, ModelDraft) and draft.model.mesh != model.mesh:
+        raise ValueError("The draft is on other devices. Load it with mesh=model.mesh.")
 
 
 def _as_stop_array(model: Gemma, stop_tokens: Any) -> Any:
@@ -235,10 +265,20 @@ def _as_stop_array(model: Gemma, stop_tokens: Any) -> Any:
 
 
 @partial(jax.jit, donate_argnames="cache")
-def _begin(cache: KVCache, prompts: Padded, max_new_tokens: int) -> tuple[State, Array]:
-    """Queue the prompts in `cache.tokens`. Also returns the lengths that prefill must reach."""
+def _begin(
+    cache: KVCache,
+    prompts: Padded,
+    features: Float[Array, "images tokens hidden"] | None,
+    intact: Bool[Array, ""],
+    max_new_tokens: int,
+) -> tuple[State, Array, Images | None]:
+    """Queue the prompts in `cache.tokens`. Also returns the lengths and images for prefill."""
+    cache, ids = cache.replace(valid=cache.valid & intact), prompts.packed()
     counts = jnp.where(cache.valid, prompts.counts, 0)
-    tokens = ring.write(cache.tokens, prompts.packed(), cache.lengths, counts)
+    tokens = ring.write(cache.tokens, ids, cache.lengths, counts)
+    if images := place_images(ids, cache.image_token, features):
+        index = ring.write(jnp.full_like(tokens, -1), images.index, cache.lengths, counts)
+        images = images.replace(index=index)
     starts = cache.lengths + counts
     ends = jnp.where(cache.valid, jnp.minimum(starts + max_new_tokens, cache.max_length), starts)
     # The last token stays pending, so prefill needs no logits. After an empty prompt that token
@@ -247,7 +287,8 @@ def _begin(cache: KVCache, prompts: Padded, max_new_tokens: int) -> tuple[State,
     kept = jnp.where(cache.valid, reusable_lengths(cache, cache.tokens, prefilled), cache.lengths)
     cache = truncate(cache.replace(tokens=tokens), kept)
     logprobs, none = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros_like(starts)
-    return State(cache, None, starts, ends, logprobs, none, none), prefilled
+    state = State(cache, None, starts, ends, logprobs, none, none)
+    return constrain((state, prefilled, images), cache.mesh)
 
 
 @partial(jax.jit, static_argnames="width")
@@ -265,4 +306,4 @@ def _collect(
         [int(FinishReason.INVALID), int(FinishReason.STOP), int(FinishReason.LENGTH)],
         int(FinishReason.CACHE_FULL),
     )
-    return tokens, logprobs, lengths, reasons.astype(jnp.int32)
+    return constrain((tokens, logprobs, lengths, reasons.astype(jnp.int32)), cache.mesh)

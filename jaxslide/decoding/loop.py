@@ -14,11 +14,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
+from jaxslide.core.arrays import pad_axis
 from jaxslide.core.sampling import Chooser, log_probability
 from jaxslide.decoding.drafts import Context, Draft, Guess, LookupDraft
 from jaxslide.model.attention import KV
 from jaxslide.model.cache import KVCache, append, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward, to_logits
+from jaxslide.model.sharding import constrain
 
 
 class Rules(NamedTuple):
@@ -61,7 +63,8 @@ def decode(rules: Rules, state: State, max_steps: Int[Array, ""] | int) -> State
     def step(carry: tuple[Array, State]) -> tuple[Array, State]:
         return carry[0] + 1, _step(rules, carry[1])
 
-    return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
+    _, state = lax.while_loop(unfinished, step, (jnp.int32(0), state))
+    return constrain(state, rules.model.mesh)
 
 
 def _step(rules: Rules, state: State) -> State:
@@ -114,18 +117,12 @@ def _verify(rules: Rules, cache: KVCache, guess: Guess) -> _Choices:
         logits = to_logits(rules.model, hidden)
         tokens = rules.choose(logits, cache.lengths[:, None] + 1 + jnp.arange(time), history)
         return _Choices(
-            _widen(tokens, width, axis=1),
-            _widen(log_probability(logits, tokens), width, axis=1),
-            jax.tree.map(partial(_widen, width=width, axis=2), chunks),
+            pad_axis(tokens, width, axis=1),
+            pad_axis(log_probability(logits, tokens), width, axis=1),
+            jax.tree.map(partial(pad_axis, size=width, axis=2), chunks),
         )
 
     if isinstance(rules.draft, LookupDraft):
         # A lookup often finds nothing, and then a step should cost no more than a plain one.
         return lax.cond(guess.counts.any(), partial(read, width), partial(read, 1))
     return read(width)
-
-
-def _widen(array: Array, width: int, axis: int) -> Array:
-    return jnp.pad(
-        array, [(0, width - size if i == axis else 0) for i, size in enumerate(array.shape)]
-    )

@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core.arrays import bucket, is_traced, resize_columns, round_up
 from jaxslide.core.sampling import log_probability
-from jaxslide.model.cache import KVCache, check_compatible, check_max_length
-from jaxslide.model.gemma import Gemma, forward, to_logits
+from jaxslide.model.cache import KVCache, check_max_length
+from jaxslide.model.gemma import Gemma, check_compatible, forward, to_logits
 from jaxslide.model.inputs import Ids, Padded, as_padded
+from jaxslide.model.sharding import constrain
 
 _LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096
@@ -73,11 +74,13 @@ def score(
 def _check(model: Gemma, before: Padded, after: Padded, cache: KVCache | None) -> int | None:
     """Returns the length of the longest row, where that is known."""
     if cache is not None:
-        check_compatible(cache, model.config, model.dtype)
+        check_compatible(cache, model)
         if cache.batch_size not in (1, len(before.ids)):
             raise ValueError(f"The cache must have one row, or {len(before.ids)}.")
     if is_traced(before, after):
         return None
+    if model.vision and any(model.image_token in ids[mask] for ids, mask in (before, after)):
+        raise ValueError("score takes no images. Read them into a cache first, and pass cache=.")
     if not before.counts.all():
         raise ValueError("Each prompt needs a token for the first score to follow, such as BOS.")
     lengths = before.counts + after.counts
@@ -114,7 +117,8 @@ def target_logprobs(
 
     logprobs = lax.map(score_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
     valid = tokens.in_vocabulary(model.config.vocab_size) & (cache is None or cache.valid)
-    return jnp.where(valid[:, None], logprobs.swapaxes(0, 1).reshape(batch, -1)[:, :time], jnp.nan)
+    logprobs = logprobs.swapaxes(0, 1).reshape(batch, -1)[:, :time]
+    return constrain(jnp.where(valid[:, None], logprobs, jnp.nan), model.mesh)
 
 
 def _predict(
@@ -136,7 +140,7 @@ def _pull_back_if(inputs: tuple, cotangent: Array) -> tuple:
     grads = lax.cond(
         needed,
         lambda: jax.vjp(partial(_predict, tokens), *primals)[1](cotangent),
-        lambda: jax.tree.map(jnp.zeros_like, tuple(primals)),
+        lambda: jax.tree.map(jax.custom_derivatives.zero_from_primal, tuple(primals)),
     )
     return None, None, *grads
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-from jaxslide.core import ring
-from jaxslide.core.arrays import round_up
+from jaxslide.core import int8, ring
+from jaxslide.core.arrays import pad_axis, round_up
 from jaxslide.model.backend import dot
 
 QUERY_BLOCK = 256
@@ -22,10 +23,35 @@ _MASKED = -1e30  # finite, so that a piece with no visible key gives no NaN
 
 
 class KV(NamedTuple):
-    """One layer's keys and values: a chunk's, or the cache's."""
+    """One layer's keys and values: a chunk's, or the cache's, which may be int8 with scales."""
 
-    keys: Float[Array, "batch kv_heads slots head_dim"]
-    values: Float[Array, "batch kv_heads slots head_dim"]
+    keys: Shaped[Array, "batch kv_heads slots head_dim"]
+    values: Shaped[Array, "batch kv_heads slots head_dim"]
+    key_scales: Float[Array, "batch kv_heads slots"] | None = None
+    value_scales: Float[Array, "batch kv_heads slots"] | None = None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return (self.keys if self.key_scales is None else self.key_scales).dtype
+
+    def quantized(self) -> "KV":
+        (keys, values), scales = zip(*map(int8.quantize, (self.keys, self.values)), strict=True)
+        return KV(keys, values, *(scale.astype(self.dtype) for scale in scales))
+
+    def expanded(self) -> "KV":
+        if self.key_scales is None or self.value_scales is None:
+            return self
+        keys = int8.expand(self.keys, self.key_scales)
+        values = int8.expand(self.values, self.value_scales)
+        return KV(keys.astype(self.dtype), values.astype(self.dtype))
+
+
+class Positions(struct.PyTreeNode):
+    """Where a chunk begins, and how many later tokens each of its tokens sees, if any do."""
+
+    starts: Int[Array, " batch"]
+    ahead: Int[Array, "batch time"] | None = None
+    max_ahead: int = struct.field(pytree_node=False, default=0)
 
 
 class _Softmax(NamedTuple):
@@ -39,6 +65,7 @@ class _Softmax(NamedTuple):
 class _Queries(NamedTuple):
     vectors: Float[Array, "batch kv_heads group time head_dim"]
     positions: Int[Array, "batch time"]
+    ahead: Int[Array, "batch time"] | None
 
 
 @partial(jax.jit, static_argnames="window")
@@ -46,17 +73,19 @@ def attend(
     queries: Float[Array, "batch kv_heads group time head_dim"],
     chunk: KV,
     past: KV | None,
-    starts: Int[Array, " batch"],
+    at: Positions,
     window: int | None,
 ) -> Float[Array, "batch kv_heads group time head_dim"]:
-    """Attend from a chunk that begins at position `starts` to itself and to the ring `past`."""
-    time = queries.shape[3]
+    """Attend from a chunk to itself and to the ring `past`."""
+    chunk, starts, time = as_stored(chunk, past), at.starts, queries.shape[3]
     block = min(time, QUERY_BLOCK)
-    reach = time if window is None else min(time, block + window - 1)
+    reach = time if window is None else min(time, window - 1 + block + at.max_ahead)
 
     def attend_block(first: Array | int, vectors: Array) -> Array:
-        these = _Queries(vectors, starts[:, None] + first + jnp.arange(block))
-        oldest = jnp.clip(first + block - reach, 0, time - reach)
+        offsets = first + jnp.arange(block)
+        ahead = None if at.ahead is None else jnp.take(at.ahead, offsets, axis=1, mode="clip")
+        these = _Queries(vectors, starts[:, None] + offsets, ahead)
+        oldest = jnp.clip(first + block + at.max_ahead - reach, 0, time - reach)
         positions = starts[:, None] + oldest + jnp.arange(reach)
         softmax = _absorb(None, these, _slice(chunk, oldest, reach), positions, window)
         if past is not None:
@@ -66,11 +95,19 @@ def attend(
     if time == block:
         return attend_block(0, queries)
     padded = round_up(time, block)
-    blocks = jnp.pad(queries, [(0, 0)] * 3 + [(0, padded - time), (0, 0)])
+    blocks = pad_axis(queries, padded, axis=3)
     blocks = jnp.moveaxis(blocks.reshape(*queries.shape[:3], -1, block, queries.shape[4]), 3, 0)
     firsts = jnp.arange(0, padded, block)
     outputs = lax.map(lambda args: jax.checkpoint(attend_block)(*args), (firsts, blocks))
     return jnp.moveaxis(outputs, 0, 3).reshape(*queries.shape[:3], padded, -1)[:, :, :, :time]
+
+
+def as_stored(chunk: KV, past: KV | None) -> KV:
+    """Rounded as an int8 cache will round it, so that it does not matter where a chunk ends."""
+    if past is None or past.key_scales is None:
+        return chunk
+    rounded = lax.stop_gradient(chunk).quantized().expanded()
+    return jax.tree.map(lambda new, old: new + (old - lax.stop_gradient(old)), rounded, chunk)
 
 
 def _slice(kv: KV, first: Array, size: int) -> KV:
@@ -92,7 +129,8 @@ def _absorb(
     positions: Int[Array, "batch keys"],
     window: int | None,
 ) -> _Softmax:
-    mask = ring.visible(queries.positions, positions, window)[:, None, None]
+    kv = kv.expanded()
+    mask = ring.visible(queries.positions, positions, window, queries.ahead)[:, None, None]
     scores = jnp.where(mask, _grouped_dot(queries.vectors, kv.keys, axis=-1), _MASKED)
     peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     if softmax is not None:

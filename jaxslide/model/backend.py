@@ -1,4 +1,4 @@
-"""Everything that is specific to one back end, each trick with its reason.
+"""What is specific to one back end, each trick with its reason.
 
 `lax.platform_dependent` chooses when a program is lowered, so no CPU trick reaches another device.
 """
@@ -12,22 +12,35 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxslide.core import ring
+from jaxslide.model import cpu
+
+ACCELERATOR_CHUNK = 1024
+
+
+def _gpu_generation() -> float | None:
+    """An NVIDIA GPU's compute capability."""
+    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+    return float(capability) if capability[:1].isdigit() else None
 
 
 def default_dtype() -> jnp.dtype:
     """bfloat16 where the hardware multiplies it natively: not on CPUs, nor on GPUs like the T4."""
-    device = jax.devices()[0]
-    capability = str(getattr(device, "compute_capability", ""))
-    is_old_gpu = capability[:1].isdigit() and float(capability) < 8
-    return jnp.dtype(jnp.float32 if device.platform == "cpu" or is_old_gpu else jnp.bfloat16)
+    is_native = jax.devices()[0].platform != "cpu" and (_gpu_generation() or 8) >= 8
+    return jnp.dtype(jnp.bfloat16 if is_native else jnp.float32)
+
+
+def cudnn_head_limit() -> int:
+    """The widest head that cuDNN's fused attention takes on this device."""
+    generation = _gpu_generation() or 0
+    return 256 if generation >= 9 else 128 if generation >= 8 else 0
 
 
 def prefill_chunk() -> int:
     """Prompt tokens per pass: enough to keep the device busy, and little padding at the end."""
-    return 256 if jax.default_backend() == "cpu" else 1024
+    return 256 if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK
 
 
 def steps_per_piece() -> int:
@@ -48,31 +61,28 @@ def dot(a: Array, b: Array, dtype: jnp.dtype, *, axes: tuple[int, int]) -> Float
     )
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="dtype")
 def project(
-    x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+    x: Float[Array, "*rows inputs"], weight: Shaped[Array, "outputs inputs"], dtype: jnp.dtype
 ) -> Float[Array, "*rows outputs"]:
-    """`x @ weight.T`, with the product in the weight's dtype and the result in float32."""
+    """`x @ weight.T`, with the product in `dtype` and the result in float32."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y: Any = lax.platform_dependent(rows, weight, cpu=_project_on_cpu, default=_project)
+    portable = partial(dot, dtype=dtype, axes=(-1, -1))
+    y: Any = lax.platform_dependent(rows, weight, cpu=cpu.project, default=portable)
     return y.reshape(*x.shape[:-1], len(weight))
 
 
-def _project(x: Array, weight: Array) -> Array:
-    return dot(x, weight, weight.dtype, axes=(-1, -1))
+def take_rows(
+    table: Shaped[Array, "vocab width"], ids: Int[Array, "*rows"]
+) -> Shaped[Array, "*rows width"]:
+    portable = partial(jnp.take, axis=0, mode="clip")
 
+    def take_on_tpu(table: Array, ids: Array) -> Array:
+        # A single row is taken as a slice, for which an int8 table is first copied to other tiles.
+        several = jnp.pad(ids.ravel(), (0, -ids.size % 8))
+        return portable(table, several)[: ids.size].reshape(*ids.shape, table.shape[1])
 
-def _project_on_cpu(x: Array, weight: Array) -> Array:
-    rows = len(x)
-    if weight.dtype != jnp.float32:
-        # XLA's fast kernels for narrow types need two rows; one row is ten times slower.
-        return _project(jnp.pad(x, ((0, int(rows == 1)), (0, 0))), weight)[:rows]
-    if 1 < rows <= 32:
-        # With the weight on the left it is streamed, not repacked: twice as fast for few rows.
-        x = jnp.pad(x, ((0, -rows % 4), (0, 0)))
-        return lax.optimization_barrier(_project(weight, x)).T[:rows]
-    # Fused into the next norm, the product becomes a scalar loop.
-    return lax.optimization_barrier(_project(x, weight))
+    return lax.platform_dependent(table, ids, cpu=cpu.take_rows, tpu=take_on_tpu, default=portable)
 
 
 def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """The KV cache: an immutable pytree of rings, with one length per row."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -8,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import check_count, is_traced, round_up
+from jaxslide.core.arrays import check_count, is_traced, pad_axis, round_up
 from jaxslide.core.config import LOCAL, Config
 from jaxslide.core.errors import CacheError
 from jaxslide.model.attention import KV
 from jaxslide.model.backend import write_slots
+from jaxslide.model.sharding import constrain, on_each_shard
 
 _SLOT_MULTIPLE = 8  # the rows of a TPU tile
 
@@ -34,6 +35,8 @@ class KVCache(struct.PyTreeNode):
         valid: False for a row that was misused under a trace.
         config: The architecture that the cache was made for.
         ring_size: A local layer's slots, once `max_length` is large enough to need them all.
+        mesh: The model's mesh, which splits the keys and values by rows and heads.
+        image_token: The id that images fill, if the model was loaded with vision.
     """
 
     layers: tuple[KV, ...] = struct.field(repr=False)
@@ -43,6 +46,8 @@ class KVCache(struct.PyTreeNode):
     valid: Bool[Array, " batch"]
     config: Config = struct.field(pytree_node=False, repr=False)
     ring_size: int = struct.field(pytree_node=False)
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None, repr=False)
+    image_token: int | None = struct.field(pytree_node=False, default=None, repr=False)
 
     @property
     def batch_size(self) -> int:
@@ -54,7 +59,11 @@ class KVCache(struct.PyTreeNode):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.layers[0].keys.dtype
+        return self.layers[0].dtype
+
+    @property
+    def quantize(self) -> str | None:
+        return None if self.layers[0].key_scales is None else "int8"
 
     @property
     def nbytes(self) -> int:
@@ -89,6 +98,16 @@ class KVCache(struct.PyTreeNode):
                 "cache, or prefill again."
             ),
         )
+        if self.image_token is not None:
+            around = ring.read(self.tokens, jnp.maximum(lengths - 1, 0), 2) == self.image_token
+            cache = require(
+                cache,
+                ~around.all(axis=1) | (lengths == 0) | (lengths == self.lengths),
+                lambda row: (
+                    f"Rewinding row {row} to length {lengths[row]} would cut an image, whose "
+                    "tokens have all seen each other. Rewind to before the image, or to its end."
+                ),
+            )
         return truncate(cache, jnp.where(cache.valid, lengths, self.lengths))
 
     def take(self, rows: Int[ArrayLike, "..."] | Sequence[int]) -> "KVCache":
@@ -118,15 +137,23 @@ def _capacities(config: Config, max_length: int, ring_size: int) -> list[int]:
     return [min(ring_size, max_length) if window else max_length for window in config.windows]
 
 
-@partial(jax.jit, static_argnums=range(5))
+@partial(jax.jit, static_argnums=range(8))
 def allocate(
-    config: Config, dtype: jnp.dtype, batch_size: int, max_length: int, ring_size: int
+    config: Config,
+    dtype: jnp.dtype,
+    batch_size: int,
+    max_length: int,
+    ring_size: int,
+    quantize: str | None,
+    mesh: Mesh | None,
+    image_token: int | None,
 ) -> KVCache:
     def empty(capacity: int) -> KV:
         shape = (batch_size, config.num_key_value_heads, capacity, config.head_dim)
-        return KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        zeros = KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        return jax.tree.map(jnp.zeros_like, zeros.quantized()) if quantize else zeros
 
-    return KVCache(
+    cache = KVCache(
         layers=tuple(map(empty, _capacities(config, max_length, ring_size))),
         tokens=jnp.zeros((batch_size, max_length), jnp.int32),
         lengths=jnp.zeros(batch_size, jnp.int32),
@@ -134,7 +161,10 @@ def allocate(
         valid=jnp.ones(batch_size, bool),
         config=config,
         ring_size=ring_size,
+        mesh=mesh,
+        image_token=image_token,
     )
+    return constrain(cache, mesh)
 
 
 @jax.named_scope("append")
@@ -151,12 +181,13 @@ def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -
     counts = jnp.where(valid, counts, 0).astype(jnp.int32)
 
     def write(buffer: Array, chunk: Array) -> Array:
-        wraps = buffer.shape[2] < cache.max_length
-        return write_slots(buffer, chunk, cache.lengths, counts, wraps)
+        write = partial(write_slots, wraps=buffer.shape[2] < cache.max_length)
+        return on_each_shard(write, cache.mesh, buffer, chunk, cache.lengths, counts)
 
+    stored = tuple(chunk.quantized() if cache.quantize else chunk for chunk in chunks)
     lengths = cache.lengths + counts
     return cache.replace(
-        layers=jax.tree.map(write, cache.layers, tuple(chunks)),
+        layers=jax.tree.map(write, cache.layers, stored),
         lengths=lengths,
         furthest=jnp.maximum(cache.furthest, lengths),
         valid=valid,
@@ -183,28 +214,25 @@ def truncate(cache: KVCache, lengths: Int[Array, " batch"]) -> KVCache:
 @partial(jax.jit, static_argnames="max_length")
 def extend(cache: KVCache, max_length: int) -> KVCache:
     # A ring that gains slots was as long as the whole cache, so it has not wrapped: padding is all.
-    def pad(buffer: Array, size: int, axis: int = 2) -> Array:
-        widths = [(0, size - old if i == axis else 0) for i, old in enumerate(buffer.shape)]
-        return jnp.pad(buffer, widths)
-
     capacities = _capacities(cache.config, max_length, cache.ring_size)
     layers = tuple(
-        jax.tree.map(partial(pad, size=capacity), layer)
+        jax.tree.map(partial(pad_axis, size=capacity, axis=2), layer)
         for layer, capacity in zip(cache.layers, capacities, strict=True)
     )
-    return cache.replace(layers=layers, tokens=pad(cache.tokens, max_length, axis=1))
+    tokens = pad_axis(cache.tokens, max_length, axis=1)
+    return constrain(cache.replace(layers=layers, tokens=tokens), cache.mesh)
 
 
 @jax.jit
 def copy(cache: KVCache) -> KVCache:
     """The same contents in buffers of its own, which may be donated."""
-    return jax.tree.map(jnp.copy, cache)
+    return constrain(jax.tree.map(jnp.copy, cache), cache.mesh)
 
 
 @jax.jit
 def _take(cache: KVCache, index: Int[Array, " rows"], exists: Bool[Array, " rows"]) -> KVCache:
     taken = jax.tree.map(lambda leaf: leaf[index], cache)
-    return taken.replace(valid=taken.valid & exists)
+    return constrain(taken.replace(valid=taken.valid & exists), cache.mesh)
 
 
 def require(cache: KVCache, ok: Bool[Array, " batch"], problem: Callable[[int], str]) -> KVCache:
@@ -236,17 +264,3 @@ def check_alive(cache: KVCache) -> None:
             "This cache was consumed by a call with donate=True. Use the cache that the call "
             "returned, or leave donate out to keep both."
         )
-
-
-def check_compatible(cache: KVCache, config: Config, dtype: jnp.dtype) -> None:
-    """Raise unless `cache` was made by a model of this architecture and dtype."""
-    if not isinstance(cache, KVCache):
-        raise CacheError(f"cache must come from model.init_cache, not be a {type(cache).__name__}.")
-    check_alive(cache)
-    theirs = {**dataclasses.asdict(cache.config), "dtype": cache.dtype}
-    for name, ours in {**dataclasses.asdict(config), "dtype": dtype}.items():
-        if theirs[name] != ours:
-            raise CacheError(
-                f"This cache was made for another model: its {name} is {theirs[name]}, and this "
-                f"model's is {ours}. Make one with this model's init_cache."
-            )

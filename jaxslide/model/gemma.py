@@ -2,31 +2,40 @@
 
 import dataclasses
 import functools
+from collections.abc import Sized
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxslide.core import ring
+from jaxslide.core import int8, ring
 from jaxslide.core.arrays import check_count
 from jaxslide.core.config import Config
+from jaxslide.core.errors import CacheError
 from jaxslide.core.sampling import GREEDY, Sampler, check_key
 from jaxslide.model import backend, lora
-from jaxslide.model.attention import KV
+from jaxslide.model.attention import KV, Positions
 from jaxslide.model.cache import (
     KVCache,
     allocate,
     append,
-    check_compatible,
+    check_alive,
     check_max_length,
     ring_size_for,
 )
 from jaxslide.model.inputs import Ids, Padded, admit, as_padded
+from jaxslide.model.kernels import Attend
 from jaxslide.model.layers import Decoder
+from jaxslide.model.sharding import check_mesh, constrain, place
+from jaxslide.model.vision.encoder import Pixels, Vision, encode_images
+from jaxslide.model.vision.placement import Images, check_images, place_images, stacked
+
+_CACHE_TRAITS = ("dtype", "mesh", "image_token")
 
 
 class Gemma(struct.PyTreeNode):
@@ -38,6 +47,9 @@ class Gemma(struct.PyTreeNode):
         stop_tokens: The ids at which the checkpoint ends a reply.
         sampler: The sampler that the checkpoint recommends.
         adapter: LoRA weights that act beside `params`, if any.
+        vision: The tower and the projector, if they were loaded.
+        mesh: The devices that the weights are spread over, if several.
+        attention: The kernel for long chunks: "portable", "splash" or "cudnn".
     """
 
     params: PyTree = struct.field(repr=False)
@@ -45,15 +57,29 @@ class Gemma(struct.PyTreeNode):
     stop_tokens: tuple[int, ...] = struct.field(pytree_node=False, default=())
     sampler: Sampler = struct.field(pytree_node=False, default=GREEDY)
     adapter: lora.Adapter | None = None
+    vision: Vision | None = None
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)
+    attention: str = struct.field(pytree_node=False, default="portable")
 
     @classmethod
-    def random(cls, config: Config, key: Array, *, dtype: DTypeLike | None = None) -> "Gemma":
+    def random(
+        cls, config: Config, key: Array, *, dtype: DTypeLike | None = None, mesh: Mesh | None = None
+    ) -> "Gemma":
         """An untrained model."""
-        return cls(_initialize(config, resolve_dtype(dtype), key), config)
+        mesh = check_mesh(mesh)
+        return cls(_initialize(config, resolve_dtype(dtype), mesh, key), config, mesh=mesh)
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.params["norm"]["weight"].dtype
+
+    @property
+    def quantize(self) -> str | None:
+        return "int8" if any(w.dtype == jnp.int8 for w in jax.tree.leaves(self.params)) else None
+
+    @property
+    def image_token(self) -> int | None:
+        return None if self.vision is None else self.vision.config.image_token_index
 
     def with_lora(
         self, rank: int = 8, *, alpha: float | None = None, key: Array | None = None
@@ -65,19 +91,29 @@ class Gemma(struct.PyTreeNode):
         if alpha is not None and not alpha > 0:
             raise ValueError(f"alpha must be above 0, not {alpha}.")
         adapter = lora.Adapter.create(self.params, rank, float(alpha or 2 * rank), check_key(key))
-        return self.replace(adapter=adapter)
+        return self.replace(adapter=place(adapter, self.mesh))
 
     def merged(self) -> "Gemma":
-        """The same model with its adapter added into the weights, rounded to their dtype."""
+        """The same model with its adapter added into the weights, rounded to its dtype.
+
+        An adapted int8 matrix is expanded, since rounding to int8 would lose most of an adapter.
+        """
         if self.adapter is None:
             return self
         weights = flatten_dict(self.params)
         for path, factors in self.adapter.factors().items():
-            weights[(*path, "weight")] = lora.merge(weights[(*path, "weight")], *factors)
-        return self.replace(params=unflatten_dict(weights), adapter=None)
+            weight, scale = weights[(*path, "weight")], weights.pop((*path, "scale"), None)
+            weight = weight if scale is None else int8.expand(weight, scale)
+            weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
+        return self.replace(params=place(unflatten_dict(weights), self.mesh), adapter=None)
 
     def init_cache(
-        self, batch_size: int = 1, max_length: int | None = None, *, max_rewind: int = 8
+        self,
+        batch_size: int = 1,
+        max_length: int | None = None,
+        *,
+        max_rewind: int = 8,
+        quantize: str | None = None,
     ) -> KVCache:
         """An empty cache.
 
@@ -85,19 +121,25 @@ class Gemma(struct.PyTreeNode):
             batch_size: How many rows.
             max_length: How many tokens a row can hold; None is 4,096 or the model's limit.
             max_rewind: How far a row can always rewind. Each local layer grows by as many slots.
+            quantize: "int8" rounds keys and values to 8 bits, for half the memory of bfloat16.
         """
         if max_length is None:
             max_length = min(4096, self.config.max_position_embeddings)
-        return allocate(
-            self.config,
-            self.dtype,
+        return empty_cache(
+            self,
             check_count("batch_size", batch_size, 1),
             check_max_length(self.config, max_length),
             ring_size_for(self.config, check_count("max_rewind", max_rewind, 0)),
+            int8.check(quantize),
         )
 
     def __call__(
-        self, tokens: Ids, cache: KVCache | None = None, *, mask: Ids | None = None
+        self,
+        tokens: Ids,
+        cache: KVCache | None = None,
+        *,
+        mask: Ids | None = None,
+        images: Pixels | None = None,
     ) -> tuple[Float[Array, "batch time vocab"], Any]:
         """The float32 logits after each token, and a new cache that holds the tokens too.
 
@@ -105,28 +147,65 @@ class Gemma(struct.PyTreeNode):
             tokens: Ids of shape [batch, time], which continue `cache`.
             cache: What came before; it stays valid. Without one, the second result is None.
             mask: False on padding, which may be anywhere. Padding's logits are 0.
+            images: Preprocessed pixels for each run of image tokens, in order of appearance.
         """
-        padded = as_padded(tokens, mask, self.config.vocab_size)
+        padded = as_padded(tokens, mask, self.config.vocab_size, self.image_token)
         if not padded.ids.size:
             raise ValueError("There are no tokens to read: time must be at least 1.")
         if cache is None:
             check_max_length(self.config, padded.ids.shape[1])
         else:
-            check_compatible(cache, self.config, self.dtype)
+            check_compatible(cache, self)
             cache = admit(cache, padded)
-        return _call(self, padded, cache)
+        features = encode_images(self.vision, images, self.mesh)
+        return _call(self, padded, cache, stacked(features), holds_images(self, padded, features))
+
+
+def empty_cache(
+    model: Gemma, batch_size: int, max_length: int, ring_size: int, quantize: str | None
+) -> KVCache:
+    shape = (batch_size, max_length, ring_size)
+    return allocate(model.config, model.dtype, *shape, quantize, model.mesh, model.image_token)
+
+
+def holds_images(model: Gemma, tokens: Padded, features: Sized) -> Any:
+    """`check_images`, where the model has vision."""
+    return model.vision is None or check_images(tokens, model.vision.config, len(features))
+
+
+def check_compatible(cache: KVCache, model: Gemma) -> None:
+    """Raise unless `cache` was made by a model of this architecture and dtype, on this mesh."""
+    if not isinstance(cache, KVCache):
+        raise CacheError(f"cache must come from model.init_cache, not be a {type(cache).__name__}.")
+    check_alive(cache)
+    theirs, ours = (
+        dataclasses.asdict(each.config) | {name: getattr(each, name) for name in _CACHE_TRAITS}
+        for each in (cache, model)
+    )
+    for name in (name for name in ours if theirs[name] != ours[name]):
+        raise CacheError(
+            f"This cache was made for another model: its {name} is {theirs[name]}, and this "
+            f"model's is {ours[name]}. Make one with this model's init_cache."
+        )
 
 
 @jax.jit
-def _call(model: Gemma, tokens: Padded, cache: KVCache | None) -> tuple[Array, KVCache | None]:
+def _call(
+    model: Gemma,
+    tokens: Padded,
+    cache: KVCache | None,
+    features: Float[Array, "images tokens hidden"] | None,
+    intact: Bool[Array, ""],
+) -> tuple[Array, KVCache | None]:
     ids = tokens.packed()
-    hidden, chunks = forward(model, ids, cache)
-    valid = tokens.in_vocabulary(model.config.vocab_size)
+    hidden, chunks = forward(model, ids, cache, place_images(ids, model.image_token, features))
+    valid = tokens.in_vocabulary(model.config.vocab_size, model.image_token) & intact
     if cache is not None:
-        valid = cache.valid
+        valid &= cache.valid
+        cache = cache.replace(valid=valid)
         counts = jnp.where(valid, tokens.counts, 0)
         cache = cache.replace(tokens=ring.write(cache.tokens, ids, cache.lengths, counts))
-        cache = append(cache, chunks, counts)
+        cache = constrain(append(cache, chunks, counts), model.mesh)
     ranks = jnp.cumsum(tokens.mask, axis=1) - 1
     hidden = jnp.take_along_axis(hidden, ranks[:, :, None], axis=1, mode="clip")
     logits = to_logits(model, jnp.where(tokens.mask[:, :, None], hidden, 0))
@@ -134,7 +213,12 @@ def _call(model: Gemma, tokens: Padded, cache: KVCache | None) -> tuple[Array, K
 
 
 def forward(
-    model: Gemma, tokens: Int[Array, "batch time"], cache: KVCache | None, *, remat: bool = False
+    model: Gemma,
+    tokens: Int[Array, "batch time"],
+    cache: KVCache | None,
+    images: Images | None = None,
+    *,
+    remat: bool = False,
 ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
     """The hidden states, keys and values of tokens that follow `cache`, which is only read.
 
@@ -142,9 +226,10 @@ def forward(
     """
     decoder = _bind(model, remat)
     x = decoder.embed(tokens, model.dtype)
-    if cache is None:
-        return decoder(x, [None] * model.config.num_hidden_layers, jnp.zeros(len(x), jnp.int32))
-    return decoder(x, cache.layers, cache.lengths)
+    at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)
+    if images is not None:
+        x, at = images.fill(x), Positions(at.starts, images.ahead, images.size - 1)
+    return decoder(x, [None] * len(decoder.layers) if cache is None else cache.layers, at)
 
 
 @jax.named_scope("head")
@@ -154,26 +239,33 @@ def to_logits(model: Gemma, hidden: Float[Array, "*rows hidden"]) -> Float[Array
 
 def _bind(model: Gemma, remat: bool = False) -> Decoder:
     adapted = {} if model.adapter is None else model.adapter.variables()
-    return Decoder(model.config, remat).bind({"params": model.params, "lora": adapted})
+    decoder = Decoder(model.config, Attend(model.attention, model.mesh), remat)
+    return decoder.bind({"params": model.params, "lora": adapted})
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _initialize(config: Config, dtype: jnp.dtype, key: Array) -> PyTree:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _initialize(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array) -> PyTree:
     def touch_every_weight(decoder: Decoder) -> None:
         x = decoder.embed(jnp.zeros((1, 1), jnp.int32), dtype)
-        hidden, _ = decoder(x, [None] * config.num_hidden_layers, jnp.zeros(1, jnp.int32))
+        hidden, _ = decoder(x, [None] * config.num_hidden_layers, Positions(jnp.zeros(1, int)))
         decoder.logits(hidden)
 
     params = Decoder(config).init(key, method=touch_every_weight)["params"]
-    return jax.tree.map(lambda weight: weight.astype(dtype), params)
+    return constrain(jax.tree.map(lambda weight: weight.astype(dtype), params), mesh)
 
 
 @functools.cache
-def abstract_params(config: Config, dtype: jnp.dtype) -> PyTree:
+def abstract_params(config: Config, dtype: jnp.dtype, quantize: str | None = None) -> PyTree:
     """The shape and dtype of every weight, without allocating any."""
     # All layers have the same weights, and tracing one is quicker than tracing 62.
     shallow = dataclasses.replace(config, layer_types=config.layer_types[:1])
-    shapes = jax.eval_shape(lambda: _initialize(shallow, dtype, jax.random.key(0)))
+    shapes = jax.eval_shape(lambda: _initialize(shallow, dtype, None, jax.random.key(0)))
+    flat = flatten_dict(shapes)
+    for path, weight in list(flat.items()):
+        if quantize and weight.ndim == 2:
+            flat[path] = jax.ShapeDtypeStruct(weight.shape, jnp.int8)
+            flat[(*path[:-1], "scale")] = jax.ShapeDtypeStruct(weight.shape[:1], dtype)
+    shapes = unflatten_dict(flat)
     return shapes | {f"layers_{i}": shapes["layers_0"] for i in range(config.num_hidden_layers)}
 
 

@@ -30,16 +30,26 @@ class Padded(NamedTuple):
         return Padded(resize_columns(self.ids, width), resize_columns(self.mask, width))
 
     def packed(self) -> Int[Array, "batch time"]:
-        """Each row's real tokens, moved to the front."""
-        order = jnp.argsort(~self.mask, axis=1, stable=True)
-        return jnp.take_along_axis(jnp.where(self.mask, self.ids, 0), order, axis=1)
+        """Each row's real tokens, moved to the front. A sort would take a TPU long to compile."""
+        batch, time = self.ids.shape
+        places = jnp.where(self.mask, jnp.cumsum(self.mask, axis=1) - 1, time)
+        zeros = jnp.zeros_like(self.ids)
+        return zeros.at[jnp.arange(batch)[:, None], places].set(self.ids, mode="drop")
 
-    def in_vocabulary(self, vocab_size: int) -> Bool[Array | np.ndarray, " batch"]:
-        known: Any = (self.ids >= 0) & (self.ids < vocab_size)
-        return (known | ~self.mask).all(axis=1)
+    def in_vocabulary(
+        self, vocab_size: int, image_token: int | None = None
+    ) -> Bool[Array | np.ndarray, " batch"]:
+        return (_is_known(self.ids, vocab_size, image_token) | ~self.mask).all(axis=1)
 
 
-def as_padded(ids: Ids, mask: Ids | None, vocab_size: int) -> Padded:
+def _is_known(ids: Any, vocab_size: int, image_token: int | None) -> Any:
+    """The image token is never looked up, so it may lie beyond the embedding."""
+    return (ids >= 0) & ((ids < vocab_size) | (ids == (image_token or 0)))
+
+
+def as_padded(
+    ids: Ids, mask: Ids | None, vocab_size: int, image_token: int | None = None
+) -> Padded:
     """Check the shape, the dtype and, where they are concrete, the values of `ids`."""
     xp: Any = jnp if is_traced(ids, mask) else np
     if isinstance(ids, str) or any(isinstance(leaf, str) for leaf in jax.tree.leaves(ids)):
@@ -66,7 +76,7 @@ def as_padded(ids: Ids, mask: Ids | None, vocab_size: int) -> Padded:
             )
         real = real & (given != 0)
     if xp is np:
-        for row, column in np.argwhere(real & ((array < 0) | (array >= vocab_size)))[:1]:
+        for row, column in np.argwhere(real & ~_is_known(array, vocab_size, image_token))[:1]:
             raise ValueError(
                 f"Token id {array[row, column]} (row {row}, column {column}) is outside the "
                 f"vocabulary of {vocab_size}. Check that the tokenizer belongs to this model."
@@ -107,4 +117,5 @@ def admit(cache: KVCache, tokens: Padded) -> KVCache:
         )
 
     cache = require(cache, needed <= cache.max_length, overflow)
-    return cache.replace(valid=cache.valid & tokens.in_vocabulary(cache.config.vocab_size))
+    known = tokens.in_vocabulary(cache.config.vocab_size, cache.image_token)
+    return cache.replace(valid=cache.valid & known)

@@ -4,38 +4,52 @@ Weights and the inputs of products have the model's dtype. All else, the residua
 is float32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from jaxslide.core import int8
 from jaxslide.core.config import Config
-from jaxslide.model.attention import KV, attend
-from jaxslide.model.backend import project, recomputed
+from jaxslide.model.attention import KV, Positions
+from jaxslide.model.backend import project, recomputed, take_rows
+from jaxslide.model.kernels import Attend
+from jaxslide.model.sharding import by_rows
 
 _normal = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
+    """A matrix in the model's dtype, or in int8 with a `scale` per row. LoRA acts beside it."""
+
     inputs: int
     outputs: int
 
     def setup(self) -> None:
         self.weight = self.param("weight", _normal, (self.outputs, self.inputs))
+        self.scale: Array | None = self.get_variable("params", "scale")
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        y = project(x, self.weight)
+        dtype = (self.weight if self.scale is None else self.scale).dtype
+        y = project(x, self.weight, dtype)
+        if self.scale is not None:
+            y *= self.scale
         if self.has_variable("lora", "factors"):
             a, b = self.variables["lora"]["factors"]
-            y += project(project(x, a), b)
+            y += project(project(x, a, dtype), b, dtype)
         return y
 
     def rows(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows inputs"]:
-        return jnp.take(self.weight, ids, axis=0, mode="clip").astype(jnp.float32)
+        rows = take_rows(self.weight, ids)
+        if self.scale is None:
+            return rows.astype(jnp.float32)
+        return int8.expand(rows, jnp.take(self.scale, ids, mode="clip"))
 
 
 class RMSNorm(nn.Module):
@@ -67,10 +81,11 @@ def rotate(
 class Attention(nn.Module):
     config: Config
     window: int | None
+    attend: Attend
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time hidden"], past: KV | None, starts: Int[Array, " batch"]
+        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions
     ) -> tuple[Float[Array, "batch time hidden"], KV]:
         config = self.config
         batch, time, hidden = x.shape
@@ -78,7 +93,7 @@ class Attention(nn.Module):
         rope = (config.rope_local_base_freq, config.rope_local_scaling_factor)
         if self.window is None:
             rope = (config.rope_theta, config.rope_scaling_factor)
-        positions = starts[:, None] + jnp.arange(time)
+        positions = at.starts[:, None] + jnp.arange(time)
 
         def to_heads(name: str, count: int) -> Array:
             projection = Linear(hidden, count * config.head_dim, name=name)
@@ -92,7 +107,7 @@ class Attention(nn.Module):
         dtype = self.variables["params"]["k_norm"]["weight"].dtype
         chunk = KV(k.swapaxes(1, 2).astype(dtype), v.swapaxes(1, 2).astype(dtype))
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, config.head_dim)
-        y = attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, starts, self.window)
+        y = self.attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, at, self.window)
         y = jnp.moveaxis(y, 3, 1).reshape(batch, time, -1)
         return Linear(heads * config.head_dim, hidden, name="o_proj")(y), chunk
 
@@ -111,33 +126,41 @@ class MLP(nn.Module):
 class Block(nn.Module):
     config: Config
     window: int | None
+    attend: Attend
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time hidden"], past: KV | None, starts: Int[Array, " batch"]
+        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions
     ) -> tuple[Float[Array, "batch time hidden"], KV]:
         norm = partial(RMSNorm, self.config.rms_norm_eps)
-        attention = Attention(self.config, self.window, name="self_attn")
-        y, chunk = attention(norm(name="input_layernorm")(x), past, starts)
-        x += norm(name="post_attention_layernorm")(y)
+        attention = Attention(self.config, self.window, self.attend, name="self_attn")
+        y, chunk = attention(norm(name="input_layernorm")(x), past, at)
+        x += norm(name="post_attention_layernorm")(by_rows(y, self.attend.mesh))
         y = MLP(self.config, name="mlp")(norm(name="pre_feedforward_layernorm")(x))
-        return x + norm(name="post_feedforward_layernorm")(y), chunk
+        return x + norm(name="post_feedforward_layernorm")(by_rows(y, self.attend.mesh)), chunk
 
 
-def _rematerialized(layer: Block) -> Callable[..., tuple[Array, KV]]:
-    block, variables = layer.unbind()
-    run = recomputed(lambda x, variables, *rest: block.apply(variables, x, *rest))
-    return lambda x, *rest: run(x, variables, *rest)
+@partial(jax.jit, static_argnames=("block", "remat"))
+def _apply(
+    block: Block, variables: PyTree, x: Array, *rest: PyTree, remat: bool
+) -> tuple[Array, KV]:
+    """Jitted, so that each kind of layer is traced once, however deep the model is."""
+
+    def run(x: Array, variables: PyTree, *rest: PyTree) -> Any:
+        return block.apply(variables, x, *rest)
+
+    return (recomputed(run) if remat else run)(x, variables, *rest)
 
 
 class Decoder(nn.Module):
     config: Config
+    attend: Attend = Attend()
     remat: bool = False
 
     def setup(self) -> None:
         config = self.config
         self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        self.layers = [Block(config, window) for window in config.windows]
+        self.layers = [Block(config, window, self.attend) for window in config.windows]
         self.norm = RMSNorm(config.rms_norm_eps)
         if not config.tie_word_embeddings:
             self.lm_head = Linear(config.hidden_size, config.vocab_size)
@@ -147,17 +170,20 @@ class Decoder(nn.Module):
     ) -> Float[Array, "batch time hidden"]:
         # Gemma rounds the scale to the weights' dtype: 34.0, not 33.94, for the 1B in bfloat16.
         scale = float(np.asarray(self.config.hidden_size**0.5).astype(dtype))
-        return self.embed_tokens.rows(tokens) * scale
+        return by_rows(self.embed_tokens.rows(tokens) * scale, self.attend.mesh)
 
     def __call__(
         self,
         x: Float[Array, "batch time hidden"],
         past: Sequence[KV | None],
-        starts: Int[Array, " batch"],
+        at: Positions,
     ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
         chunks = []
         for layer, ring in zip(self.layers, past, strict=True):
-            x, chunk = (_rematerialized(layer) if self.remat else layer)(x, ring, starts)
+            if self.is_initializing():
+                x, chunk = layer(x, ring, at)
+            else:
+                x, chunk = _apply(*layer.unbind(), x, ring, at, remat=self.remat)
             chunks.append(chunk)
         return self.norm(x), tuple(chunks)
 

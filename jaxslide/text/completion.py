@@ -12,13 +12,14 @@ from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import Run
 from jaxslide.model import backend
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.inputs import as_padded
+from jaxslide.model.vision.encoder import encode_images
 from jaxslide.text.detokenizer import Detokenizer
-from jaxslide.text.encoding import Prompt, encode, turn_stop_tokens
+from jaxslide.text.encoding import Prompt, turn_stop_tokens
+from jaxslide.text.multimodal import Pictures, as_list, encode_with_images
 
 
 class Options(TypedDict, total=False):
-    """Stop strings, and the arguments of `generate` that the text functions pass on."""
+    """The text functions' own options, and the arguments of `generate` that they pass on."""
 
     stop: str | Sequence[str]
     max_new_tokens: int
@@ -26,6 +27,8 @@ class Options(TypedDict, total=False):
     key: Array | None
     stop_tokens: Iterable[int] | None
     draft: Draft | None
+    quantize_cache: str | None
+    pan_and_scan: bool
 
 
 def check_options(options: Options) -> Options:
@@ -40,6 +43,8 @@ def complete(
     model: Gemma,
     tokenizer: Tokenizer,
     prompts: Sequence[Prompt],
+    *,
+    images: Sequence[Pictures] | None = None,
     **options: Unpack[Options],
 ) -> list[str]:
     """The new text for each prompt, generated in one batch.
@@ -48,24 +53,38 @@ def complete(
         model: The model.
         tokenizer: Its tokenizer.
         prompts: A list. Each is text to continue, or a list of messages to reply to.
-        **options: `stop`, for strings that end a row and are left out of its text; and
-            `max_new_tokens`, `sampler`, `key`, `stop_tokens` and `draft`, as for `generate`.
+        images: For each prompt, its files or PIL images, placed as by `encode_with_images`.
+        **options: `stop`, for strings that end a row and are left out of its text;
+            `pan_and_scan`; and `max_new_tokens`, `sampler`, `key`, `stop_tokens`, `draft` and
+            `quantize_cache`, as for `generate`.
     """
     if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
         raise ValueError("complete takes a list of prompts. For one prompt, pass [prompt].")
     if not len(prompts):
         return []
-    replies = Replies.to_prompts(model, tokenizer, prompts, options)
+    per_prompt = [()] * len(prompts) if images is None else as_list(images)
+    if len(prompts) == 1 != len(per_prompt):
+        per_prompt = [per_prompt]
+    if len(per_prompt) != len(prompts):
+        raise ValueError(
+            f"images needs one list for each of {len(prompts)} prompts, and has {len(per_prompt)}."
+        )
+    replies = Replies.to_prompts(model, tokenizer, prompts, per_prompt, options)
     return [
         "".join(row) for row in zip(*replies.pieces(at_once=not options.get("stop")), strict=True)
     ]
 
 
 def stream(
-    model: Gemma, tokenizer: Tokenizer, prompt: Prompt, **options: Unpack[Options]
+    model: Gemma,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    *,
+    images: Pictures = (),
+    **options: Unpack[Options],
 ) -> Iterator[str]:
     """The text that `complete` gives for one prompt, piece by piece as it is generated."""
-    replies = Replies.to_prompts(model, tokenizer, [prompt], options)
+    replies = Replies.to_prompts(model, tokenizer, [prompt], [images], options)
     return (piece for (piece,) in replies.pieces() if piece)
 
 
@@ -77,16 +96,29 @@ class Replies:
     ) -> None:
         stop = options.pop("stop", ())
         self.rows = [Detokenizer(tokenizer, stop) for _ in ids]
-        self.run = Run(model, as_padded(ids, None, model.config.vocab_size), **options)
+        self.run = Run(model, ids, **options)
 
     @classmethod
     def to_prompts(
-        cls, model: Gemma, tokenizer: Tokenizer, prompts: Sequence[Prompt], options: Options
+        cls,
+        model: Gemma,
+        tokenizer: Tokenizer,
+        prompts: Sequence[Prompt],
+        images: Sequence[Pictures],
+        options: Options,
     ) -> "Replies":
-        is_chat = any(not isinstance(prompt, str) for prompt in prompts)
-        if check_options(options).get("stop_tokens") is None and is_chat:
-            options = {**options, "stop_tokens": turn_stop_tokens(tokenizer, model.stop_tokens)}
-        return cls(model, tokenizer, [encode(tokenizer, each) for each in prompts], **options)
+        settings: dict[str, Any] = dict(check_options(options))
+        if settings.get("stop_tokens") is None and not all(isinstance(p, str) for p in prompts):
+            settings["stop_tokens"] = turn_stop_tokens(tokenizer, model.stop_tokens)
+        pan_and_scan = settings.pop("pan_and_scan", False)
+        rows = [
+            encode_with_images(model, tokenizer, prompt, pictures, pan_and_scan=pan_and_scan)
+            for prompt, pictures in zip(prompts, images, strict=True)
+        ]
+        features = [
+            f for _, pixels in rows for f in encode_images(model.vision, pixels, model.mesh)
+        ]
+        return cls(model, tokenizer, [ids for ids, _ in rows], features=features, **settings)
 
     def pieces(self, *, at_once: bool = False) -> Iterator[list[str]]:
         """Each row's new text, every few steps, until all rows have ended."""

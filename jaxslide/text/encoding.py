@@ -15,7 +15,7 @@ Prompt = str | Sequence[Message]
 """Text to continue, or a conversation to reply to."""
 
 END_OF_TURN = "<end_of_turn>"
-# Put inside anything in a message that could be a control token, while the template is applied.
+# Put inside anything in a user's text that could be a control token, until it is encoded.
 _BREAK = f"\ue000{secrets.token_hex(8)}\ue001"
 
 
@@ -26,11 +26,18 @@ def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     plain text, unless it begins with the BOS token: then it counts as already rendered by a
     template, and the control tokens in it are real.
     """
+    return encode_rendered(tokenizer, render(tokenizer, prompt))
+
+
+def render(tokenizer: Tokenizer, prompt: Prompt) -> str:
+    """The prompt as a text in which whatever spells a control token is one."""
     if not isinstance(prompt, str):
-        return encode_chat(tokenizer, prompt, add_generation_prompt=True)
-    if tokenizer.bos_token and prompt.startswith(tokenizer.bos_token):
-        return _encode_rendered(tokenizer, prompt)
-    return _with_one_bos(tokenizer, encode_plain(tokenizer, prompt))
+        return _apply_template(tokenizer, prompt, add_generation_prompt=True)
+    return prompt if is_rendered(tokenizer, prompt) else _broken(tokenizer, prompt)
+
+
+def is_rendered(tokenizer: Tokenizer, text: str) -> bool:
+    return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
 
 
 def encode_plain(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -48,15 +55,36 @@ def encode_plain(tokenizer: Tokenizer, text: str) -> list[int]:
 def encode_chat(
     tokenizer: Tokenizer, messages: Sequence[Message], *, add_generation_prompt: bool
 ) -> list[int]:
+    return encode_rendered(tokenizer, _apply_template(tokenizer, messages, add_generation_prompt))
+
+
+def check_messages(messages: Sequence[Message]) -> None:
     if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
         raise ValueError(
             "A prompt is a string or a list of messages like {'role': 'user', 'content': 'Hi'}."
         )
+
+
+def _apply_template(
+    tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool
+) -> str:
+    check_messages(messages)
     if not tokenizer.chat_template:
         raise ValueError(
             "This tokenizer has no chat template, as is usual for a base model. Give it plain "
             "text (--raw), or use an instruction-tuned checkpoint."
         )
+    try:
+        return tokenizer.apply_chat_template(
+            _broken(tokenizer, list(messages)),
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+        )
+    except TemplateError as error:
+        raise ValueError(f"The chat template refuses these messages: {error}") from None
+
+
+def _broken(tokenizer: Tokenizer, prompt: Prompt) -> Any:
     openers = {token[0] for token in control_tokens(tokenizer)}
     breaks = str.maketrans({opener: opener + _BREAK for opener in openers})
 
@@ -67,13 +95,7 @@ def encode_chat(
             return [broken(item) for item in value]
         return value.translate(breaks) if isinstance(value, str) else value
 
-    try:
-        rendered = tokenizer.apply_chat_template(
-            broken(list(messages)), tokenize=False, add_generation_prompt=add_generation_prompt
-        )
-    except TemplateError as error:
-        raise ValueError(f"The chat template refuses these messages: {error}") from None
-    return _encode_rendered(tokenizer, rendered)
+    return broken(prompt)
 
 
 def control_tokens(tokenizer: Tokenizer) -> dict[str, int]:
@@ -97,7 +119,7 @@ def _is_message(message: Any) -> bool:
     return isinstance(message, Mapping) and isinstance(message.get("role"), str)
 
 
-def _encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
+def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
     controls = control_tokens(tokenizer)
     longest_first = "|".join(map(re.escape, sorted(controls, key=len, reverse=True)))
     ids = []

@@ -16,6 +16,7 @@ from jaxslide.decoding.score import target_logprobs
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.inputs import Padded, as_padded
+from jaxslide.model.sharding import constrain, place
 
 
 class Batch(struct.PyTreeNode):
@@ -52,14 +53,19 @@ class TrainState(struct.PyTreeNode):
     @classmethod
     def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
         if model.adapter is None:
+            if model.quantize:
+                raise ValueError(
+                    "int8 weights cannot be trained. Train an adapter on them (with_lora, "
+                    "--lora-rank), or load the model without quantizing it."
+                )
             weights, frozen = model.params, model.replace(params=None)
         else:
             weights = model.adapter.params
             frozen = model.replace(adapter=model.adapter.replace(params=None))
         # A copy, so that a donating step leaves the caller's model alone.
         weights = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), weights)
-        step = jnp.zeros((), jnp.int32)
-        return cls(weights, optimizer.init(weights), step, frozen, optimizer, model.dtype)
+        opt_state, step = place((optimizer.init(weights), jnp.zeros((), jnp.int32)), model.mesh)
+        return cls(weights, opt_state, step, frozen, optimizer, model.dtype)
 
     @property
     def model(self) -> Gemma:
@@ -153,9 +159,8 @@ def _step(
     weights = optax.apply_updates(state.weights, updates)
     stepped = state.replace(weights=weights, opt_state=opt_state, step=state.step + 1)
     finite = jnp.isfinite(value) & jnp.isfinite(optax.tree.norm(grads))
-    return jax.tree.map(partial(jnp.where, finite), stepped, state), jnp.where(
-        finite, value, jnp.nan
-    )
+    state = jax.tree.map(partial(jnp.where, finite), stepped, state)
+    return constrain((state, jnp.where(finite, value, jnp.nan)), frozen.mesh)
 
 
 _copying_step = jax.jit(_step, static_argnames=("microbatches", "remat"))

@@ -48,20 +48,37 @@ def transformers_model(folder, **options):
     return model.eval()
 
 
-def multimodal(spec):
-    """transformers' image-and-text model around a tiny decoder."""
+def multimodal(spec, image_tokens=4, image_size=8):
+    """transformers' image-and-text model around a tiny decoder, with no weight left trivial."""
     torch = pytest.importorskip("torch")
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 2, "vision_use_head": False}
+    vision = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "patch_size": 2}
+    vision |= {"num_attention_heads": 2, "image_size": image_size, "vision_use_head": False}
     config = Gemma3Config(
-        text_config=copy.deepcopy(spec.config), vision_config=vision, mm_tokens_per_image=4
+        text_config=copy.deepcopy(spec.config),
+        vision_config=vision,
+        mm_tokens_per_image=image_tokens,
+        boi_token_index=tiny.BOI,
+        eoi_token_index=tiny.EOI,
+        image_token_index=tiny.SOFT,
     )
     model = Gemma3ForConditionalGeneration(config)
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
     weights = {name.removeprefix("model."): torch.tensor(w) for name, w in spec.weights.items()}
     model.model.language_model.load_state_dict(weights)
     return model.eval()
+
+
+def image_logits(model, ids, pixels):
+    """Cache-free. Without `token_type_ids`, transformers would read the images causally."""
+    import torch
+
+    types = (torch.tensor([ids]) == tiny.SOFT).long()
+    inputs = {"pixel_values": torch.tensor(np.asarray(pixels))} if len(pixels) else {}
+    return torch_logits(model, ids, token_type_ids=types, **inputs)
 
 
 def torch_logits(model, ids, **inputs):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 BOS, EOS, START_OF_TURN, END_OF_TURN, NEWLINE = 2, 1, 105, 106, 107
-VOCAB = 384
+BOI, EOI, SOFT, VOCAB = range(381, 385)
 CONFIG = {
     "model_type": "gemma3_text",
     "architectures": ["Gemma3ForCausalLM"],
@@ -75,7 +75,7 @@ class Spec:
         save_file(self.weights, folder / "model.safetensors", metadata={"format": "pt"})
         return folder
 
-    def logits(self, ids):
+    def logits(self, ids, stored=lambda x: x):
         """Float64 logits [time, vocab] of one sequence, one head at a time."""
         config, time = self.config, len(ids)
         heads, width = config["num_attention_heads"], config["head_dim"]
@@ -107,10 +107,9 @@ class Spec:
             for head in range(heads):
                 queries = rope(norm(q[:, head], at + "self_attn.q_norm"), is_local)
                 keys = rope(norm(k[:, head // group], at + "self_attn.k_norm"), is_local)
+                keys, values = stored(keys), stored(v[:, head // group])
                 scores = queries @ keys.T / np.sqrt(config["query_pre_attn_scalar"])
-                outputs.append(
-                    np.exp(log_softmax(np.where(seen, scores, -np.inf))) @ v[:, head // group]
-                )
+                outputs.append(np.exp(log_softmax(np.where(seen, scores, -np.inf))) @ values)
             h = np.hstack(outputs) @ weight(at + "self_attn.o_proj").T
             x = x + norm(h, at + "post_attention_layernorm")
             h = norm(x, at + "pre_feedforward_layernorm")
@@ -129,6 +128,13 @@ class Spec:
     def logprobs(self, prompt, continuation):
         rows = log_softmax(self.logits([*prompt, *continuation]))[len(prompt) - 1 : -1]
         return rows[np.arange(len(continuation)), np.asarray(continuation, int)]
+
+
+def rounded(x):
+    """Each row on a grid of 127 steps, whose step is rounded up to 8 significant bits."""
+    fraction, exponent = np.frexp(abs(x).max(axis=-1, keepdims=True).astype(np.float32) / 127)
+    step = np.ldexp(np.ceil(fraction * 256) / 256, exponent)
+    return np.rint(x / step) * step
 
 
 def log_softmax(x):

@@ -1,0 +1,121 @@
+"""Fused attention from JAX's own kernels, for the chunks that they suit; the rest is portable."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxslide.core import ring
+from jaxslide.core.arrays import pad_axis, round_up
+from jaxslide.model import backend
+from jaxslide.model.attention import KV, Positions, as_stored, attend
+from jaxslide.model.sharding import on_each_shard
+
+KERNELS = ("portable", "splash", "cudnn")
+_TILE = 128  # a TPU's lanes, and the fewest queries that are worth a kernel
+_SPLASH_BLOCK = 512
+Queries = Float[Array, "batch kv_heads group time head_dim"]
+
+
+def check_kernel(name: str) -> str:
+    if name not in KERNELS:
+        raise ValueError(f"attention must be one of {KERNELS}, not {name!r}.")
+    return name
+
+
+@dataclasses.dataclass(frozen=True)
+class Attend:
+    """`attend` on each shard of a mesh, through `kernel` where that gives the same result."""
+
+    kernel: str = "portable"
+    mesh: Mesh | None = None
+
+    def __call__(
+        self, queries: Queries, chunk: KV, past: KV | None, at: Positions, window: int | None
+    ) -> Queries:
+        time, width = queries.shape[3:]
+        suits = (
+            chunk.dtype == jnp.bfloat16  # the kernels round float32 products
+            and time >= _TILE
+            and at.ahead is None
+            and (past is None or window is not None)  # they would read a global layer's empty slots
+        )
+        function: Callable[..., Array] = attend
+        if suits and check_kernel(self.kernel) == "splash" and width % _TILE == 0:
+            function = splash
+        elif suits and self.kernel == "cudnn" and width <= backend.cudnn_head_limit():
+            function = cudnn
+        return on_each_shard(partial(function, window=window), self.mesh, queries, chunk, past, at)
+
+
+def _in_order(
+    chunk: KV, past: KV | None, starts: Int[Array, " batch"], earlier: int
+) -> tuple[KV, Int[Array, "batch keys"]]:
+    """The `earlier` positions before the chunk, then the chunk. A position below 0 has no key."""
+    positions = starts[:, None] + jnp.arange(-earlier, chunk.keys.shape[2])
+    if past is None:
+        return chunk, positions
+    slots = positions[:, :earlier] % past.keys.shape[2]
+    before = jax.tree.map(lambda part: jax.vmap(lambda row, at: row[:, at])(part, slots), past)
+    pair = (before.expanded(), as_stored(chunk, past))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), *pair), positions
+
+
+@partial(jax.jit, static_argnames="window")
+def splash(
+    queries: Queries, chunk: KV, past: KV | None, at: Positions, window: int | None
+) -> Queries:
+    """The TPU's kernel, which other devices interpret. Keys in order make its mask a fixed band."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    group, time = queries.shape[2:4]
+    block = min(round_up(time, _TILE), _SPLASH_BLOCK)
+    earlier = 0 if past is None or window is None else round_up(window - 1, block)
+    kv, positions = _in_order(chunk, past, at.starts, earlier)
+    padded = round_up(time, block)
+    band = library.LocalMask((padded, earlier + padded), (window and window - 1, 0), earlier)
+    names = ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")
+    sizes: dict[str, Any] = {f"block_{name}": block for name in names}
+    blocks = library.BlockSizes(**sizes)
+
+    def run(interpret: bool, q: Array, k: Array, v: Array, is_real: Bool[Array, "b k"]) -> Array:
+        kernel = library.make_splash_mqa_single_device(
+            library.MultiHeadMask([band] * group), block_sizes=blocks, interpret=interpret
+        )
+        segments = library.SegmentIds(jnp.ones((len(q), padded), jnp.int32), is_real)
+        return jax.vmap(jax.vmap(kernel, in_axes=(0, 0, 0, None)))(q, k, v, segments)
+
+    inputs = [pad_axis(queries.astype(kv.dtype), padded, axis=3)]
+    inputs += [pad_axis(part, earlier + padded, axis=2) for part in (kv.keys, kv.values)]
+    is_real = (pad_axis(positions, earlier + padded, axis=1) >= 0).astype(jnp.int32)
+    y = lax.platform_dependent(
+        *inputs, is_real, tpu=partial(run, False), default=partial(run, True)
+    )
+    return y[:, :, :, :time].astype(jnp.float32)
+
+
+def cudnn(
+    queries: Queries,
+    chunk: KV,
+    past: KV | None,
+    at: Positions,
+    window: int | None,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+) -> Queries:
+    """NVIDIA's kernel. It skips what is out of the window, but needs a mask for a cache."""
+    batch, _, _, time, width = queries.shape
+    earlier = 0 if past is None or window is None else round_up(window - 1, 8)
+    kv, positions = _in_order(chunk, past, at.starts, earlier)
+    rule: dict = {"is_causal": True, "local_window_size": window and (window - 1, 0)}
+    if past is not None:
+        rule = {"mask": ring.visible(positions[:, earlier:], positions, window)[:, None]}
+    heads = queries.reshape(batch, -1, time, width).astype(kv.dtype)
+    q, k, v = (part.swapaxes(1, 2) for part in (heads, kv.keys, kv.values))
+    y = jax.nn.dot_product_attention(q, k, v, scale=1.0, implementation=implementation, **rule)
+    return y.swapaxes(1, 2).reshape(queries.shape).astype(jnp.float32)

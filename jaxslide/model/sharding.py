@@ -1,0 +1,93 @@
+"""Where each array lies on a mesh. One table serves weights, adapters, optimizer state and cache.
+
+A mesh of None means one device.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, PyTree
+
+DATA, MODEL = "data", "model"
+
+# A name in an array's path: the mesh axes that split its leading dimensions. The rest is copied to
+# every device. Projections are split by outputs and then by inputs, so a pair needs one all-reduce.
+_TABLE: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1"], (MODEL, None)),
+    **dict.fromkeys(["o_proj", "down_proj", "out_proj", "fc2"], (None, MODEL)),
+    **dict.fromkeys(["embed_tokens", "lm_head"], (MODEL, None)),
+    **dict.fromkeys(["keys", "values", "key_scales", "value_scales"], (DATA, MODEL)),
+    "residual": (DATA,),
+}
+_RANK_DIMENSION = {"lora_A": 0, "lora_B": 1}
+
+
+def check_mesh(mesh: Mesh | None) -> Mesh | None:
+    """The mesh with automatic axes, whichever kind it came with."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh) or set(mesh.axis_names) != {DATA, MODEL}:
+        raise ValueError(
+            f"mesh must have the axes {DATA!r} and {MODEL!r}, as from "
+            f"jax.make_mesh((1, jax.device_count()), {(DATA, MODEL)}), not {mesh!r}."
+        )
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * 2)
+
+
+def suggested_shape(num_devices: int, kv_heads: int, rows: int) -> tuple[int, int]:
+    """Split the KV heads first, then the rows. Devices that are left over share the weights."""
+    data = math.gcd(rows, num_devices // math.gcd(num_devices, kv_heads))
+    return data, num_devices // data
+
+
+def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]) -> PartitionSpec:
+    """The table's entry for a path. A dimension that its axis does not divide stays whole."""
+    axes = next((_TABLE[name] for name in reversed(names) if name in _TABLE), ())
+    rank = _RANK_DIMENSION.get(names[-1]) if names else None
+    split = [
+        axis if axis and i != rank and sizes[axis] > 1 and size % sizes[axis] == 0 else None
+        for i, (axis, size) in enumerate(zip(axes, shape, strict=False))
+    ]
+    while split and split[-1] is None:  # one spelling, or equal shardings would compile twice
+        split.pop()
+    return PartitionSpec(*split)
+
+
+def shardings(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
+    def of_leaf(path: tuple, leaf: Any) -> NamedSharding:
+        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        return NamedSharding(mesh, partition(names, leaf.shape, mesh.shape))
+
+    return jax.tree.map_with_path(of_leaf, tree)
+
+
+def constrain(tree: PyTree, mesh: Mesh | None) -> Any:
+    """`tree`, placed by the table. Pinning a program's results lets the next call reuse it."""
+    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, shardings(tree, mesh))
+
+
+def place(tree: PyTree, mesh: Mesh | None) -> Any:
+    """`constrain`, for arrays that exist already."""
+    return tree if mesh is None else jax.device_put(tree, shardings(tree, mesh))
+
+
+def by_rows(x: Float[Array, "batch ..."], mesh: Mesh | None) -> Float[Array, "batch ..."]:
+    return constrain({"residual": x}, mesh)["residual"]
+
+
+def on_each_shard(function: Callable[..., Any], mesh: Mesh | None, *arguments: PyTree) -> Any:
+    """Apply `function` to each device's own rows and KV heads, so that no cache can be gathered.
+
+    The first argument and the result are [batch, kv_heads, ...]. So is every other array with more
+    than two dimensions, and the rest are [batch, ...].
+    """
+    if mesh is None:
+        return function(*arguments)
+    by_head = partition(["keys"], arguments[0].shape, mesh.shape)
+    by_row = PartitionSpec(*by_head[:1])
+    specs = jax.tree.map(lambda leaf: by_head if leaf.ndim > 2 else by_row, arguments)
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=by_head, check_vma=False)
+    return mapped(*arguments)

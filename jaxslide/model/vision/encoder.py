@@ -1,0 +1,63 @@
+"""The vision half of a model as a value, and pixels to the embeddings of an image's tokens."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PyTree
+
+from jaxslide.core.arrays import is_traced
+from jaxslide.core.config import VisionConfig
+from jaxslide.model.sharding import place
+from jaxslide.model.vision.layers import ImageEncoder
+
+Pixels = Float[Array | np.ndarray, "images 3 size size"]
+Features = Float[Array, "tokens hidden"]
+"""One image as the decoder reads it."""
+
+
+class Vision(struct.PyTreeNode):
+    """The weights of the tower and the projector."""
+
+    params: PyTree = struct.field(repr=False)
+    config: VisionConfig = struct.field(pytree_node=False)
+
+
+def require_vision(vision: Vision | None) -> Vision:
+    if vision is None:
+        raise ValueError(
+            "This model was loaded for text only, so it cannot take images. Load a 4B, 12B or 27B "
+            "checkpoint with vision=True (--vision)."
+        )
+    return vision
+
+
+def encode_images(
+    vision: Vision | None, pixels: Pixels | None, mesh: Mesh | None
+) -> list[Features]:
+    """One image at a time, so that neither memory nor compiling depends on their number."""
+    if pixels is None:
+        return []
+    vision = require_vision(vision)
+    xp: Any = jnp if is_traced(pixels) else np
+    array, size = xp.asarray(pixels), vision.config.image_size
+    if array.shape[1:] != (3, size, size) or not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(
+            f"images must be preprocessed floats of shape [images, 3, {size}, {size}], not "
+            f"{array.dtype}{list(array.shape)}. encode_with_images makes them from files."
+        )
+    hidden_size = vision.params["multi_modal_projector"]["mm_input_projection_weight"].shape[1]
+    encoder = ImageEncoder(vision.config, hidden_size, mesh).bind({"params": vision.params})
+    return [place(encoder(jnp.asarray(image, jnp.float32)), mesh) for image in array]
+
+
+@functools.cache
+def abstract_vision(config: VisionConfig, hidden_size: int, dtype: jnp.dtype) -> Vision:
+    """The shape and dtype of every weight, without allocating any."""
+    pixels = jax.ShapeDtypeStruct((3, config.image_size, config.image_size), jnp.float32)
+    shapes = jax.eval_shape(ImageEncoder(config, hidden_size).init, jax.random.key(0), pixels)
+    return Vision(jax.tree.map(lambda leaf: leaf.update(dtype=dtype), shapes["params"]), config)

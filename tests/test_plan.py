@@ -1,0 +1,61 @@
+import json
+import shutil
+
+import jax
+import pytest
+
+import jaxslide
+from jaxslide.cli.main import main
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(flags):
+        assert main(["plan", "--json", *flags.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters"),  # of the published text decoders
+    [
+        ("270M", 268_098_176),
+        ("google/gemma-3-1b-it", 999_885_952),
+        ("4b", 3_880_263_168),
+        ("gemma-3-12b-pt", 11_766_034_176),
+        ("27b", 27_009_346_304),
+    ],
+)
+def test_the_five_sizes_are_known_offline(plan, size, parameters):
+    assert plan(f"--model {size} --context 1")["weights"] == 2 * parameters
+
+
+def test_the_longest_context_fits_and_the_next_does_not(plan):
+    flags = "--model 12b --quantize int8 --context"
+    longest = plan(f"{flags} 32768")["longest_context"]
+    assert plan(f"{flags} {longest}")["fits"] and not plan(f"{flags} {longest + 1}")["fits"]
+    assert plan("--model 12b --context 1")["longest_context"] == 0
+    assert plan("--model 27b --context 131072 --batch-size 4 --mesh 1,8")["fits"]
+
+
+def test_a_config_alone_gives_the_sizes_of_the_real_arrays(plan, shallow, tmp_path):
+    shutil.copy(shallow.folder / "config.json", tmp_path)
+    figures = plan(f"--model {tmp_path} --context 100 --batch-size 3 --device T4")
+    assert figures["weights"] == sum(leaf.nbytes for leaf in jax.tree.leaves(shallow.model))
+    assert figures["cache"] == shallow.model.init_cache(3, 100).nbytes
+    bound = 3 * 320e9 / (figures["weights"] + figures["cache"])
+    assert figures["tokens_per_second_bound"] == pytest.approx(bound)
+
+    small = jaxslide.load(shallow.folder, dtype="bfloat16", quantize="int8")
+    jaxslide.save(small, tmp_path / "int8")
+    weights = plan(f"--model {tmp_path}/int8 --context 1")["weights"]
+    assert weights == sum(leaf.nbytes for leaf in jax.tree.leaves(small))
+
+
+def test_the_report_and_its_errors(capsys):
+    assert main(["plan", "--model=4b", "--context=32768"]) == 0
+    out = capsys.readouterr().out
+    assert "7.76 GB" in out and "0.79 GB" in out and ": fits" in out and "a bound" in out
+    assert main(["plan", "--model=1b", "--context=40000"]) == 1
+    assert "limit of 32768" in capsys.readouterr().err
