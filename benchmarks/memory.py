@@ -4,11 +4,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from harness import process, row
+from harness import Process, header, row
 
 
 class Steps:
-    def synthesize(self, folder: Path) -> tuple[int, int]:
+    def synthesize(self, name: str) -> tuple[int, int]:
         import jax.numpy as jnp
         import numpy as np
 
@@ -25,6 +25,7 @@ class Steps:
             name: Tensor(leaf.shape, leaf.dtype, lambda shape=leaf.shape: np.resize(noise, shape))
             for name, leaf in named_leaves(shapes).items()
         }
+        folder = Path(name)
         folder.mkdir()
         hf.SHARD_BYTES = 5 * 10**9  # as published
         hf.write_weights(folder, tensors)
@@ -32,12 +33,12 @@ class Steps:
         sizes = [tensor.nbytes for tensor in tensors.values()]
         return sum(sizes), max(sizes)
 
-    def convert(self, *arguments: object) -> None:
+    def convert(self, *arguments: str) -> None:
         from jaxslide.cli.main import main
 
-        assert main(["convert", *map(str, arguments)]) == 0
+        assert main(["convert", *arguments]) == 0
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: str) -> None:
         import jax
 
         import jaxslide
@@ -46,19 +47,18 @@ class Steps:
 
 
 def measure(name: str, *request: object) -> None:
-    with process(Steps) as call:
-        seconds, _, peak = call(*request)
+    with Process(Steps) as call:
+        seconds, _, peak = call(*map(str, request))
     row(name, f"{peak:.2f}", f"{seconds:.0f}")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         hf, orbax = Path(scratch, "hf"), Path(scratch, "orbax")
-        with process(Steps) as call:
-            total, largest = call("synthesize", hf)[1]
-        print(f"Weights {total / 1e9:.2f} GB, largest tensor {largest / 1e9:.2f} GB\n")
-        row("step", "peak memory, GB", "seconds")
-        row(*["---"] * 3)
+        with Process(Steps) as call:
+            total, largest = call("synthesize", str(hf)).result
+        print(f"Weights {total / 1e9:.2f} GB, largest tensor {largest / 1e9:.2f} GB")
+        header("Step", "Peak, GB", "Seconds")
         measure("Hugging Face to Orbax", "convert", hf, orbax, "--verify")
         measure("load Hugging Face", "load", hf)
         shutil.rmtree(hf)

@@ -3,7 +3,7 @@
 import argparse
 
 import numpy as np
-from harness import process, row, spread
+from harness import Process, header, row, spread
 
 
 class Jaxslide:
@@ -15,8 +15,8 @@ class Jaxslide:
         model = jaxslide.load(source, dtype="float32").with_lora(8)
         self.api, self.state = jaxslide, jaxslide.TrainState.create(model, optax.adam(1e-4))
 
-    def step(self, tokens: np.ndarray) -> float:
-        batch = self.api.Batch(tokens, np.ones(tokens.shape, bool))
+    def step(self, tokens: list[list[int]]) -> float:
+        batch = self.api.Batch(np.array(tokens), np.ones_like(tokens, bool))
         self.state, loss = self.api.train_step(self.state, batch, donate=True)
         return float(loss)
 
@@ -34,7 +34,7 @@ class Peft:
         self.torch, self.model = torch, peft.get_peft_model(base, config).train()
         self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4)
 
-    def step(self, tokens: np.ndarray) -> float:
+    def step(self, tokens: list[list[int]]) -> float:
         ids = self.torch.tensor(tokens)
         loss = self.model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
@@ -50,12 +50,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--without-peft", action="store_true")
     args = parser.parse_args()
-    row("tokens", "engine", "tokens/s", "peak memory, GB", "first loss")
-    row(*["---"] * 5)
+    header("Tokens", "Engine", "Tokens/s", "Peak, GB", "First loss")
     for length in args.lengths:
-        tokens = np.random.default_rng(0).integers(3, 600, (1, length))
+        tokens = np.random.default_rng(0).integers(3, 600, (1, length)).tolist()
         for engine in [Jaxslide] if args.without_peft else [Jaxslide, Peft]:
-            with process(engine, args.model) as call:
+            with Process(engine, args.model) as call:
                 first, *steps = [call("step", tokens) for _ in range(1 + args.repeats)]
             rates = [length / seconds for seconds, _, _ in steps]
             row(length, engine.__name__, spread(rates), f"{steps[-1][2]:.2f}", f"{first[1]:.4f}")

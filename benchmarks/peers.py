@@ -1,0 +1,142 @@
+"""jaxslide beside each installed peer, on the same weights and prompts."""
+
+import argparse
+import contextlib
+import importlib.util
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from engines import DeepMind, Jaxslide, LlamaCpp, Rows, Transformers
+from harness import EngineError, Process, Timed, header, row, spread
+from limits import Limits, decode_limit, prefill_limit
+
+
+class Case(NamedTuple):
+    name: str
+    rows: int
+    length: int
+    count: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * max(self.length, self.count)
+
+
+class Engine(NamedTuple):
+    name: str
+    bytes_per_weight: float
+    start: Callable[[Case], Process]
+    compiles: bool
+    cases: tuple[str, ...]
+
+
+CASES = {
+    "decode": Case("Decode, batch 1", 1, 4, 64),
+    "batch": Case("Decode, batch 8", 8, 2, 32),
+    "prefill": Case("Prefill, 2K", 1, 2048, 1),
+    "long": Case("Prefill, 16K", 1, 16384, 1),
+}
+Rates = dict[str, dict[str, list[float]]]
+
+
+def compare(args: argparse.Namespace) -> None:
+    with Process(Limits, args.model) as limits:
+        device, model = limits("device").result, limits("model").result
+    print(
+        f"{device['name']}: {device['bytes'] / 1e9:.1f} GB/s, {device['flops'] / 1e9:.0f} GFLOP/s"
+    )
+    header("Case", "Engine", "Tokens/s", "Of the limit", "Compiling, s", "Peak, GB", "Same tokens")
+    rates: Rates = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        engines = [e for e in _installed(args, Path(scratch)) if args.engines in e.name]
+        for key in args.cases:
+            case, entrants = CASES[key], [engine for engine in engines if key in engine.cases]
+            ids = np.random.default_rng(0).integers(3, model["vocab"] // 8, case[1:3]).tolist()
+            results = _race(case, ids, entrants, 1 if key == "long" else args.repeats)
+            for engine, (first, *runs) in results.items():
+                speeds = [case.tokens / run.seconds for run in runs]
+                rates.setdefault(case.name, {})[engine.name] = speeds
+                limit = decode_limit(device, model, engine.bytes_per_weight, case.rows)
+                limit = limit if case.count > 1 else prefill_limit(device, model, case.length)
+                same = np.equal(runs[0].result, next(iter(results.values()))[1].result).mean()
+                compiling = f"{first.seconds - runs[0].seconds:.0f}" if engine.compiles else ""
+                share, peak = statistics.median(speeds) / limit, runs[-1].peak_gigabytes
+                cells = (spread(speeds), f"{share:.0%}", compiling, f"{peak:.1f}", f"{same:.0%}")
+                row(case.name, engine.name, *cells)
+    if args.chart:
+        draw(rates, args.chart)
+
+
+def _installed(args: argparse.Namespace, scratch: Path) -> Iterator[Engine]:
+    def started(*arguments: object, **options: str) -> Callable[[Case], Process]:
+        return lambda case: Process(*arguments, **options)
+
+    every, decoding = tuple(CASES), ("decode", "batch")
+    ours, theirs = (partial(started, kind, args.model) for kind in (Jaxslide, Transformers))
+    yield Engine("jaxslide float32", 4, ours("float32"), True, every)
+    yield Engine("jaxslide bfloat16", 2, ours("bfloat16"), True, ("decode",))
+    yield Engine("jaxslide int8", 1, ours("int8"), True, every[:3])
+    if importlib.util.find_spec("torch"):
+        yield Engine("transformers float32", 4, theirs("float32"), False, every)
+        yield Engine("transformers bfloat16", 2, theirs("bfloat16"), False, decoding)
+        yield Engine("transformers float32 compiled", 4, theirs("float32", True), True, decoding)
+    if args.gguf and shutil.which("llama-server"):
+        file = str(scratch / "q8_0.gguf")
+        command = ["llama-quantize", "--allow-requantize", args.gguf, file, "Q8_0"]
+        subprocess.run(command, check=True, capture_output=True)
+
+        def server(case: Case) -> Process:
+            return Process(LlamaCpp, file, case.rows, case.length + 256)
+
+        yield Engine("llama.cpp Q8_0", 34 / 32, server, False, every[:3])
+    if args.gemma_python:
+        start = started(DeepMind, args.model, python=args.gemma_python)
+        yield Engine("gemma float32", 4, start, True, every[:3])
+
+
+def _race(
+    case: Case, prompts: Rows, engines: list[Engine], repeats: int
+) -> dict[Engine, list[Timed]]:
+    """Each engine's warm-up and timed calls. Processes are fresh, so peaks are this case's."""
+    results: dict[Engine, list[Timed]] = {engine: [] for engine in engines}
+    with contextlib.ExitStack() as stack:
+        calls = {engine: stack.enter_context(engine.start(case)) for engine in engines}
+        for turn in range(-1, repeats + 1):
+            for engine in list(results):
+                is_short = turn == 0 and not engine.compiles
+                work = ([ids[:4] for ids in prompts], 2) if is_short else (prompts, case.count)
+                try:
+                    if turn < 0:
+                        calls[engine]("wait")  # nothing is timed while another is loading
+                    else:
+                        results[engine].append(calls[engine]("generate", *work))
+                except EngineError:
+                    print(f"{engine.name} failed at: {case.name}", file=sys.stderr)
+                    del results[engine]
+    return results
+
+
+def draw(rates: Rates, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    heights = [len(engines) + 1 for engines in rates.values()]
+    figure = Figure((7, 0.27 * sum(heights) + 1.5), layout="constrained")
+    panels = figure.subplots(len(rates), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, (case, engines) in zip(panels, rates.items(), strict=True):
+        names = sorted(engines, key=lambda name: np.median(engines[name]))
+        low, middle, high = np.transpose([np.percentile(engines[n], [0, 50, 100]) for n in names])
+        colours = ["tab:blue" if name.startswith("jaxslide") else "darkgrey" for name in names]
+        bars = axes.barh(names, middle, xerr=[middle - low, high - middle], color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=4)
+        axes.set_title(f"{case}: tokens/s", loc="left", fontsize=10)
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
