@@ -14,9 +14,10 @@ import pytest
 
 import jaxslide
 from jaxslide.core.config import SIZES, VisionConfig
+from jaxslide.model import backend
 from jaxslide.model.footprint import footprint
 from jaxslide.model.vision.encoder import abstract_vision
-from tests.support.programs import CHUNK, Target, cache_of, memory, results_of, tpu
+from tests.support.programs import CHUNK, Program, Target, cache_of, memory, results_of, tpu
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")
 slow = pytest.mark.slow
@@ -178,3 +179,22 @@ def test_every_program_lowers_for_cuda_without_a_cpu_trick(quantize, mesh):
     ):
         text = program.export("cuda").mlir_module()
         assert "stablehlo.dot_general" in text and "cpu.py" not in text and "xi16>" not in text
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (2, 4)], ids=str)
+def test_cudnn_lowers_for_cuda(mesh, monkeypatch):
+    """JAX checks the shapes against cuDNN's limits; only its look at the device is replaced."""
+    library = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(f"{library}.check_compute_capability", lambda wanted: True)
+    monkeypatch.setattr(backend, "cudnn_head_limit", lambda: 256)
+    target = Target(jax.devices(), mesh)
+    model = target.model(two_layers("4b"), attention="cudnn")
+    cache = cache_of(model, 2, 32768)
+
+    def mean_logit(model, cache):
+        return model(jnp.ones((2, 129), int), cache)[0].mean()
+
+    gradient = Program(jax.jit(jax.grad(mean_logit)), target.placed((model, cache)), {})
+    for program in (target.prefill(model, cache), target.train(model, 2, 4096), gradient):
+        assert "cudnn$fmha" in program.lower("cuda").as_text()

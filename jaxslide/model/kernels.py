@@ -110,12 +110,14 @@ def cudnn(
 ) -> Queries:
     """NVIDIA's kernel. It skips what is out of the window, but needs a mask for a cache."""
     batch, _, _, time, width = queries.shape
+    padded = round_up(time, 8)  # with a mask, it has no gradient at odd lengths
     earlier = 0 if past is None or window is None else round_up(window - 1, 8)
+    chunk = jax.tree.map(lambda part: pad_axis(part, padded, axis=2), chunk)
     kv, positions = _in_order(chunk, past, at.starts, earlier)
     rule: dict = {"is_causal": True, "local_window_size": window and (window - 1, 0)}
     if past is not None:
         rule = {"mask": ring.visible(positions[:, earlier:], positions, window)[:, None]}
-    heads = queries.reshape(batch, -1, time, width).astype(kv.dtype)
+    heads = pad_axis(queries, padded, axis=3).reshape(batch, -1, padded, width).astype(kv.dtype)
     q, k, v = (part.swapaxes(1, 2) for part in (heads, kv.keys, kv.values))
     y = jax.nn.dot_product_attention(q, k, v, scale=1.0, implementation=implementation, **rule)
-    return y.swapaxes(1, 2).reshape(queries.shape).astype(jnp.float32)
+    return y[:, :time].swapaxes(1, 2).reshape(queries.shape).astype(jnp.float32)

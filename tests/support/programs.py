@@ -26,8 +26,9 @@ Result = namedtuple("Result", "dtype shape on_chip")
 
 
 class Program(namedtuple("Program", "function arguments settings")):
-    def lower(self):
-        return self.function.lower(*self.arguments, **self.settings)
+    def lower(self, *platforms):
+        traced = self.function.trace(*self.arguments, **self.settings)
+        return traced.lower(lowering_platforms=platforms or None)
 
     def export(self, platform):
         return jax.export.export(self.function, platforms=[platform])(
