@@ -5,18 +5,27 @@ Run it once for each new format version. Earlier samples stay, so that they must
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
 import optax
+from PIL import Image
 
 import jaxslide
+from jaxslide.core.config import VisionConfig
+from jaxslide.model.vision.encoder import Vision
+from jaxslide.model.vision.layers import ImageEncoder
+
+IMAGE_TEMPLATE = """<bos>{% for m in messages %}<start_of_turn>
+{%- if m.content is string %}{{ m.content }}{% else %}
+{%- for part in m.content %}{{ part.get("text", "<start_of_image>") }}{% endfor %}
+{%- endif %}<end_of_turn>{% endfor %}<start_of_turn>"""
 
 
-def main(folder: Path) -> None:
-    tokenizer = jaxslide.load_tokenizer("demo")
+def tiny_model(vocab_size: int) -> jaxslide.Gemma:
     config = jaxslide.Config(
-        vocab_size=len(tokenizer),
+        vocab_size=vocab_size,
         hidden_size=4,
         intermediate_size=4,
         layer_types=("sliding_attention", "full_attention"),
@@ -27,7 +36,12 @@ def main(folder: Path) -> None:
         sliding_window=4,
         max_position_embeddings=64,
     )
-    base = jaxslide.Gemma.random(config, jax.random.key(0), dtype="float32")
+    return jaxslide.Gemma.random(config, jax.random.key(0), dtype="float32")
+
+
+def write_text(folder: Path) -> None:
+    tokenizer = jaxslide.load_tokenizer("demo")
+    base = tiny_model(len(tokenizer))
     batch = jaxslide.make_batch(tokenizer, ["Once upon a time"])
     state = jaxslide.TrainState.create(base.with_lora(2), optax.adam(0.1))
     state, _ = jaxslide.train_step(state, batch)
@@ -50,5 +64,41 @@ def main(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
+def write_int8_with_images(folder: Path) -> None:
+    tokenizer = jaxslide.load_tokenizer("demo")
+    markers = ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]
+    tokenizer.add_tokens(markers, special_tokens=True)
+    tokenizer.chat_template = IMAGE_TEMPLATE
+    begin, end, soft = tokenizer.convert_tokens_to_ids(markers)
+    tower = VisionConfig(
+        hidden_size=4,
+        intermediate_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        image_size=4,
+        patch_size=2,
+        mm_tokens_per_image=4,
+        image_token_index=soft,
+        boi_token_index=begin,
+        eoi_token_index=end,
+    )
+    picture = Image.linear_gradient("L")
+    params = ImageEncoder(tower, 4).init(jax.random.key(1), jax.numpy.zeros((3, 4, 4)))["params"]
+    with tempfile.TemporaryDirectory() as scratch:
+        model = tiny_model(len(tokenizer)).replace(vision=Vision(params, tower))
+        jaxslide.save(model, Path(scratch) / "float")
+        model = jaxslide.load(Path(scratch) / "float", quantize="int8", vision=True)
+    chat = jaxslide.Chat(model, tokenizer, max_new_tokens=3, quantize_cache="int8")
+    chat.send("Hello", images=picture)
+
+    jaxslide.save(model, folder / "checkpoint", tokenizer=tokenizer)
+    chat.save(folder / "conversation")
+    pixels = jaxslide.encode_with_images(model, tokenizer, "Hello", picture)[1]
+    logits, _ = model([[*[soft] * 4, 7]], chat.cache, images=pixels)
+    expected = {"logits": logits[0, -1, :8].tolist(), "messages": chat.messages}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    write_text(Path(sys.argv[1]))
+    write_int8_with_images(Path(sys.argv[1]) / "int8_with_images")

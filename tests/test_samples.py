@@ -5,6 +5,7 @@ from pathlib import Path
 
 import optax
 import pytest
+from PIL import Image
 
 import jaxslide
 from tests.support.checks import close
@@ -31,3 +32,19 @@ def test_every_stored_format_opens_whole(version):
     state, _ = jaxslide.train_step(jaxslide.load_state(fresh, folder / "state"), batch)
     assert state.step == 2
     close(jaxslide.loss(state.model, batch), expected["loss after another step"], atol=1e-5)
+
+
+@pytest.mark.parametrize("version", ["v1"])
+def test_int8_and_images_open_whole(version):
+    folder = Path(__file__).parent / "samples" / version / "int8_with_images"
+    expected = json.loads((folder / "expected.json").read_text())
+    model = jaxslide.load(folder / "checkpoint", dtype="float32", vision=True)
+    tokenizer = jaxslide.load_tokenizer(folder / "checkpoint")
+    chat = jaxslide.Chat.load(model, tokenizer, folder / "conversation", max_new_tokens=3)
+    assert (model.quantize, chat.cache.quantize) == ("int8", "int8")
+    assert chat.messages == expected["messages"]
+
+    _, pixels = jaxslide.encode_with_images(model, tokenizer, "Hello", Image.linear_gradient("L"))
+    logits, _ = model([[*[model.image_token] * 4, 7]], chat.cache, images=pixels)
+    close(logits[0, -1, :8], expected["logits"], atol=1e-6)
+    assert chat.regenerate() == expected["messages"][-1]["content"]
