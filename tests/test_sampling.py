@@ -21,7 +21,8 @@ def distribution(sampler, logits):
 
 
 @pytest.mark.parametrize(
-    "top_k, top_p, min_p", itertools.product([None, 1, 40, 5000], [None, 0.01, 0.9], [None, 0.05])
+    "top_k, top_p, min_p",
+    list(itertools.product([None, 1, 40, 5000], [None, 0.01, 0.9], [None, 0.05])),
 )
 def test_filters_match_transformers(top_k, top_p, min_p):
     torch = pytest.importorskip("torch")
