@@ -46,9 +46,13 @@ def _isolated(needed: Array, compute: Callable[[], Array]) -> Array:
 
 def _product(x: Array, weight: Array) -> Array:
     def dot(a: Array, b: Array) -> Array:
+        y = jnp.einsum("...ai,...bi->...ab", a, b, preferred_element_type=jnp.float32)
         # Fused into the next norm, the product becomes a scalar loop.
-        return lax.optimization_barrier(jnp.inner(a, b, preferred_element_type=jnp.float32))
+        return lax.optimization_barrier(y)
 
+    if len(x) == 1 and len(weight) % 2 == 0:
+        # JAX 0.12 drops that barrier, but never fuses a stack of products: a third faster.
+        return dot(weight.reshape(2, -1, x.shape[1]), jnp.stack([x, x])).reshape(1, -1)
     if 1 < len(x) <= 32:
         # With the weight on the left it is streamed, not repacked: twice as fast for few rows.
         return dot(weight, jnp.pad(x, ((0, -len(x) % 4), (0, 0)))).T[: len(x)]
