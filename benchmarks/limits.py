@@ -1,7 +1,9 @@
 """What the device can do, and what a model asks of it."""
 
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -18,8 +20,9 @@ class Limits:
         dtype, side = ("float32", 2048) if on_cpu else ("bfloat16", 8192)
         tall, square = jnp.ones((2**17, side), dtype), jnp.ones((side, side), dtype)
         vector, product = square[:1], jax.jit(jnp.inner)
+        name = _processor() if on_cpu else jax.devices()[0].device_kind
         return {
-            "name": f"{jax.devices()[0].device_kind}, JAX {jax.__version__}",
+            "name": f"{name}, JAX {jax.__version__}",
             "bytes": tall.nbytes / _fastest(lambda: product(vector, tall)),
             "flops": 2 * side**3 / _fastest(lambda: product(square, square)),
         }
@@ -39,6 +42,13 @@ class Limits:
             "windows": config.windows,
             "query_width": config.num_attention_heads * config.head_dim,
         }
+
+
+def _processor() -> str:
+    """Ratios to the peers depend on it, and JAX calls them all "cpu"."""
+    info = Path("/proc/cpuinfo")
+    found = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
+    return found[1] if found else "CPU"
 
 
 def _fastest(run: Callable[[], Any]) -> float:

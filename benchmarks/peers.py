@@ -81,9 +81,15 @@ def _installed(args: argparse.Namespace, scratch: Path) -> Iterator[Engine]:
 
     every, decoding = tuple(CASES), ("decode", "batch")
     ours, theirs = (partial(started, kind, args.model) for kind in (Jaxslide, Transformers))
-    yield Engine("jaxslide float32", 4, ours("float32"), True, every)
-    yield Engine("jaxslide bfloat16", 2, ours("bfloat16"), True, ("decode",))
-    yield Engine("jaxslide int8", 1, ours("int8"), True, every[:3])
+    for kind, size, cases in (
+        ("float32", 4, every),
+        ("bfloat16", 2, every[:1]),
+        ("int8", 1, every[:3]),
+    ):
+        yield Engine(f"jaxslide {kind}", size, ours(kind), True, cases)
+        if args.other_python:
+            start = ours(kind, python=args.other_python)
+            yield Engine(f"jaxslide {kind}, other JAX", size, start, True, cases)
     if importlib.util.find_spec("torch"):
         yield Engine("transformers float32", 4, theirs("float32"), False, every)
         yield Engine("transformers bfloat16", 2, theirs("bfloat16"), False, decoding)
