@@ -51,7 +51,7 @@ def _product(x: Array, weight: Array) -> Array:
         return lax.optimization_barrier(y)
 
     if len(x) == 1 and len(weight) % 2 == 0:
-        # JAX 0.12 drops that barrier, but never fuses a stack of products: a third faster.
+        # As a stack of two, a step is a third faster on JAX 0.12, where that barrier is no help.
         return dot(weight.reshape(2, -1, x.shape[1]), jnp.stack([x, x])).reshape(1, -1)
     if 1 < len(x) <= 32:
         # With the weight on the left it is streamed, not repacked: twice as fast for few rows.
