@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 from jaxslide.checkpoints.reading import load, open_checkpoint
 from jaxslide.checkpoints.sources import DEMO, locate
@@ -63,9 +63,7 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
         return None
     if shape is None:
         notice(f"Using {len(devices)} devices as --mesh {data},{model}.")
-    return jax.make_mesh(
-        (data, model), (DATA, MODEL), (AxisType.Auto,) * 2, devices=devices[: data * model]
-    )
+    return jax.make_mesh((data, model), (DATA, MODEL), devices=devices[: data * model])
 
 
 def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:

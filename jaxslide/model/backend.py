@@ -15,6 +15,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxslide.core import ring
+from jaxslide.core.arrays import pad_axis, round_up
 from jaxslide.model import cpu
 
 ACCELERATOR_CHUNK = 1024
@@ -79,7 +80,7 @@ def take_rows(
 
     def take_on_tpu(table: Array, ids: Array) -> Array:
         # A single row is taken as a slice, for which an int8 table is first copied to other tiles.
-        several = jnp.pad(ids.ravel(), (0, -ids.size % 8))
+        several = pad_axis(ids.ravel(), round_up(ids.size, 8), axis=0)
         return portable(table, several)[: ids.size].reshape(*ids.shape, table.shape[1])
 
     return lax.platform_dependent(table, ids, cpu=cpu.take_rows, tpu=take_on_tpu, default=portable)

@@ -13,6 +13,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int, Int8, Int16, Shaped
 
+from jaxslide.core.arrays import pad_axis, round_up
+
 _MAX_INTEGER_ROWS = 8  # beyond this, expanding the weight once is cheaper
 _SUMS_PER_PASS = 4
 
@@ -55,7 +57,7 @@ def _product(x: Array, weight: Array) -> Array:
         return dot(weight.reshape(2, -1, x.shape[1]), jnp.stack([x, x])).reshape(1, -1)
     if 1 < len(x) <= 32:
         # With the weight on the left it is streamed, not repacked: twice as fast for few rows.
-        return dot(weight, jnp.pad(x, ((0, -len(x) % 4), (0, 0)))).T[: len(x)]
+        return dot(weight, pad_axis(x, round_up(len(x), 4), axis=0)).T[: len(x)]
     return dot(x, weight)
 
 
