@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = build_parser().parse_args(argv)
     try:
         importlib.import_module(f"jaxslide.cli.{args.command}").run(args)
     except KeyboardInterrupt:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxslide", description="Gemma 3 in JAX, exact at any length.")
     parser.add_argument("--version", action="version", version=f"jaxslide {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
