@@ -11,7 +11,7 @@ from jaxslide.cli.main import main
 from jaxslide.core import int8
 from jaxslide.decoding.generate import Run
 from jaxslide.decoding.loop import decode
-from jaxslide.model import backend
+from jaxslide.ops import backend
 from tests.support import tiny
 from tests.support.checks import close, rows, same_tree, torch_logits, transformers_model
 

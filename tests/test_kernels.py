@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxslide
-from jaxslide.model import kernels
-from jaxslide.model.attention import KV, Positions, attend
+from jaxslide.ops import kernels
+from jaxslide.ops.attention import KV, Positions, attend
 from tests.support import tiny
 from tests.support.checks import close
 

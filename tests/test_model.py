@@ -133,7 +133,7 @@ def test_other_dtypes_are_refused_with_advice(folder, dtype, advice):
 def test_the_default_dtype_suits_the_device(monkeypatch, platform, capability, expected):
     from types import SimpleNamespace
 
-    from jaxslide.model.backend import default_dtype
+    from jaxslide.ops.backend import default_dtype
 
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     monkeypatch.setattr(jax, "devices", lambda: [device])

@@ -14,7 +14,7 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
-from jaxslide.model.sharding import suggested_shape
+from jaxslide.core.sharding import suggested_shape
 from tests.support import tiny
 from tests.support.checks import close, compilations, is_greedy, rows
 

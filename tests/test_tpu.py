@@ -14,9 +14,9 @@ import pytest
 
 import jaxslide
 from jaxslide.core.config import SIZES, VisionConfig
-from jaxslide.model import backend
 from jaxslide.model.footprint import footprint
 from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.ops import backend
 from tests.support.programs import CHUNK, Program, Target, cache_of, memory, results_of, tpu
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")

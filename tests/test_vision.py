@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxslide
 from jaxslide.checkpoints.writing import convert
-from jaxslide.model import attention, backend
+from jaxslide.ops import attention, backend
 from tests.support import tiny
 from tests.support.checks import (
     close,

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from jaxslide.checkpoints.checkpoint import Tensors
 from jaxslide.core.errors import CheckpointError
-from jaxslide.model.sharding import shardings
+from jaxslide.core.sharding import shardings
 
 Fetch = Callable[[Array], np.ndarray]
 _DONE, _FAILED = -1, -2

@@ -29,11 +29,11 @@ from jaxslide.core import int8
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sampling import GREEDY
+from jaxslide.core.sharding import check_mesh
 from jaxslide.model.gemma import Gemma, resolve_dtype
-from jaxslide.model.kernels import check_kernel
 from jaxslide.model.lora import Adapter
-from jaxslide.model.sharding import check_mesh
 from jaxslide.model.vision.encoder import Vision
+from jaxslide.ops.kernels import check_kernel
 
 KIND, VERSION = "checkpoint", 1
 EXTRAS = (*tokenizer.FILES, "generation_config.json", hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)

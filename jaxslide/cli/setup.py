@@ -16,9 +16,9 @@ from jaxslide.cli.terminal import notice
 from jaxslide.core.arrays import check_count
 from jaxslide.core.config import Config
 from jaxslide.core.sampling import Sampler
+from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.sharding import DATA, MODEL, suggested_shape
 from jaxslide.text.completion import Options
 from jaxslide.text.images import read_image
 

@@ -15,6 +15,7 @@ from jaxslide.core import int8, ring
 from jaxslide.core.arrays import bucket, check_count, is_traced, resize_columns
 from jaxslide.core.errors import CacheError
 from jaxslide.core.sampling import Chooser, Sampler
+from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft, ModelDraft
 from jaxslide.decoding.loop import Rules, State, decode
 from jaxslide.decoding.prefill import can_resume, catch_up, reusable_lengths
@@ -27,7 +28,6 @@ from jaxslide.model.cache import (
 )
 from jaxslide.model.gemma import Gemma, check_compatible, holds_images
 from jaxslide.model.inputs import Ids, Padded, admit, as_padded
-from jaxslide.model.sharding import constrain
 from jaxslide.model.vision.encoder import Features, Pixels, encode_images
 from jaxslide.model.vision.placement import Images, place_images, stacked
 

@@ -16,11 +16,11 @@ from jaxtyping import Array, Float, Int
 from jaxslide.core import ring
 from jaxslide.core.arrays import pad_axis
 from jaxslide.core.sampling import Chooser, log_probability
+from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Context, Draft, Guess, LookupDraft
-from jaxslide.model.attention import KV
 from jaxslide.model.cache import KVCache, append, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward, to_logits
-from jaxslide.model.sharding import constrain
+from jaxslide.ops.attention import KV
 
 
 class Rules(NamedTuple):

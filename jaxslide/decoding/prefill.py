@@ -9,12 +9,12 @@ from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import ring
 from jaxslide.core.arrays import bucket, is_traced
-from jaxslide.model import backend
+from jaxslide.core.sharding import constrain
 from jaxslide.model.cache import KVCache, append, can_rewind_to, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward
 from jaxslide.model.inputs import Padded
-from jaxslide.model.sharding import constrain
 from jaxslide.model.vision.placement import Images
+from jaxslide.ops import backend
 
 
 def catch_up(

@@ -14,9 +14,9 @@ from jaxslide.core import ring
 from jaxslide.core.arrays import check_count, is_traced, pad_axis, round_up
 from jaxslide.core.config import LOCAL, Config
 from jaxslide.core.errors import CacheError
-from jaxslide.model.attention import KV
-from jaxslide.model.backend import write_slots
-from jaxslide.model.sharding import constrain, on_each_shard
+from jaxslide.core.sharding import constrain, on_each_shard
+from jaxslide.ops.attention import KV
+from jaxslide.ops.backend import write_slots
 
 _SLOT_MULTIPLE = 8  # the rows of a TPU tile
 

@@ -8,9 +8,9 @@ import jax
 from jax.sharding import AbstractMesh
 from jaxtyping import PyTree
 
-from jaxslide.model.backend import ACCELERATOR_CHUNK
+from jaxslide.core.sharding import DATA, MODEL, shardings
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.sharding import DATA, MODEL, shardings
+from jaxslide.ops.backend import ACCELERATOR_CHUNK
 
 # An upper estimate, from programs compiled for a TPU v5e.
 _CODE_BYTES_PER_LAYER = 16e6

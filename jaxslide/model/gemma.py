@@ -18,8 +18,8 @@ from jaxslide.core.arrays import check_count
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError
 from jaxslide.core.sampling import GREEDY, Sampler, check_key
-from jaxslide.model import backend, lora
-from jaxslide.model.attention import KV, Positions
+from jaxslide.core.sharding import check_mesh, constrain, place
+from jaxslide.model import lora
 from jaxslide.model.cache import (
     KVCache,
     allocate,
@@ -29,11 +29,12 @@ from jaxslide.model.cache import (
     ring_size_for,
 )
 from jaxslide.model.inputs import Ids, Padded, admit, as_padded
-from jaxslide.model.kernels import Attend
 from jaxslide.model.layers import Decoder
-from jaxslide.model.sharding import check_mesh, constrain, place
 from jaxslide.model.vision.encoder import Pixels, Vision, encode_images
 from jaxslide.model.vision.placement import Images, check_images, place_images, stacked
+from jaxslide.ops import backend
+from jaxslide.ops.attention import KV, Positions
+from jaxslide.ops.kernels import Attend
 
 _CACHE_TRAITS = ("dtype", "mesh", "image_token")
 

@@ -17,10 +17,10 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core import int8
 from jaxslide.core.config import Config
-from jaxslide.model.attention import KV, Positions
-from jaxslide.model.backend import project, recomputed, take_rows
-from jaxslide.model.kernels import Attend
-from jaxslide.model.sharding import by_rows
+from jaxslide.core.sharding import by_rows
+from jaxslide.ops.attention import KV, Positions
+from jaxslide.ops.backend import project, recomputed, take_rows
+from jaxslide.ops.kernels import Attend
 
 _normal = nn.initializers.normal(0.02)
 

@@ -10,9 +10,9 @@ from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.sampling import Sampler
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import Run
-from jaxslide.model import backend
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision.encoder import encode_images
+from jaxslide.ops import backend
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.encoding import Prompt, turn_stop_tokens
 from jaxslide.text.multimodal import Pictures, as_list, encode_with_images

@@ -12,11 +12,12 @@ import optax
 from jax.sharding import Mesh
 
 import jaxslide
+from jaxslide.core import sharding
 from jaxslide.core.sampling import Chooser
 from jaxslide.decoding import loop, prefill
-from jaxslide.model import backend, sharding
 from jaxslide.model.gemma import abstract_params
 from jaxslide.model.inputs import Padded
+from jaxslide.ops import backend
 from jaxslide.training import step
 
 CHUNK = backend.ACCELERATOR_CHUNK

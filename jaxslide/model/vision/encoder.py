@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.arrays import is_traced
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.sharding import place
+from jaxslide.core.sharding import place
 from jaxslide.model.vision.layers import ImageEncoder
 
 Pixels = Float[Array | np.ndarray, "images 3 size size"]

@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.backend import dot, project
+from jaxslide.core.sharding import on_each_shard
 from jaxslide.model.layers import RMSNorm
-from jaxslide.model.sharding import on_each_shard
+from jaxslide.ops.backend import dot, project
 
 _normal = nn.initializers.normal(0.02)
 _QUERY_BLOCK = 512

@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.core.arrays import pad_axis, round_up
-from jaxslide.model import backend
-from jaxslide.model.attention import KV, Positions, as_stored, attend
-from jaxslide.model.sharding import on_each_shard
+from jaxslide.core.sharding import on_each_shard
+from jaxslide.ops import backend
+from jaxslide.ops.attention import KV, Positions, as_stored, attend
 
 KERNELS = ("portable", "splash", "cudnn")
 _TILE = 128  # a TPU's lanes, and the fewest queries that are worth a kernel

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxslide.core import ring
 from jaxslide.core.arrays import pad_axis, round_up
-from jaxslide.model import cpu
+from jaxslide.ops import cpu
 
 ACCELERATOR_CHUNK = 1024
 

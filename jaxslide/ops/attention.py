@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxslide.core import int8, ring
 from jaxslide.core.arrays import pad_axis, round_up
-from jaxslide.model.backend import dot
+from jaxslide.ops.backend import dot
 
 QUERY_BLOCK = 256
 KEY_BLOCK = 512
