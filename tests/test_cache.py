@@ -1,15 +1,15 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import jaxslide
 from jaxslide import CacheError
-from jaxslide.core import ring
+from jaxslide.checkpoints import orbax
 from tests.support.checks import close, same_tree
+from tests.support.machine import run_random_operations
 from tests.support.tiny import GLOBAL, SHALLOW, VOCAB, ids
 
 
@@ -19,21 +19,6 @@ def feed(model, cache, tokens, chunk):
         logits, cache = model([tokens[start : start + chunk]], cache)
         pieces.append(logits[0])
     return np.concatenate(pieces), cache
-
-
-@pytest.mark.parametrize("width", [1, 2, 3, 5, 12])
-@pytest.mark.parametrize("row_by_row", [False, True])
-def test_a_ring_write_equals_writing_one_slot_at_a_time(width, row_by_row):
-    cases = np.array([(start, n) for start in range(11) for n in range(width + 1)], np.int32)
-    expected = np.full((len(cases), 5), -1)
-    for row, (start, count) in enumerate(cases):
-        for i in range(count):
-            expected[row, (start + i) % 5] = i
-    chunk = jnp.tile(jnp.arange(width), (len(cases), 1))
-    written = ring.write(
-        jnp.full(expected.shape, -1), chunk, *cases.T, wraps=True, row_by_row=row_by_row
-    )
-    np.testing.assert_array_equal(written, expected)
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 8, 9, 16, 37])
@@ -87,63 +72,25 @@ def test_a_cache_without_rings_rewinds_any_distance(build):
 
 
 def test_random_sequences_of_operations(build):
-    model, spec = build(layer_types=SHALLOW)
-    counts = st.lists(st.integers(0, 19), min_size=2, max_size=2)
-    outcomes = set()
+    run_random_operations(*build(layer_types=SHALLOW))
 
-    class Machine(RuleBasedStateMachine):
-        def __init__(self):
-            super().__init__()
-            self.cache = model.init_cache(2, 12, max_rewind=3)
-            self.rows, self.furthest = [[], []], [0, 0]
 
-        @rule(counts=counts, seed=st.integers(0, 99), width=st.sampled_from([1, 5, 19]))
-        def append(self, counts, seed, width):
-            rng = np.random.default_rng(seed)
-            tokens = rng.integers(0, VOCAB, (2, width))
-            mask = np.stack([rng.permutation(width) < count for count in counts])
-            rows = [
-                old + new[real].tolist()
-                for old, new, real in zip(self.rows, tokens, mask, strict=True)
-            ]
-            if max(map(len, rows)) > self.cache.max_length:
-                with pytest.raises(CacheError, match="do not fit"):
-                    model(tokens, self.cache, mask=mask)
-                self.cache = self.cache.grow(1024)
-            logits, self.cache = model(tokens, self.cache, mask=mask)
-            for i in np.flatnonzero(mask.any(axis=1)):
-                close(np.asarray(logits)[i, mask[i]], spec.logits(rows[i])[len(self.rows[i]) :])
-            self.rows, self.furthest = rows, np.maximum(self.furthest, list(map(len, rows)))
+@pytest.mark.parametrize("max_length", [5, 21, 531])
+def test_any_max_length_is_kept_and_stored_without_spare_slots(shallow, max_length, tmp_path):
+    model, tokens = shallow.model, ids(max_length)
+    _, cache = model([tokens[:-1]], model.init_cache(1, max_length))
+    jaxslide.save_cache(model, cache, tmp_path / "cache")
+    manifest = json.loads((tmp_path / "cache" / "jaxslide.json").read_text())
+    stored = orbax.read(tmp_path / "cache" / orbax.ARRAYS, manifest)
+    assert stored["layers.1.keys"].shape[2] == max_length
 
-        @rule(counts=counts)
-        def rewind(self, counts):
-            steps = [min(n // 2, len(row)) for n, row in zip(counts, self.rows, strict=True)]
-            try:
-                self.cache = self.cache.rewind(steps)
-            except CacheError:
-                assert max(self.furthest - (self.cache.lengths - np.array(steps))) > 3
-                outcomes.add("refused")
-                return
-            outcomes.add("wrapped" if max(self.furthest) > 16 and any(steps) else "short")
-            self.rows = [row[: len(row) - n] for row, n in zip(self.rows, steps, strict=True)]
-            self.furthest = np.where(list(map(len, self.rows)), self.furthest, 0)
-
-        @rule(order=st.lists(st.integers(0, 1), min_size=2, max_size=2))
-        def take(self, order):
-            self.cache = self.cache.take(order)
-            self.rows, self.furthest = [self.rows[i] for i in order], np.take(self.furthest, order)
-
-        @rule()
-        def grow(self):
-            self.cache = self.cache.grow(max(self.cache.max_length, 40))
-
-        @invariant()
-        def holds_the_rows(self):
-            held = zip(self.cache.tokens.tolist(), self.cache.lengths.tolist(), strict=True)
-            assert [row[:length] for row, length in held] == self.rows
-
-    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=30))
-    assert outcomes == {"refused", "wrapped", "short"}
+    restored = jaxslide.load_cache(model, tmp_path / "cache")
+    same_tree(restored, cache)
+    logits, full = model([tokens[-1:]], restored)
+    close(logits[0, 0], shallow.spec.logits(tokens)[-1])
+    assert full.max_length == max_length
+    with pytest.raises(CacheError, match="do not fit"):
+        model([[7]], full)
 
 
 def test_a_4b_cache_for_32k_tokens_is_mostly_rings():

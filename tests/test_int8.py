@@ -11,7 +11,7 @@ from jaxslide.cli.main import main
 from jaxslide.core import int8
 from jaxslide.decoding.generate import Run
 from jaxslide.decoding.loop import decode
-from jaxslide.ops import backend
+from jaxslide.ops import products
 from tests.support import tiny
 from tests.support.checks import close, rows, same_tree, torch_logits, transformers_model
 
@@ -61,7 +61,7 @@ def test_every_form_of_the_product_and_its_gradient(num_rows, dtype):
     x = rng.normal(size=(num_rows, 21504)).astype(jnp.bfloat16).astype(np.float32)
     weight[0], x[0] = 127, 1  # the largest sum that the 27B's width allows
     y, pull_back = jax.vjp(
-        lambda x: backend.project(x, weight.astype(jnp.dtype(dtype)), jnp.dtype("float32")), x
+        lambda x: products.project(x, weight.astype(jnp.dtype(dtype)), jnp.dtype("float32")), x
     )
     exact = x.astype(np.float64) @ weight.T
     assert (abs(y - exact) < 5e-3 * abs(exact).max(axis=1, keepdims=True)).all()

@@ -1,6 +1,7 @@
 """The fused kernels against the portable path. Splash is interpreted; XLA stands in for cuDNN."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxslide
-from jaxslide.ops import kernels
-from jaxslide.ops.attention import KV, Positions, attend
+from jaxslide.ops import backend, kernels
+from jaxslide.ops.attention import attend
+from jaxslide.ops.kv import KV, Positions
 from tests.support import tiny
 from tests.support.checks import close
 
@@ -71,3 +73,20 @@ def test_what_a_kernel_cannot_do_stays_portable(shallow):
         close(model(ids)[0][0], shallow.spec.logits(ids[0]))
     with pytest.raises(ValueError, match="attention must be one of"):
         jaxslide.load(shallow.folder, attention="flash")
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "limit"),
+    [
+        ("7.5", (0, 12, 1), 0),
+        ("8.9", (0, 12, 1), 128),
+        ("9.0", (0, 7, 2), 256),
+        ("10.0", (0, 7, 2), 128),
+        ("12.0", (0, 8, 1), 128),
+        ("10.0", (0, 8, 2), 256),
+    ],
+)
+def test_cudnn_gets_only_the_heads_that_this_jax_allows(monkeypatch, capability, version, limit):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability=capability)])
+    monkeypatch.setattr(jax, "__version_info__", version)
+    assert backend.cudnn_head_limit() == limit

@@ -53,6 +53,20 @@ def test_a_config_alone_gives_the_sizes_of_the_real_arrays(plan, shallow, tmp_pa
     assert weights == sum(leaf.nbytes for leaf in jax.tree.leaves(small))
 
 
+def test_a_gpu_counts_for_the_share_that_jax_takes(plan, capsys, monkeypatch):
+    flags = "--model 12b --quantize int8 --context 1024 --device t4"
+    assert plan(flags)["available"] == 12e9 and not plan(flags)["fits"]
+    assert main(["plan", *flags.split()]) == 0
+    assert "For 15.2 GB, set XLA_CLIENT_MEM_FRACTION=0.95" in capsys.readouterr().out
+
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
+    assert plan(flags)["available"] == pytest.approx(14.4e9) and plan(flags)["fits"]
+    assert plan("--model 12b --context 1 --device v5e")["available"] == 16e9
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "90%")
+    assert main(["plan", *flags.split()]) == 1
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION must be a number" in capsys.readouterr().err
+
+
 def test_the_report_and_its_errors(capsys):
     assert main(["plan", "--model=4b", "--context=32768"]) == 0
     out = capsys.readouterr().out

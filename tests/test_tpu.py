@@ -3,9 +3,7 @@
 `pytest tests/test_tpu.py -m "" -n0 -s` also compiles the slow sizes, and prints the figures.
 """
 
-import dataclasses
 import importlib.util
-import math
 import time
 
 import jax
@@ -16,18 +14,34 @@ import jaxslide
 from jaxslide.core.config import SIZES, VisionConfig
 from jaxslide.model.footprint import footprint
 from jaxslide.model.vision.encoder import abstract_vision
-from jaxslide.ops import backend
-from tests.support.programs import CHUNK, Program, Target, cache_of, memory, results_of, tpu
+from tests.support.hlo import Module
+from tests.support.programs import (
+    CHUNK,
+    cache_of,
+    decoding_case,
+    is_pairwise,
+    memory,
+    three_layers,
+    tpu,
+    two_layers,
+)
 
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")
 slow = pytest.mark.slow
 V5E_BYTES = 16e9
-_TYPES = {"bfloat16": "bf16", "int8": "s8"}
-
-
-def two_layers(size):
-    """Full width, with one local and one global layer."""
-    return dataclasses.replace(SIZES[size], layer_types=SIZES[size].layer_types[4:6])
+V5E_FLOPS_PER_CYCLE = 197e12 / 1.5e9
+TOPOLOGIES = {"v5e": "v5e:2x4", "v6e": "v6e:2x2"}
+GRID = [  # chip, size (the 27B's heads are 128 wide, the 4B's 256), rows, weights, cache, draft
+    ("v5e", "4b", 1, "int8", None, "model"),
+    ("v5e", "27b", 1, None, None, "lookup"),
+    ("v5e", "27b", 4, None, None, "model"),
+    ("v5e", "27b", 4, "int8", "int8", None),
+    ("v5e", "27b", 32, "int8", None, "lookup"),
+    ("v6e", "4b", 1, None, "int8", None),
+    ("v6e", "4b", 4, None, "int8", "lookup"),
+    ("v6e", "27b", 32, None, None, None),
+    ("v6e", "4b", 32, "int8", "int8", "model"),
+]
 
 
 @pytest.fixture
@@ -47,37 +61,104 @@ def compile_(request):
     return compile_
 
 
-def shard_shapes(target, tree):
-    leaves = jax.tree.leaves(target.placed(tree))
-    return [leaf.update(shape=leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves]
-
-
-def check_in_place(compiled, target, weights, cache, program="decode"):
+def check_in_place(compiled, target, models, caches, program="decode"):
     """The cache is aliased, neither it nor a weight is copied or gathered, and no sort is large.
 
     Prefill may copy a local ring, which is about as large as the chunk that overwrites it.
     """
-    buffers = shard_shapes(target, cache)
+    module = Module(compiled.as_text())
+    weights, buffers = target.shards(models, rank=2), target.shards(caches, rank=4)
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in buffers)
     assert compiled.memory_analysis().alias_size_in_bytes >= total
-
-    def outline(array):  # the same in any layout
-        return sorted(size for size in array.shape if size > 1)
-
-    exempt = CHUNK + 8 if program == "prefill" else 0
-    large = [leaf for leaf in buffers if leaf.ndim == 4 and leaf.shape[2] > exempt]
-    large += [leaf for leaf in shard_shapes(target, weights) if leaf.ndim == 2]
-    stored = [(_TYPES[leaf.dtype.name], outline(leaf)) for leaf in large]
-    for each in results_of(compiled, "copy|transpose"):
-        assert each.on_chip or (each.dtype, outline(each)) not in stored
-    smallest = min(leaf.size for leaf in jax.tree.leaves(weights) if leaf.ndim == 2)
-    for each in results_of(compiled, "all-gather|all-gather-start|all-to-all"):
-        is_activation = each.dtype in ("f32", "s32") and math.prod(each.shape) < smallest
+    smallest = min(leaf.size for leaf in jax.tree.leaves(models) if leaf.ndim == 2)
+    if program == "prefill":
+        buffers = [leaf for leaf in buffers if leaf.shape[2] > CHUNK + 8]
+        weights = [leaf for leaf in weights if CHUNK not in leaf.shape]  # or activations match it
+    assert not module.copies([*weights, *buffers])
+    for each in module.results("all-gather", "all-gather-start", "all-to-all"):
+        is_activation = each.dtype in ("f32", "s32") and each.size < smallest
         assert is_activation, each
-    assert all(math.prod(each.shape) < 2**16 for each in results_of(compiled, "sort"))
+    assert all(each.size < 2**16 for each in module.results("sort"))
 
 
-@needs_libtpu
+def test_the_grid_is_pairwise():
+    assert is_pairwise(GRID, TOPOLOGIES)
+
+
+@pytest.mark.parametrize("case", GRID, ids=str)
+def test_decoding_copies_nothing(compile_, case):
+    target = tpu(TOPOLOGIES[case[0]])
+    program, models, caches = decoding_case(target, *case[1:])
+    check_in_place(compile_(program), target, models, caches)
+
+
+@pytest.mark.parametrize("config", [two_layers, pytest.param(SIZES.get, marks=slow)])
+def test_32_rows_take_hardly_more_operations_than_4(compile_, config):
+    target = tpu()
+    model = target.model(config("4b"))
+    programs = (target.decode(model, cache_of(model, rows, 2048)) for rows in (4, 32))
+    few, many = (Module(compile_(program).as_text()).launches() for program in programs)
+    print(f"Operations in a step: {few} for 4 rows, {many} for 32")
+    assert many <= 1.5 * few
+
+
+@pytest.mark.parametrize(("chip", "quantize"), [("v5e", None), ("v6e", "int8")], ids=str)
+def test_one_row_uses_the_matrix_unit(compile_, chip, quantize):
+    target = tpu(TOPOLOGIES[chip])
+    model = target.model(two_layers("4b"), quantize)
+    module = Module(compile_(target.decode(model, cache_of(model, 1, 4096))).as_text())
+    readers = module.reading(target.shards(model, rank=2))
+    assert sum("convolution" in module.kinds_in(each) for each, _ in readers) == 2 * 7 + 1
+
+
+@pytest.mark.parametrize(
+    ("size", "rows", "quantize", "context"),
+    [("4b", 1, "int8", 131_072), ("4b", 4, None, 100_001), ("27b", 1, None, 131_072)],
+    ids=str,
+)
+def test_prefill_keeps_the_matrix_unit_busy(compile_, size, rows, quantize, context):
+    target = tpu()
+    model = target.model(three_layers(size))
+    cache = cache_of(model, rows, context, quantize)
+    compiled = compile_(target.prefill(model, cache))
+    check_in_place(compiled, target, model, cache, "prefill")
+
+    module = Module(compiled.as_text())
+    (loop,) = module.open_loops()  # over the global layer's blocks
+    block = loop.detail(r"body=%([\w.-]+)")
+    launched = (each for each, _ in module.walk(block) if each.is_launched)
+    scores = max(result.size for each in launched for result in each.results)
+    ideal = 4 * scores * model.config.head_dim / V5E_FLOPS_PER_CYCLE
+    share = ideal / module.total(lambda each: each.cycles, block)
+    print(f"Global attention is modelled at {share:.0%} of the peak")
+    assert 0.4 <= share < 1
+
+
+@pytest.mark.parametrize(
+    ("chip", "mesh", "size", "rows", "quantize", "program"),
+    [
+        ("v5e", (1, 1), "4b", 32, None, "decode"),
+        ("v5e", (2, 4), "4b", 4, "int8", "verify"),
+        ("v5e", (1, 1), "27b", 1, "int8", "prefill"),
+        ("v6e", (1, 1), "27b", 1, "int8", "decode"),
+        ("v6e", (1, 1), "1b", 4, None, "verify"),
+        ("v6e", (1, 4), "4b", 1, None, "prefill"),
+    ],
+    ids=str,
+)
+def test_the_ragged_kernel(compile_, chip, mesh, size, rows, quantize, program):
+    target = tpu(TOPOLOGIES[chip], mesh)
+    model = target.model(three_layers(size), attention="ragged")
+    cache = cache_of(model, rows, 20_001, quantize)
+    draft = jaxslide.LookupDraft() if program == "verify" else None
+    compiled = compile_(
+        target.prefill(model, cache) if program == "prefill" else target.decode(model, cache, draft)
+    )
+    assert "ragged_attention" in compiled.as_text()
+    assert not Module(compiled.as_text()).open_loops()
+    check_in_place(compiled, target, model, cache, program)
+
+
 @pytest.mark.parametrize(
     ("program", "size", "quantize", "mesh", "rows", "context"),
     [
@@ -104,31 +185,24 @@ def test_generation_fits_as_plan_says(compile_, program, size, quantize, mesh, r
     assert memory(compiled) <= sum(planned) < V5E_BYTES
 
 
-@needs_libtpu
-@pytest.mark.parametrize(
-    ("program", "mesh", "rows"),
-    [("prefill", (2, 4), 4), ("decode", (2, 4), 4), ("decode", (1, 1), 1)],
-    ids=str,
-)
-def test_int8_weights_and_cache(compile_, program, mesh, rows):
-    target = tpu(shape=mesh)
+@pytest.mark.parametrize("program", ["prefill", "decode"])
+def test_int8_weights_and_cache_on_a_mesh(compile_, program):
+    target = tpu(shape=(2, 4))
     model = target.model(two_layers("27b"), "int8")
-    cache = cache_of(model, rows, 131072, "int8")
+    cache = cache_of(model, 4, 131072, "int8")
     compiled = compile_(getattr(target, program)(model, cache))
     check_in_place(compiled, target, model, cache, program)
 
 
-@needs_libtpu
-@pytest.mark.parametrize("config", [two_layers, pytest.param(SIZES.get, marks=slow)])
-def test_4b_with_a_1b_draft(compile_, config):
+@slow
+def test_4b_with_a_1b_draft(compile_):
     target = tpu()
-    model, draft = target.model(config("4b")), jaxslide.ModelDraft(target.model(config("1b")))
+    model, draft = target.model(SIZES["4b"]), jaxslide.ModelDraft(target.model(SIZES["1b"]))
     cache = cache_of(model, 1, 32768)
     compiled = compile_(target.decode(model, cache, draft))
-    check_in_place(compiled, target, model, (cache, cache_of(draft.model, 1, 32768)))
+    check_in_place(compiled, target, (model, draft.model), (cache, cache_of(draft.model, 1, 32768)))
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("config", "attention"),
     [
@@ -143,7 +217,6 @@ def test_lora_on_4b_at_4096_tokens(compile_, config, attention):
     assert ("splash" in compiled.as_text()) == (attention == "splash")
 
 
-@needs_libtpu
 @pytest.mark.parametrize(("topology", "mesh"), [("v5e:2x4", (2, 4)), ("v6e:2x2", (1, 1))], ids=str)
 def test_splash_in_prefill(compile_, topology, mesh):
     target = tpu(topology, mesh)
@@ -152,7 +225,6 @@ def test_splash_in_prefill(compile_, topology, mesh):
     assert "tpu_custom_call" in compiled.as_text()
 
 
-@needs_libtpu
 @slow
 def test_4b_with_an_image(compile_):
     target, vision = tpu(), abstract_vision(VisionConfig(), 2560, jnp.dtype("bfloat16"))
@@ -160,41 +232,3 @@ def test_4b_with_an_image(compile_):
     compiled = compile_(target.prefill_with_image(model, cache_of(model, 1, 32768)))
     all_scores = 16 * 4096 * 4096 * 4
     assert compiled.memory_analysis().temp_size_in_bytes < all_scores
-
-
-@pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)
-def test_every_program_lowers_for_cuda_without_a_cpu_trick(quantize, mesh):
-    target = Target(jax.devices(), mesh)
-    tower = VisionConfig(num_hidden_layers=1)
-    vision = abstract_vision(tower, 2560, jnp.dtype("bfloat16"))
-    model = target.model(two_layers("4b"), quantize, vision=vision)
-    cache, small = cache_of(model, 1, 32768, quantize), target.model(two_layers("1b"))
-    for program in (
-        target.prefill(model, cache),
-        target.prefill_with_image(model, cache),
-        target.decode(model, cache),
-        target.decode(model, cache, jaxslide.LookupDraft()),
-        target.decode(model, cache, jaxslide.ModelDraft(small)),
-        target.train(model, 2, 4096),
-    ):
-        text = program.export("cuda").mlir_module()
-        assert "stablehlo.dot_general" in text and "cpu.py" not in text and "xi16>" not in text
-
-
-@pytest.mark.parametrize("mesh", [(1, 1), (2, 4)], ids=str)
-def test_cudnn_lowers_for_cuda(mesh, monkeypatch):
-    """JAX checks the shapes against cuDNN's limits; only its look at the device is replaced."""
-    library = "jax._src.cudnn.fused_attention_stablehlo"
-    monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(f"{library}.check_compute_capability", lambda wanted: True)
-    monkeypatch.setattr(backend, "cudnn_head_limit", lambda: 256)
-    target = Target(jax.devices(), mesh)
-    model = target.model(two_layers("4b"), attention="cudnn")
-    cache = cache_of(model, 2, 32768)
-
-    def mean_logit(model, cache):
-        return model(jnp.ones((2, 129), int), cache)[0].mean()
-
-    gradient = Program(jax.jit(jax.grad(mean_logit)), target.placed((model, cache)), {})
-    for program in (target.prefill(model, cache), target.train(model, 2, 4096), gradient):
-        assert "cudnn$fmha" in program.lower("cuda").as_text()

@@ -10,8 +10,8 @@ import pytest
 
 import jaxslide
 from jaxslide.checkpoints.writing import convert
-from tests.support.checks import close, rows, torch_logits, transformers_model
-from tests.support.tiny import END_OF_TURN
+from tests.support.checks import close, python, rows, torch_logits, transformers_model
+from tests.support.tiny import END_OF_TURN, log_softmax
 
 SOURCE, GGUF = (os.environ.get(f"JAXSLIDE_TEST_{name}") for name in ("CHECKPOINT", "GGUF"))
 pytestmark = [pytest.mark.trained, pytest.mark.skipif(not SOURCE, reason="no checkpoint is named")]
@@ -73,6 +73,32 @@ def test_1500_generated_tokens_have_transformers_logits(model, tokenizer, refere
         start += size
     print(f"Largest difference in {start} positions: {worst:.1e}")
     assert start == len(ids) and worst < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("forms", "attention"), [("gpu", "portable"), ("tpu", "portable"), ("tpu", "ragged")]
+)
+def test_the_command_writes_1500_exact_tokens_in_each_accelerators_forms(
+    converted, tokenizer, reference, forms, attention
+):
+    text = "The history of the city begins"
+    flags = f"--raw --json --temperature 0 --repetition-penalty 1.3 --attention {attention}"
+    flags += f" --max-new-tokens 1500 --dtype float32 --mesh 1,1 --model {converted}"
+    variables = {**os.environ, "JAXSLIDE_FORMS": forms}
+    out = json.loads(
+        python("-m", "jaxslide", "generate", text, *flags.split(), env=variables).stdout
+    )
+    prompt, tokens = jaxslide.encode(tokenizer, text), out["tokens"]
+    assert len(tokens) == 1500 and len(set(tokens)) > 200
+
+    logits = torch_logits(reference, prompt + tokens)[len(prompt) - 1 : -1]
+    expected = [log_softmax(row.astype(float))[t] for row, t in zip(logits, tokens, strict=True)]
+    for position, row in enumerate(logits):
+        seen = list({*prompt, *tokens[:position]})
+        row[seen] = np.where(row[seen] < 0, row[seen] * 1.3, row[seen] / 1.3)
+    print(f"Largest difference: {np.abs(np.subtract(out['logprobs'], expected)).max():.1e}")
+    assert logits.argmax(-1).tolist() == tokens
+    close(out["logprobs"], expected, atol=2e-3)
 
 
 def test_a_fact_1000_tokens_back_is_recalled_as_transformers_does(

@@ -21,7 +21,7 @@ from jaxslide.checkpoints.files import (
     read_manifest,
 )
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.model.cache import KVCache
+from jaxslide.model.cache import KVCache, padded, trimmed
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.vision.encoder import Features
 
@@ -54,7 +54,7 @@ def write_with_cache(
     shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
     has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
     details |= {"model": identity(model), "has_images": has_images, **shape}
-    orbax.save_tree(_tree(cache, images), path, kind, version, overwrite, **details)
+    orbax.save_tree(_tree(trimmed(cache), images), path, kind, version, overwrite, **details)
 
 
 def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
@@ -78,11 +78,15 @@ def read_with_cache(
     if not all(isinstance(size, int) and size > 0 for size in shape):
         raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
     quantize = "int8" if manifest.get("quantize") else None
-    empty = jax.eval_shape(lambda: empty_cache(model, shape[0], shape[1], shape[2], quantize))
+    rows, max_length, ring_size = shape
+    empty = jax.eval_shape(
+        lambda: trimmed(empty_cache(model, rows, max_length, ring_size, quantize))
+    )
     stored = orbax.read(folder / orbax.ARRAYS, manifest)
     images = [jax.ShapeDtypeStruct(*each[:2]) for name, each in stored.items() if "images." in name]
     tree = orbax.load_tree(_tree(empty, images), folder, manifest, model.mesh)
-    return (tree["cache"], tree["images"], manifest) if images else (tree, [], manifest)
+    cache, features = (tree["cache"], tree["images"]) if images else (tree, [])
+    return padded(cache), features, manifest
 
 
 def identity(model: Gemma) -> dict[str, Any]:

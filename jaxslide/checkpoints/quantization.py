@@ -11,6 +11,11 @@ from jaxslide.core import int8
 _VALUES_AT_ONCE = 1 << 18
 
 
+def in_precision(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Checkpoint:
+    """As `load` holds it, given these options."""
+    return (quantized(checkpoint) if quantize else checkpoint).astype(dtype)
+
+
 def quantized(checkpoint: Checkpoint) -> Checkpoint:
     """With each of the decoder's matrices in int8, followed by its scales."""
     tensors: Tensors = {}

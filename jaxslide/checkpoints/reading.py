@@ -22,8 +22,9 @@ from jaxslide.checkpoints.checkpoint import (
     with_adapter,
 )
 from jaxslide.checkpoints.files import MANIFEST, PathLike, read_json, read_manifest
+from jaxslide.checkpoints.fit import check_fit
 from jaxslide.checkpoints.hosts import on_devices
-from jaxslide.checkpoints.quantization import quantized
+from jaxslide.checkpoints.quantization import in_precision
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.core import int8
 from jaxslide.core.config import Config
@@ -60,12 +61,17 @@ def load(
             loads in int8 either way.
         adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
         vision: Also load the tower and the projector, so that the model takes images.
-        attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training.
+        attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training, and
+            "ragged" (TPU) reads the cache with a kernel that skips each row's empty slots.
+
+    Raises:
+        CheckpointError: The source cannot be read, or its weights do not fit the accelerator.
     """
     dtype, quantize = resolve_dtype(dtype), int8.check(quantize)
     mesh, attention = check_mesh(mesh), check_kernel(attention)
     checkpoint = open_checkpoint(locate(source), adapter, bool(vision))
-    checkpoint = (quantized(checkpoint) if quantize else checkpoint).astype(dtype)
+    check_fit(checkpoint, dtype, quantize, mesh, str(source))
+    checkpoint = in_precision(checkpoint, dtype, quantize)
     params = as_tree(on_devices(checkpoint.tensors, mesh))
     model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)
     if stored := checkpoint.adapter:

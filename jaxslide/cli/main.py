@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxslide import __version__
-from jaxslide.cli.devices import DEVICES
 from jaxslide.cli.terminal import notice
+from jaxslide.core.devices import DEVICES
 
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
+_SIZES = "270m, 1b, 4b, 12b or 27b"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("convert", "Write a checkpoint in another format.", _convert),
         ("finetune", "Train on a file. Run the same command again to resume.", _finetune),
         ("plan", "Say whether a model and a context fit a device, from the config alone.", _plan),
+        ("bench", "Check exactness and measure speed on this device.", _bench),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)
@@ -103,8 +105,7 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
 
 def _plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    sizes = "270m, 1b, 4b, 12b or 27b"
-    add("--model", metavar="SRC", required=True, help=f"{sizes}, or {_SOURCE}")
+    add("--model", metavar="SRC", required=True, help=f"{_SIZES}, or {_SOURCE}")
     add("--context", type=int, metavar="N", required=True, help="tokens in a row, reply included")
     add("--batch-size", type=int, default=1, metavar="B", help="rows (default: 1)")
     add("--device", type=str.lower, choices=DEVICES, default="v5e", help="default: v5e")
@@ -116,6 +117,15 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
 
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    sources = f"{_SIZES} for random weights, or {_SOURCE}"
+    add("--model", metavar="SRC", help=f"{sources} (default: 4b, or 270m on a CPU)")
+    add("--mesh", type=_mesh, default=(1, 1), metavar="DATA,MODEL", help="default: one device")
+    add("--minutes", type=float, default=5, metavar="M", help="start nothing later (default: 5)")
+    add("--json", action="store_true", help="print one JSON object, and progress as notices")
+
+
 def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="SRC", help=f"{_SOURCE} (default: the bundled demo)")
@@ -123,7 +133,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
     add("--quantize", choices=["int8"], help="round the weights to 8 bits while loading")
     add("--mesh", type=_mesh, metavar="DATA,MODEL", help="default: a layout over all devices")
-    kernels = ["portable", "splash", "cudnn"]
+    kernels = ["portable", "ragged", "splash", "cudnn"]
     add("--attention", choices=kernels, default="portable", help="default: portable")
 
 

@@ -9,10 +9,15 @@ from typing import Any
 
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
-from jaxslide.cli.devices import DEVICES
 from jaxslide.cli.terminal import show
 from jaxslide.core.arrays import check_count
 from jaxslide.core.config import SIZES, VisionConfig
+from jaxslide.core.devices import (
+    DEVICES,
+    HIGHEST_FRACTION,
+    gpu_memory_fraction,
+    how_to_raise_fraction,
+)
 from jaxslide.model.footprint import Footprint, footprint
 from jaxslide.model.gemma import Gemma, abstract_params, resolve_dtype
 from jaxslide.model.vision.encoder import abstract_vision
@@ -24,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
     check_count("--context", args.context, 1)
     check_count("--batch-size", args.batch_size, 1)
     model, device = _abstract_model(args), DEVICES[args.device]
-    available = device.gigabytes * 1e9
+    fraction = gpu_memory_fraction() if device.platform == "gpu" else 1.0
+    available = device.gigabytes * 1e9 * fraction
 
     def needs(context: int) -> Footprint:
         return footprint(model, args.batch_size, context, args.mesh, args.quantize_cache)
@@ -34,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
     figures = {
         **needed._asdict(),
         "available": int(available),
+        "memory_fraction": fraction,
         "fits": sum(needed) <= available,
         "longest_context": bisect.bisect_right(contexts, available, key=lambda n: sum(needs(n))),
         "tokens_per_second_bound": steps_per_second * args.batch_size,
@@ -58,7 +65,8 @@ def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> 
 
     longest, count = figures["longest_context"], args.mesh[0] * args.mesh[1]
     is_limit = longest == model.config.max_position_embeddings
-    verdict = "fits" if figures["fits"] else "does not fit. Try --quantize int8 or a larger --mesh"
+    smaller = "a shorter --context" if model.quantize else "--quantize int8"
+    verdict = "fits" if figures["fits"] else f"does not fit. Try {smaller} or a larger --mesh"
     lines = {
         "Weights": f"{gigabytes('weights')} in {model.quantize or model.dtype}",
         "Cache": f"{gigabytes('cache')} for {args.batch_size} x {args.context:,} tokens",
@@ -68,5 +76,11 @@ def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> 
         "Decoding": f"at most {figures['tokens_per_second_bound']:,.0f} tokens/s, cache full: "
         "a bound from memory bandwidth, not a measurement",
     }
+    device, fraction = DEVICES[args.device], figures["memory_fraction"]
+    if device.platform == "gpu":
+        lines["GPU memory"] = f"JAX takes {fraction:.0%} of the card's {device.gigabytes} GB"
+        if fraction < HIGHEST_FRACTION:
+            raised = device.gigabytes * HIGHEST_FRACTION
+            lines["GPU memory"] += f". For {raised:.1f} GB, {how_to_raise_fraction()}"
     title = f"On each of {count} {args.device} devices" if count > 1 else f"On one {args.device}"
     return "\n".join([f"{title}:", *(f"  {name:<17}{text}" for name, text in lines.items())])

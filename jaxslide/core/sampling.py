@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxslide.core.arrays import bucket, check_count, is_traced
 
 _BLOCK = 64
+_MAX_PAIRWISE = 512
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("0 (greedy) or more", lambda value: value >= 0),
     "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
@@ -199,8 +200,13 @@ def _in_nucleus(
 ) -> Bool[Array, "*rows vocab"]:
     """The likeliest tokens that make up `top_p`, found without sorting the vocabulary.
 
-    Positive floats order as their bits do, so the cut-off is built one bit at a time.
+    A token is among them if the likelier ones fall short of `top_p`. top-k's few candidates are
+    compared pair by pair, in one kernel. For a whole vocabulary the cut-off is built one bit at a
+    time, since positive floats order as their bits do.
     """
+    if probabilities.shape[-1] <= _MAX_PAIRWISE:
+        others, own = probabilities[..., None, :], probabilities[..., None]
+        return jnp.where(others > own, others, 0).sum(axis=-1) < top_p
     bits = lax.bitcast_convert_type(probabilities, jnp.int32)
 
     def try_bit(i: Array, cutoff: Array) -> Array:

@@ -20,6 +20,7 @@ from jaxslide.model.cache import (
     ring_size_for,
 )
 from jaxslide.model.gemma import Gemma, empty_cache, forward, to_logits
+from jaxslide.ops.writes import write
 
 
 class Context(NamedTuple):
@@ -135,7 +136,7 @@ class ModelDraft(struct.PyTreeNode):
             is_guess = position > last
             confidence = jnp.exp(log_probability(logits, token))[:, 0]
             counts = going.astype(jnp.int32)
-            tokens = ring.write(cache.tokens, token, position, counts * is_guess)
+            tokens = write(cache.tokens, token, position, counts * is_guess)
             valid = cache.valid & ~jnp.isnan(confidence)
             cache = append(cache.replace(tokens=tokens, valid=valid), chunks, counts)
             goes_on = ((confidence >= self.min_confidence) | ~is_guess) & (position < last + room)

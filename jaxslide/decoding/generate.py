@@ -30,6 +30,7 @@ from jaxslide.model.gemma import Gemma, check_compatible, holds_images
 from jaxslide.model.inputs import Ids, Padded, admit, as_padded
 from jaxslide.model.vision.encoder import Features, Pixels, encode_images
 from jaxslide.model.vision.placement import Images, place_images, stacked
+from jaxslide.ops.writes import write
 
 MAX_NEW_TOKENS = 256
 _SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
@@ -275,9 +276,9 @@ def _begin(
     """Queue the prompts in `cache.tokens`. Also returns the lengths and images for prefill."""
     cache, ids = cache.replace(valid=cache.valid & intact), prompts.packed()
     counts = jnp.where(cache.valid, prompts.counts, 0)
-    tokens = ring.write(cache.tokens, ids, cache.lengths, counts)
+    tokens = write(cache.tokens, ids, cache.lengths, counts)
     if images := place_images(ids, cache.image_token, features):
-        index = ring.write(jnp.full_like(tokens, -1), images.index, cache.lengths, counts)
+        index = write(jnp.full_like(tokens, -1), images.index, cache.lengths, counts)
         images = images.replace(index=index)
     starts = cache.lengths + counts
     ends = jnp.where(cache.valid, jnp.minimum(starts + max_new_tokens, cache.max_length), starts)

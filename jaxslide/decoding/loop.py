@@ -20,7 +20,8 @@ from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Context, Draft, Guess, LookupDraft
 from jaxslide.model.cache import KVCache, append, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward, to_logits
-from jaxslide.ops.attention import KV
+from jaxslide.ops.kv import KV
+from jaxslide.ops.writes import write
 
 
 class Rules(NamedTuple):
@@ -90,7 +91,7 @@ def _step(rules: Rules, state: State) -> State:
     valid = cache.valid & ~(chosen & jnp.isnan(choices.logprobs)).any(axis=1)
 
     num_chosen = chosen.sum(axis=1, dtype=jnp.int32)
-    tokens = ring.write(cache.tokens, choices.tokens, last + 1, num_chosen)
+    tokens = write(cache.tokens, choices.tokens, last + 1, num_chosen)
     num_read = jnp.minimum(accepted + 1, ends - last)
     cache = append(cache.replace(tokens=tokens, valid=valid), choices.chunks, num_read)
     if draft_cache is not None:
@@ -99,7 +100,7 @@ def _step(rules: Rules, state: State) -> State:
         cache=cache,
         draft_cache=draft_cache,
         ends=ends,
-        logprobs=ring.write(state.logprobs, choices.logprobs, last + 1, num_chosen),
+        logprobs=write(state.logprobs, choices.logprobs, last + 1, num_chosen),
         drafted=state.drafted + guess.counts,
         accepted=state.accepted + jnp.minimum(accepted, num_chosen),
     )
@@ -110,7 +111,7 @@ def _verify(rules: Rules, cache: KVCache, guess: Guess) -> _Choices:
     width = 1 + guess.tokens.shape[1]
     history = cache.tokens
     if width > 1:
-        history = ring.write(history, guess.tokens, cache.lengths + 1, guess.counts)
+        history = write(history, guess.tokens, cache.lengths + 1, guess.counts)
 
     def read(time: int) -> _Choices:
         hidden, chunks = forward(rules.model, ring.read(history, cache.lengths, time), cache)

@@ -15,10 +15,8 @@ from jaxslide.core.arrays import check_count, is_traced, pad_axis, round_up
 from jaxslide.core.config import LOCAL, Config
 from jaxslide.core.errors import CacheError
 from jaxslide.core.sharding import constrain, on_each_shard
-from jaxslide.ops.attention import KV
-from jaxslide.ops.backend import write_slots
-
-_SLOT_MULTIPLE = 8  # the rows of a TPU tile
+from jaxslide.ops.kv import KV, SLOT_MULTIPLE
+from jaxslide.ops.writes import write
 
 
 class KVCache(struct.PyTreeNode):
@@ -130,11 +128,12 @@ class KVCache(struct.PyTreeNode):
 
 
 def ring_size_for(config: Config, max_rewind: int) -> int:
-    return round_up(config.sliding_window + max_rewind, _SLOT_MULTIPLE)
+    return round_up(config.sliding_window + max_rewind, SLOT_MULTIPLE)
 
 
 def _capacities(config: Config, max_length: int, ring_size: int) -> list[int]:
-    return [min(ring_size, max_length) if window else max_length for window in config.windows]
+    slots = round_up(max_length, SLOT_MULTIPLE)
+    return [min(ring_size, slots) if window else slots for window in config.windows]
 
 
 @partial(jax.jit, static_argnums=range(8))
@@ -180,14 +179,14 @@ def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -
     )
     counts = jnp.where(valid, counts, 0).astype(jnp.int32)
 
-    def write(buffer: Array, chunk: Array) -> Array:
-        write = partial(write_slots, wraps=buffer.shape[2] < cache.max_length)
-        return on_each_shard(write, cache.mesh, buffer, chunk, cache.lengths, counts)
+    def write_slots(buffer: Array, chunk: Array) -> Array:
+        on_shard = partial(write, axis=2, wraps=buffer.shape[2] < cache.max_length)
+        return on_each_shard(on_shard, cache.mesh, buffer, chunk, cache.lengths, counts)
 
     stored = tuple(chunk.quantized() if cache.quantize else chunk for chunk in chunks)
     lengths = cache.lengths + counts
     return cache.replace(
-        layers=jax.tree.map(write, cache.layers, stored),
+        layers=jax.tree.map(write_slots, cache.layers, stored),
         lengths=lengths,
         furthest=jnp.maximum(cache.furthest, lengths),
         valid=valid,
@@ -221,6 +220,16 @@ def extend(cache: KVCache, max_length: int) -> KVCache:
     )
     tokens = pad_axis(cache.tokens, max_length, axis=1)
     return constrain(cache.replace(layers=layers, tokens=tokens), cache.mesh)
+
+
+def trimmed(cache: KVCache) -> KVCache:
+    """Without the spare slots that round a buffer up, as it is stored. `padded` undoes this."""
+    layers = jax.tree.map(lambda part: part[:, :, : cache.max_length], cache.layers)
+    return cache.replace(layers=layers)
+
+
+def padded(cache: KVCache) -> KVCache:
+    return extend(cache, cache.max_length) if cache.max_length % SLOT_MULTIPLE else cache
 
 
 @jax.jit

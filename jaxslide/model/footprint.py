@@ -5,12 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 from jaxtyping import PyTree
 
 from jaxslide.core.sharding import DATA, MODEL, shardings
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops.backend import ACCELERATOR_CHUNK
+from jaxslide.ops.products import FEW_ROWS
 
 # An upper estimate, from programs compiled for a TPU v5e.
 _CODE_BYTES_PER_LAYER = 16e6
@@ -33,6 +35,8 @@ def footprint(
     working = (
         own_rows * ACCELERATOR_CHUNK * per_token + _CODE_BYTES_PER_LAYER * config.num_hidden_layers
     )
+    if model.quantize and model.dtype == jnp.float32 and own_rows > FEW_ROWS:
+        working += 4 * config.vocab_size * config.hidden_size / shape[1]  # the head, widened
     return Footprint(bytes_per_device(model, mesh), bytes_per_device(cache, mesh), int(working))
 
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxslide.core import int8, ring
+from jaxslide.core import int8
 from jaxslide.core.arrays import check_count
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError
@@ -33,8 +33,9 @@ from jaxslide.model.layers import Decoder
 from jaxslide.model.vision.encoder import Pixels, Vision, encode_images
 from jaxslide.model.vision.placement import Images, check_images, place_images, stacked
 from jaxslide.ops import backend
-from jaxslide.ops.attention import KV, Positions
 from jaxslide.ops.kernels import Attend
+from jaxslide.ops.kv import KV, Positions
+from jaxslide.ops.writes import write
 
 _CACHE_TRAITS = ("dtype", "mesh", "image_token")
 
@@ -50,7 +51,7 @@ class Gemma(struct.PyTreeNode):
         adapter: LoRA weights that act beside `params`, if any.
         vision: The tower and the projector, if they were loaded.
         mesh: The devices that the weights are spread over, if several.
-        attention: The kernel for long chunks: "portable", "splash" or "cudnn".
+        attention: The kernel: "portable", "ragged", "splash" or "cudnn".
     """
 
     params: PyTree = struct.field(repr=False)
@@ -205,7 +206,7 @@ def _call(
         valid &= cache.valid
         cache = cache.replace(valid=valid)
         counts = jnp.where(valid, tokens.counts, 0)
-        cache = cache.replace(tokens=ring.write(cache.tokens, ids, cache.lengths, counts))
+        cache = cache.replace(tokens=write(cache.tokens, ids, cache.lengths, counts))
         cache = constrain(append(cache, chunks, counts), model.mesh)
     ranks = jnp.cumsum(tokens.mask, axis=1) - 1
     hidden = jnp.take_along_axis(hidden, ranks[:, :, None], axis=1, mode="clip")

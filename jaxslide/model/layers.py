@@ -18,9 +18,10 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxslide.core import int8
 from jaxslide.core.config import Config
 from jaxslide.core.sharding import by_rows
-from jaxslide.ops.attention import KV, Positions
-from jaxslide.ops.backend import project, recomputed, take_rows
 from jaxslide.ops.kernels import Attend
+from jaxslide.ops.kv import KV, Positions
+from jaxslide.ops.products import project, take_rows
+from jaxslide.ops.remat import recomputed
 
 _normal = nn.initializers.normal(0.02)
 

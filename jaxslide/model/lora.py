@@ -8,7 +8,7 @@ from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
-from jaxslide.ops.backend import dot
+from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
 

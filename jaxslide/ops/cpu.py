@@ -1,6 +1,6 @@
 """The forms in which XLA reads weights fast on a CPU, each with its reason.
 
-Only `backend` calls these, and only in a program that is lowered for the CPU.
+Only `products` calls these, and only in a program that is lowered for the CPU.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int, Int8, Int16, Shaped
 
 from jaxslide.core.arrays import pad_axis, round_up
+from jaxslide.ops.sums import product_rule, sum_together
 
 _MAX_INTEGER_ROWS = 8  # beyond this, expanding the weight once is cheaper
 _SUMS_PER_PASS = 4
@@ -79,10 +79,7 @@ def _narrow_product(x: Array, weight: Array) -> Array:
 
 @partial(_narrow_product.defjvp, symbolic_zeros=True)
 def _differentiate_plainly(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (x, weight), (dx, dweight) = primals, tangents
-    pairs = [pair for pair in ((dx, weight), (x, dweight)) if SymbolicZero not in map(type, pair)]
-    changes = [_product(a, b.astype(jnp.float32)) for a, b in pairs]
-    return _narrow_product(x, weight), sum(changes[1:], changes[0])
+    return _narrow_product(*primals), product_rule(_product, primals, tangents)
 
 
 def _integer_product(
@@ -95,5 +92,4 @@ def _integer_product(
     """
     parts = jnp.split(weight, np.gcd(len(weight), -(-_SUMS_PER_PASS // len(x))))
     terms = [part.astype(jnp.int32) * row.astype(jnp.int32) for row in x for part in parts]
-    sums = lax.reduce(terms, [np.int32(0)] * len(terms), lambda a, b: list(map(lax.add, a, b)), [1])
-    return jnp.concatenate(sums).reshape(len(x), -1)
+    return jnp.concatenate(sum_together(terms, axis=1)).reshape(len(x), -1)

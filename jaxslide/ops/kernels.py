@@ -1,4 +1,4 @@
-"""Fused attention from JAX's own kernels, for the chunks that they suit; the rest is portable."""
+"""The choice that `attention=` makes, and JAX's own fused kernels for the chunks that they suit."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,9 +14,11 @@ from jaxslide.core import ring
 from jaxslide.core.arrays import pad_axis, round_up
 from jaxslide.core.sharding import on_each_shard
 from jaxslide.ops import backend
-from jaxslide.ops.attention import KV, Positions, as_stored, attend
+from jaxslide.ops.attention import attend
+from jaxslide.ops.kv import KV, Positions, as_stored
 
-KERNELS = ("portable", "splash", "cudnn")
+DECODING_KERNELS = ("portable", "ragged")
+KERNELS = (*DECODING_KERNELS, "splash", "cudnn")
 _TILE = 128  # a TPU's lanes, and the fewest queries that are worth a kernel
 _SPLASH_BLOCK = 512
 Queries = Float[Array, "batch kv_heads group time head_dim"]
@@ -27,6 +28,24 @@ def check_kernel(name: str) -> str:
     if name not in KERNELS:
         raise ValueError(f"attention must be one of {KERNELS}, not {name!r}.")
     return name
+
+
+def kernels_for(dtype: jnp.dtype, head_dim: int) -> list[str]:
+    """The kernels that the attached device compiles, and that would be used for such a model."""
+    native = {"tpu": ["ragged", "splash"], "gpu": ["cudnn"]}.get(jax.default_backend(), [])
+    return [
+        name
+        for name in ("portable", *native)
+        if name in DECODING_KERNELS or _can_fuse(name, dtype, head_dim)
+    ]
+
+
+def _can_fuse(kernel: str, dtype: jnp.dtype, head_dim: int) -> bool:
+    if dtype != jnp.bfloat16:  # the kernels round float32 products
+        return False
+    if kernel == "splash":
+        return head_dim % _TILE == 0
+    return kernel == "cudnn" and head_dim <= backend.cudnn_head_limit()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +58,20 @@ class Attend:
     def __call__(
         self, queries: Queries, chunk: KV, past: KV | None, at: Positions, window: int | None
     ) -> Queries:
-        time, width = queries.shape[3:]
-        suits = (
-            chunk.dtype == jnp.bfloat16  # the kernels round float32 products
-            and time >= _TILE
+        time, head_dim = queries.shape[3:]
+        suits_fusing = (
+            time >= _TILE
             and at.ahead is None
             and (past is None or window is not None)  # they would read a global layer's empty slots
+            and _can_fuse(self.kernel, chunk.dtype, head_dim)
         )
         function: Callable[..., Array] = attend
-        if suits and check_kernel(self.kernel) == "splash" and width % _TILE == 0:
-            function = splash
-        elif suits and self.kernel == "cudnn" and width <= backend.cudnn_head_limit():
-            function = cudnn
+        if check_kernel(self.kernel) == "ragged":
+            from jaxslide.ops import ragged  # Pallas is slow to import
+
+            function = partial(attend, absorb_ring=ragged.absorb_ring)
+        elif suits_fusing:
+            function = splash if self.kernel == "splash" else cudnn
         return on_each_shard(partial(function, window=window), self.mesh, queries, chunk, past, at)
 
 
@@ -84,7 +105,7 @@ def splash(
     sizes: dict[str, Any] = {f"block_{name}": block for name in names}
     blocks = library.BlockSizes(**sizes)
 
-    def run(interpret: bool, q: Array, k: Array, v: Array, is_real: Bool[Array, "b k"]) -> Array:
+    def run(q: Array, k: Array, v: Array, is_real: Bool[Array, "b k"], interpret: bool) -> Array:
         kernel = library.make_splash_mqa_single_device(
             library.MultiHeadMask([band] * group), block_sizes=blocks, interpret=interpret
         )
@@ -94,9 +115,7 @@ def splash(
     inputs = [pad_axis(queries.astype(kv.dtype), padded, axis=3)]
     inputs += [pad_axis(part, earlier + padded, axis=2) for part in (kv.keys, kv.values)]
     is_real = (pad_axis(positions, earlier + padded, axis=1) >= 0).astype(jnp.int32)
-    y = lax.platform_dependent(
-        *inputs, is_real, tpu=partial(run, False), default=partial(run, True)
-    )
+    y = backend.compiled_or_interpreted(run, *inputs, is_real)
     return y[:, :, :, :time].astype(jnp.float32)
 
 
@@ -116,7 +135,8 @@ def cudnn(
     kv, positions = _in_order(chunk, past, at.starts, earlier)
     rule: dict = {"is_causal": True, "local_window_size": window and (window - 1, 0)}
     if past is not None:
-        rule = {"mask": ring.visible(positions[:, earlier:], positions, window)[:, None]}
+        mask = ring.visible(positions[:, earlier:, None], positions[:, None], window)
+        rule = {"mask": mask[:, None]}
     heads = pad_axis(queries, padded, axis=3).reshape(batch, -1, padded, width).astype(kv.dtype)
     q, k, v = (part.swapaxes(1, 2) for part in (heads, kv.keys, kv.values))
     y = jax.nn.dot_product_attention(q, k, v, scale=1.0, implementation=implementation, **rule)

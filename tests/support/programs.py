@@ -1,6 +1,7 @@
 """The real programs at full size, from shapes alone, for devices that need not exist."""
 
-import re
+import dataclasses
+import itertools
 from collections import namedtuple
 from functools import partial
 from unittest import mock
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 
 import jaxslide
 from jaxslide.core import sharding
+from jaxslide.core.config import SIZES
 from jaxslide.core.sampling import Chooser
 from jaxslide.decoding import loop, prefill
 from jaxslide.model.gemma import abstract_params
@@ -21,9 +23,6 @@ from jaxslide.ops import backend
 from jaxslide.training import step
 
 CHUNK = backend.ACCELERATOR_CHUNK
-
-
-Result = namedtuple("Result", "dtype shape on_chip")
 
 
 class Program(namedtuple("Program", "function arguments settings")):
@@ -51,8 +50,13 @@ class Target:
             lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), tree, places
         )
 
-    def model(self, config, quantize=None, **fields):
-        params = abstract_params(config, jnp.dtype("bfloat16"), quantize)
+    def shards(self, tree, rank):
+        """One device's part of each array of `rank` dimensions: 2 for weights, 4 for a cache."""
+        leaves = [leaf for leaf in jax.tree.leaves(self.placed(tree)) if leaf.ndim == rank]
+        return [leaf.update(shape=leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves]
+
+    def model(self, config, quantize=None, dtype="bfloat16", **fields):
+        params = abstract_params(config, jnp.dtype(dtype), quantize)
         return jaxslide.Gemma(params, config, mesh=self.mesh, **fields)
 
     def prefill(self, model, cache):
@@ -78,7 +82,7 @@ class Target:
         choose = jax.eval_shape(lambda: Chooser.create(sampler, None))
         draft_cache = None
         if isinstance(draft, jaxslide.ModelDraft):
-            draft_cache = cache_of(draft.model, cache.batch_size, cache.max_length)
+            draft_cache = cache_of(draft.model, cache.batch_size, cache.max_length, cache.quantize)
             draft = draft.replace(min_confidence=np.float32(0.4))
         rules = loop.Rules(model, choose, np.zeros(8, np.int32), draft)
         rows, logprobs = cache.lengths, cache.tokens.update(dtype=jnp.float32)
@@ -96,6 +100,45 @@ class Target:
         return Program(step._donating_step, self.placed(inputs), {"microbatches": 1, "remat": True})
 
 
+def two_layers(size):
+    """Full width, with one local and one global layer."""
+    return dataclasses.replace(SIZES[size], layer_types=SIZES[size].layer_types[4:6])
+
+
+def three_layers(size):
+    """For prefill, which makes no logits and so skips its last layer's attention."""
+    return dataclasses.replace(SIZES[size], layer_types=SIZES[size].layer_types[4:7])
+
+
+def is_pairwise(grid, devices):
+    """Whether any two values of any two columns meet in some row of a grid for `decoding_case`."""
+    precisions = [None, "int8"]
+    columns = [
+        devices,
+        ["4b", "27b"],
+        [1, 4, 32],
+        precisions,
+        precisions,
+        [None, "lookup", "model"],
+    ]
+    return all(
+        {(row[i], row[j]) for row in grid} == set(itertools.product(columns[i], columns[j]))
+        for i, j in itertools.combinations(range(len(columns)), 2)
+    )
+
+
+def decoding_case(target, size, rows, weights, cache, draft, dtype="bfloat16"):
+    """The program for two layers, and the weights and caches that it reads."""
+    context = {1: 20_001, 4: 32_768, 32: 4_096}[rows]  # one of them fills no whole tile
+    models = [target.model(two_layers(size), weights, dtype)]
+    guesser = jaxslide.LookupDraft() if draft == "lookup" else None
+    if draft == "model":
+        models.append(target.model(two_layers("1b"), weights, dtype))
+        guesser = jaxslide.ModelDraft(models[1])
+    caches = [cache_of(model, rows, context, cache) for model in models]
+    return target.decode(models[0], caches[0], guesser), models, caches
+
+
 def tpu(topology="v5e:2x4", shape=(1, 1)):
     from jax.experimental import topologies
 
@@ -111,17 +154,3 @@ def memory(compiled):
     m = compiled.memory_analysis()
     arrays = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
     return arrays + m.temp_size_in_bytes + m.generated_code_size_in_bytes
-
-
-def results_of(compiled, operations):
-    """What these operations make, outside fusions."""
-    found = []
-    for computation in compiled.as_text().split("\n\n"):
-        if not re.match(r"%\S*fus(ed|ion)", computation.lstrip()):
-            made = re.findall(rf"= (.*?) (?:{operations})\(", computation)
-            arrays = re.findall(r"(\w+)\[([\d,]+)\](\S*)", " ".join(made))
-            found += [
-                (dtype, tuple(map(int, shape.split(","))), "S(1)" in layout)
-                for dtype, shape, layout in arrays
-            ]
-    return [Result(*each) for each in found]

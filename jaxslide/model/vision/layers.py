@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import on_each_shard
 from jaxslide.model.layers import RMSNorm
-from jaxslide.ops.backend import dot, project
+from jaxslide.ops.products import dot, project
 
 _normal = nn.initializers.normal(0.02)
 _QUERY_BLOCK = 512

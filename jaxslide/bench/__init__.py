@@ -1,0 +1,1 @@
+"""What `jaxslide bench` does: checks and timings on the attached device, with nothing but JAX."""

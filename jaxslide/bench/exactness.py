@@ -1,0 +1,71 @@
+"""Whether generation through the rings agrees, on this device, with one pass that has no cache."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxslide.bench.variants import Variant, random_model
+from jaxslide.core.config import GLOBAL, LOCAL, Config
+from jaxslide.decoding.drafts import LookupDraft
+from jaxslide.decoding.generate import generate
+from jaxslide.decoding.score import score
+from jaxslide.model.cache import KVCache
+from jaxslide.model.gemma import Gemma
+
+_NEW_TOKENS = 48
+_WINDOW = 16
+
+
+class Check(NamedTuple):
+    """The mean difference in log-probability over the generated tokens, and the most allowed."""
+
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance  # False for NaN
+
+
+def check_probe(config: Config, variant: Variant, mesh: Mesh | None) -> Check:
+    """Check a small model with the attention heads of `config`, on rows of unequal length.
+
+    Its window is so short that one wrong key changes the result by more than rounding can.
+    """
+    small = dataclasses.replace(
+        config,
+        vocab_size=512,
+        hidden_size=256,
+        intermediate_size=256,
+        layer_types=(LOCAL, GLOBAL, LOCAL),
+        sliding_window=_WINDOW,
+        max_position_embeddings=4096,
+    )
+    model = random_model(small, variant, mesh)
+    cache = model.init_cache(2, 2600, quantize=variant.quantize_cache)
+    # The long row crosses chunks of prefill and blocks of keys. The short one wraps as it decodes.
+    return check(model, variant, cache, [2030, 5], LookupDraft(min_match=1))
+
+
+def check(
+    model: Gemma,
+    variant: Variant,
+    cache: KVCache,
+    prompt_lengths: Sequence[int],
+    draft: LookupDraft | None = None,
+) -> Check:
+    """Generate after random prompts, and score the result with portable attention and no cache."""
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(model.config.vocab_size, size=length) for length in prompt_lengths]
+    count = min(_NEW_TOKENS, cache.max_length - max(prompt_lengths))
+    out = generate(
+        model, prompts, max_new_tokens=count, cache=cache, donate=True, stop_tokens=(), draft=draft
+    )
+    expected = score(model.replace(attention="portable"), prompts, out.tokens)
+    error = np.abs(np.subtract(*jax.device_get((out.logprobs, expected)))).mean()
+    is_exact = variant[:3] == ("float32", None, None)
+    return Check(float(error), 1e-4 if is_exact else 0.05)

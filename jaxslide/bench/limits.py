@@ -1,0 +1,74 @@
+"""What the device can do, as measured, and the most tokens that this allows a model."""
+
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxslide.core.config import Config
+from jaxslide.ops.products import project
+
+_PROBE_BYTES = 2**30  # more than any cache on a chip
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+    def decoding(self, config: Config, rows: int, context: int, bytes_read: float) -> float:
+        """Tokens/s if a step did nothing but read `bytes_read`, or nothing but multiply."""
+        keys = sum(min(window or context, context) for window in config.windows)
+        flops = rows * (_flops(config, keys) + 2 * config.vocab_size * config.hidden_size)
+        return rows / max(bytes_read / self.bytes_per_second, flops / self.flops_per_second)
+
+    def prefill(self, config: Config, length: int) -> float:
+        """Tokens/s if prefill made only its products, over only the keys that are visible."""
+        reaches = [min(window or length, length) for window in config.windows]
+        keys = sum(reach - reach**2 / (2 * length) for reach in reaches)
+        return self.flops_per_second / _flops(config, keys)
+
+
+def layer_weights(config: Config) -> int:
+    """The number of weights in the matrices of all layers."""
+    heads = config.num_attention_heads + config.num_key_value_heads
+    widths = 2 * heads * config.head_dim + 3 * config.intermediate_size
+    return config.num_hidden_layers * config.hidden_size * widths
+
+
+def _flops(config: Config, keys: float) -> float:
+    """For one token, which sees so many `keys` in all layers together."""
+    return 2 * layer_weights(config) + 4 * config.num_attention_heads * config.head_dim * keys
+
+
+def measure(dtype: jnp.dtype) -> Limits:
+    """One device's best rates: for one row times a large matrix, and for two square matrices."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    square = jnp.ones((side, side), dtype)
+    multiplying = _fastest(lambda: project(square, square, dtype))
+    tall, row = jnp.ones((_PROBE_BYTES // 4 // side, side), jnp.float32), square[:1]
+    # Which of the two streams faster depends on the device.
+    reading = min(_fastest(lambda: jnp.inner(row, tall)), _fastest(tall.sum))
+    return Limits(tall.nbytes / reading, 2 * side**3 / multiplying)
+
+
+def _fastest(run: Callable[[], Array]) -> float:
+    """The least seconds for a call. Calls are queued in fours, so that the device does not idle."""
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready([run() for _ in range(4)])
+        times.append((time.perf_counter() - start) / 4)
+    return min(times)
+
+
+def device_name() -> str:
+    """JAX calls every processor "cpu", so on Linux the kernel is asked."""
+    device, info = jax.devices()[0], Path("/proc/cpuinfo")
+    is_named = device.platform == "cpu" and info.exists()
+    found = is_named and re.search(r"model name\s*: (.+)", info.read_text())
+    return found[1] if found else device.device_kind

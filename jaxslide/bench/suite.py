@@ -1,0 +1,145 @@
+"""The whole benchmark: each variant is checked and then timed, until the time is up."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxslide.bench import exactness, limits, timing
+from jaxslide.bench.variants import Variant, random_model, variants
+from jaxslide.checkpoints.reading import load
+from jaxslide.core.config import Config
+from jaxslide.core.errors import CheckpointError, DoesNotFitError
+from jaxslide.model.gemma import Gemma
+from jaxslide.ops.kernels import DECODING_KERNELS
+
+OUT_OF_TIME, OUT_OF_MEMORY = "out of time", "out of memory"
+
+
+@dataclasses.dataclass
+class Result:
+    """One check or one timing. If it did not run, `skipped` or `failure` says why."""
+
+    variant: Variant
+    name: str
+    check: exactness.Check | None = None
+    tokens_per_second: float | None = None
+    share_of_limit: float | None = None
+    skipped: str | None = None
+    failure: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.failure is not None or (self.check is not None and not self.check.passed)
+
+
+class Suite:
+    """Benchmarks the checkpoint at `source`, or random weights if that is None."""
+
+    def __init__(
+        self,
+        source: str | None,
+        config: Config,
+        stored: str | None,
+        mesh: Mesh | None,
+        seconds: float,
+    ) -> None:
+        self.source, self.config, self.mesh = source, config, mesh
+        self.deadline = time.monotonic() + seconds
+        self.variants = variants(config, stored)
+        dtypes = dict.fromkeys(variant.dtype for variant in self.variants)
+        self.limits = {dtype: limits.measure(jnp.dtype(dtype)) for dtype in dtypes}
+        self._cases: list[timing.Case] = []
+        self._model: Gemma | None = None
+
+    def results(self) -> Iterator[Result]:
+        # Equal tokens are promised in float32, so that is checked whatever else there is time for.
+        exact = Variant("float32")
+        yield Result(
+            exact, "Exactness, probe", exactness.check_probe(self.config, exact, self.mesh)
+        )
+        for variant in self.variants:
+            if variant != exact:
+                yield self._attempt(variant, "Exactness, probe", self._check_probe)
+            loading = self._attempt(variant, "Loading", self._load)
+            if loading.skipped or loading.failure:
+                yield loading
+                continue
+            is_first = not self._cases
+            self._cases = self._cases or timing.cases(self._loaded(variant))
+            for case in self._cases:
+                if case.kind == "prefill" or variant.attention in DECODING_KERNELS:
+                    yield self._attempt(variant, case.name, partial(self._time, case))
+            if is_first:
+                yield self._attempt(variant, "Exactness, whole model", self._check_whole)
+
+    def _attempt(self, variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
+        """One variant's trouble on the device must not cost the others their figures."""
+        result = Result(variant, name)
+        if time.monotonic() > self.deadline:
+            result.skipped = OUT_OF_TIME
+            return result
+        try:
+            work(result)
+        except DoesNotFitError:
+            result.skipped = OUT_OF_MEMORY
+        except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
+            if isinstance(error, CheckpointError):
+                raise
+            if "RESOURCE_EXHAUSTED" in str(error):
+                result.skipped = OUT_OF_MEMORY
+            else:
+                result.failure = str(error)
+        return result
+
+    def _load(self, result: Result) -> None:
+        variant, model = result.variant, self._model
+        if model is not None and (model.dtype.name, model.quantize) == variant[:2]:
+            return
+        model = self._model = None  # frees the device first
+        if self.source is None:
+            model = random_model(self.config, variant, self.mesh)
+        else:
+            model = load(
+                self.source, dtype=variant.dtype, quantize=variant.quantize, mesh=self.mesh
+            )
+        self._model = jax.block_until_ready(model)
+
+    def _loaded(self, variant: Variant) -> Gemma:
+        assert self._model is not None
+        return self._model.replace(attention=variant.attention)
+
+    def _check_probe(self, result: Result) -> None:
+        result.check = exactness.check_probe(self.config, result.variant, self.mesh)
+
+    def _check_whole(self, result: Result) -> None:
+        """With the programs that were timed, on a prompt that is longer than the window."""
+        variant, case = result.variant, self._cases[0]
+        model = self._loaded(variant)
+        cache = model.init_cache(1, case.capacity, quantize=variant.quantize_cache)
+        length = min(max(self.config.sliding_window + 100, 1024), case.context)
+        result.check = exactness.check(model, variant, cache, [length])
+
+    def _time(self, case: timing.Case, result: Result) -> None:
+        variant = result.variant
+        inputs = self._loaded(variant), case, variant.quantize_cache
+        result.tokens_per_second = timing.tokens_per_second(*inputs)
+        limit = timing.limit(*inputs, self.limits[variant.dtype])
+        result.share_of_limit = result.tokens_per_second / limit
+
+
+def fastest(results: list[Result]) -> dict[str, Variant]:
+    """For each case, the fastest of the variants in which nothing failed."""
+    failed = {result.variant for result in results if result.has_failed}
+    timed = [r for r in results if r.tokens_per_second and r.variant not in failed]
+    return {
+        name: max(
+            (result for result in timed if result.name == name),
+            key=lambda result: result.tokens_per_second or 0,
+        ).variant
+        for name in dict.fromkeys(result.name for result in timed)
+    }

@@ -1,0 +1,123 @@
+"""The timed cases: decoding a few or many rows at a short or long context, and prefill."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxslide.bench.limits import Limits
+from jaxslide.decoding.generate import Run, generate
+from jaxslide.model.cache import KVCache
+from jaxslide.model.gemma import Gemma
+from jaxslide.ops import backend
+
+MANY_ROWS = 32
+_SHORT_CONTEXT = 128
+_MAX_STEPS = 64
+_REPEATS = 3
+_SECONDS_PER_REPEAT = 0.5
+_REPLY = 2 + _REPEATS * _MAX_STEPS  # the room that the timed steps need
+
+
+class Case(NamedTuple):
+    """`rows` that hold `context` tokens each, in a cache of `capacity`."""
+
+    kind: str
+    rows: int
+    context: int
+    capacity: int
+
+    @property
+    def name(self) -> str:
+        if self.kind == "prefill":
+            return f"Prefill, {self.context:,} tokens"
+        return f"Decode, {self.rows} row{'s' if self.rows > 1 else ''} at {self.context:,}"
+
+
+def cases(model: Gemma) -> list[Case]:
+    """The cases that suit the device. Long is 32K on an accelerator, or as much as it holds."""
+    on_cpu, memory = jax.default_backend() == "cpu", backend.device_memory(model.mesh)
+    longest = min(4096 if on_cpu else 32768, model.config.max_position_embeddings)
+
+    def fits(rows: int, capacity: int) -> bool:
+        cache = jax.eval_shape(partial(model.init_cache, rows, capacity))
+        return memory is None or cache.nbytes < 0.7 * memory.free * _num_devices(model)
+
+    found = []
+    for rows in (1, MANY_ROWS):
+        capacity = longest
+        while capacity > 512 and not fits(rows, capacity):
+            capacity //= 2
+        if rows == 1:
+            found.append(Case("prefill", 1, min(2048 if on_cpu else 4096, capacity // 2), capacity))
+        # Both contexts use one capacity, and so one compilation.
+        long = max(capacity - 256, capacity // 2)
+        contexts = sorted({min(_SHORT_CONTEXT, long), long})
+        found += [Case("decode", rows, context, capacity) for context in contexts]
+    return found
+
+
+def tokens_per_second(model: Gemma, case: Case, quantize_cache: str | None) -> float:
+    """The median of a few runs, after one that compiles."""
+    new_cache = partial(model.init_cache, case.rows, case.capacity, quantize=quantize_cache)
+    if case.kind == "prefill":
+        return _time_prefill(model, case, new_cache)
+    return _time_decoding(model, case, new_cache())
+
+
+def limit(model: Gemma, case: Case, quantize_cache: str | None, one_device: Limits) -> float:
+    """The tokens per second that the devices' bandwidth and arithmetic would allow."""
+    limits = Limits(*(rate * _num_devices(model) for rate in one_device))
+    if case.kind == "prefill":
+        return limits.prefill(model.config, case.context)
+    filled = partial(model.init_cache, case.rows, case.context, quantize=quantize_cache)
+    read = jax.tree.leaves((model, jax.eval_shape(filled).layers))
+    bytes_read = sum(leaf.size * leaf.dtype.itemsize for leaf in read)
+    return limits.decoding(model.config, case.rows, case.context, bytes_read)
+
+
+def _time_prefill(model: Gemma, case: Case, new_cache: Callable[[], KVCache]) -> float:
+    prompt = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, case.context))
+
+    def seconds() -> float:
+        cache = jax.block_until_ready(new_cache())
+        return _seconds(lambda: generate(model, prompt, max_new_tokens=0, cache=cache, donate=True))
+
+    seconds()
+    first = seconds()
+    more = [seconds() for _ in range(_REPEATS - 1) if first < 4 * _SECONDS_PER_REPEAT]
+    return case.context / statistics.median([first, *more])
+
+
+def _time_decoding(model: Gemma, case: Case, cache: KVCache) -> float:
+    # A step's time does not depend on the values of the keys, so the cache is only said to be full.
+    cache = cache.replace(lengths=cache.lengths + case.context)
+    run = Run(
+        model, [[]] * case.rows, max_new_tokens=_REPLY, cache=cache, donate=True, stop_tokens=()
+    )
+
+    def seconds_per_step(steps: int) -> float:
+        before = int(run.state.cache.lengths[0])
+        seconds = _seconds(lambda: (run.advance(steps), run.state))
+        if not run.state.cache.valid.all():
+            raise ValueError("The model's output is not finite. Check its weights.")
+        return seconds / (int(run.state.cache.lengths[0]) - before)
+
+    seconds_per_step(1)
+    most = min(_MAX_STEPS, (case.capacity - case.context - 2) // _REPEATS)
+    steps = int(np.clip(_SECONDS_PER_REPEAT / seconds_per_step(1), 1, most))
+    return case.rows / statistics.median(seconds_per_step(steps) for _ in range(_REPEATS))
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - start
+
+
+def _num_devices(model: Gemma) -> int:
+    return 1 if model.mesh is None else model.mesh.size

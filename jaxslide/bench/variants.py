@@ -1,0 +1,89 @@
+"""The ways to run one model on this device: each precision, with each kernel."""
+
+import itertools
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxslide.core.config import Config
+from jaxslide.core.sharding import shardings
+from jaxslide.model.gemma import Gemma, abstract_params
+from jaxslide.ops import backend
+from jaxslide.ops.kernels import kernels_for
+
+
+class Variant(NamedTuple):
+    dtype: str
+    quantize: str | None = None
+    quantize_cache: str | None = None
+    attention: str = "portable"
+
+    @property
+    def flags(self) -> str:
+        """As the command line takes it."""
+        given = {name: value for name, value in self._asdict().items() if value}
+        if self.attention == "portable":
+            del given["attention"]
+        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given.items())
+
+
+def variants(config: Config, stored: str | None) -> list[Variant]:
+    """From the default outwards, so that a run that is cut short has tried each option once.
+
+    Weights that are `stored` in int8 run only as that.
+    """
+    native = backend.default_dtype().name
+    other = "float32" if native == "bfloat16" else "bfloat16"
+    precisions = [
+        Variant(native, stored),
+        Variant(native, "int8"),
+        Variant(native, "int8", "int8"),
+        Variant(other, stored),
+    ]
+    found = [
+        precision._replace(attention=kernel)
+        for precision in dict.fromkeys(precisions)
+        for kernel in kernels_for(jnp.dtype(precision.dtype), config.head_dim)
+    ]
+
+    def changes(variant: Variant) -> int:
+        return (variant[:3] != precisions[0][:3]) + (variant.attention != "portable")
+
+    return sorted(found, key=lambda variant: (variant.dtype != native, changes(variant)))
+
+
+def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
+    """Random weights, made one at a time in their own precision and place.
+
+    `Gemma.random` would need the whole model in floats first, and a long compilation.
+    """
+    shapes = abstract_params(config, jnp.dtype(variant.dtype), variant.quantize)
+    places = jax.tree.map(lambda _: None, shapes) if mesh is None else shardings(shapes, mesh)
+    seeds = itertools.count()
+
+    def make(path: tuple, leaf: jax.ShapeDtypeStruct, place: jax.sharding.Sharding | None) -> Array:
+        if path[-1].key == "scale":
+            return jnp.full(leaf.shape, _LARGEST_WEIGHT / 127, leaf.dtype, device=place)
+        if leaf.ndim == 1:
+            return jnp.zeros(leaf.shape, leaf.dtype, device=place)
+        return _random_matrix(jax.random.key(next(seeds)), leaf.shape, leaf.dtype, place)
+
+    params = jax.tree.map_with_path(make, shapes, places)
+    return Gemma(params, config, mesh=mesh, attention=variant.attention)
+
+
+_LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # evenly spread, with the deviation that training starts at
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _random_matrix(
+    key: Array, shape: tuple[int, int], dtype: jnp.dtype, place: jax.sharding.Sharding | None
+) -> Array:
+    integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
+    matrix = integers if dtype == jnp.int8 else (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
+    return matrix if place is None else jax.lax.with_sharding_constraint(matrix, place)

@@ -1,0 +1,75 @@
+"""Refusing weights that a device cannot hold, before any is read."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxslide.checkpoints.checkpoint import Checkpoint
+from jaxslide.checkpoints.quantization import in_precision
+from jaxslide.core.devices import HIGHEST_FRACTION, gpu_memory_fraction, how_to_raise_fraction
+from jaxslide.core.errors import DoesNotFitError
+from jaxslide.core.sharding import DATA, MODEL
+from jaxslide.model.footprint import bytes_per_device
+from jaxslide.ops import backend
+
+_ROOM_TO_RUN = 1.1  # advice is no use if the weights leave nothing for a cache
+
+
+def check_fit(
+    checkpoint: Checkpoint, dtype: jnp.dtype, quantize: str | None, mesh: Mesh | None, name: str
+) -> None:
+    """Raise if the weights exceed the free memory of an accelerator, and say what would fit."""
+    memory = backend.device_memory(mesh)
+    if memory is None:
+        return
+    layout = AbstractMesh((1, 1), (DATA, MODEL)) if mesh is None else mesh.abstract_mesh
+
+    def size(dtype: jnp.dtype, quantize: str | None, layout: AbstractMesh = layout) -> int:
+        tensors = in_precision(checkpoint, dtype, quantize).all_tensors
+        shapes = {name: jax.ShapeDtypeStruct(t.shape, t.dtype) for name, t in tensors.items()}
+        return bytes_per_device(shapes, layout)
+
+    needed = size(dtype, quantize)
+    if needed <= memory.free:
+        return
+
+    # The ways out, from the one that changes the results least.
+    native, count = backend.default_dtype(), jax.device_count()
+    spread = AbstractMesh((1, count), (DATA, MODEL))
+    on_all = f'mesh=jax.make_mesh((1, {count}), ("data", "model"))'
+    options = {
+        "these weights": needed,
+        f'dtype="{native}" (--dtype {native})': size(native, quantize),
+        f"{on_all} (--mesh 1,{count})": size(dtype, quantize, spread),
+        'quantize="int8" (--quantize int8)': size(dtype, "int8"),
+        f'quantize="int8" and {on_all} (--quantize int8 --mesh 1,{count})': size(
+            dtype, "int8", spread
+        ),
+    }
+    held = memory.limit - memory.free
+    raise DoesNotFitError(
+        f"{name} does not fit: its weights take {needed / 1e9:.1f} GB in {quantize or dtype} on "
+        f"each device, and the {memory.kind} has {memory.free / 1e9:.1f} GB free. "
+        + (
+            f"Other arrays hold {held / 1e9:.1f} GB; delete any that you can. "
+            if held > 1e8
+            else ""
+        )
+        + _advice(options, memory)
+    )
+
+
+def _advice(options: dict[str, int], memory: backend.Memory) -> str:
+    for option, size in options.items():
+        if size * _ROOM_TO_RUN <= memory.free:
+            return f"Load it with {option}, which takes {size / 1e9:.1f} GB."
+    if memory.platform == "gpu":
+        fraction = gpu_memory_fraction()
+        raised = memory.free + memory.limit * (HIGHEST_FRACTION / fraction - 1)
+        for option, size in options.items():
+            if size * _ROOM_TO_RUN <= raised:
+                return (
+                    f"JAX takes {fraction:.0%} of the card: {how_to_raise_fraction()}. "
+                    f"Then there is room for {option}."
+                )
+    return "No option leaves room to run it here. Use a smaller model, or more or larger devices."

@@ -1,0 +1,101 @@
+"""`jaxslide bench`."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxslide import __version__
+from jaxslide.bench.limits import device_name
+from jaxslide.bench.suite import OUT_OF_TIME, Result, Suite, fastest
+from jaxslide.checkpoints.reading import read_architecture
+from jaxslide.checkpoints.sources import locate
+from jaxslide.cli.setup import choose_mesh, remember_compilations
+from jaxslide.cli.terminal import notice, show
+from jaxslide.core.config import SIZES
+from jaxslide.ops.backend import forms_in_use
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.minutes > 0:
+        raise ValueError(f"--minutes must be above 0, not {args.minutes}.")
+    remember_compilations()
+    name = args.model or ("270m" if jax.default_backend() == "cpu" else "4b")
+    is_size = name.lower() in SIZES and not (args.model and Path(name).exists())
+    config, stored = (SIZES[name.lower()], None) if is_size else read_architecture(locate(name))
+    mesh = choose_mesh(args.mesh, config, rows=1)
+    setting = {
+        "device": device_name(),
+        "devices": 1 if mesh is None else mesh.size,
+        "forms": forms_in_use(),
+        "jax": jax.__version__,
+        "jaxslide": __version__,
+        "model": name,
+        "random_weights": is_size,
+    }
+    say = notice if args.json else lambda line: show(f"{line}\n")
+    say(_title(setting))
+    suite = Suite(None if is_size else name, config, stored, mesh, 60 * args.minutes)
+    for dtype, limits in suite.limits.items():
+        say(
+            f"Measured limits in {dtype}: {limits.bytes_per_second / 1e9:,.0f} GB/s, "
+            f"{limits.flops_per_second / 1e12:,.2f} TFLOP/s"
+        )
+
+    results: list[Result] = []
+    for result in suite.results():
+        if not results or result.variant != results[-1].variant:
+            say(f"\n{result.variant.flags}")
+        say(f"  {result.name:<28}{_outcome(result)}")
+        results.append(result)
+
+    best = {case: variant.flags for case, variant in fastest(results).items()}
+    if best:
+        say("\n".join(["\nFastest", *(f"  {case:<28}{flags}" for case, flags in best.items())]))
+    if any(result.skipped == OUT_OF_TIME for result in results):
+        say("\nRaise --minutes to cover the rest. What was compiled is kept for the next run.")
+    has_failed = any(result.has_failed for result in results)
+    if args.json:
+        report = {
+            **setting,
+            "limits": {dtype: limits._asdict() for dtype, limits in suite.limits.items()},
+            "results": [_as_json(result) for result in results],
+            "fastest": best,
+            "passed": not has_failed,
+        }
+        show(json.dumps(report) + "\n")
+    if has_failed:
+        raise ValueError("Something failed on this device. Avoid the flags that it failed with.")
+
+
+def _title(setting: dict[str, Any]) -> str:
+    weights = " with random weights" if setting["random_weights"] else ""
+    return (
+        f"{setting['model']}{weights} on {setting['devices']} x {setting['device']}, "
+        f"with JAX {setting['jax']} and the {setting['forms'].upper()} forms"
+    )
+
+
+def _outcome(result: Result) -> str:
+    if result.skipped:
+        return f"skipped: {result.skipped}"
+    if result.failure is not None:
+        return f"FAILED: {result.failure}"
+    if check := result.check:
+        verdict = "passed" if check.passed else "FAILED"
+        return f"{verdict}: off by {check.error:.1e}, where {check.tolerance:.0e} is allowed"
+    return f"{result.tokens_per_second:>9,.1f} tokens/s {result.share_of_limit:>5.0%} of the limit"
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    fields = {"name": result.name, "flags": result.variant.flags, **result.variant._asdict()}
+    if check := result.check:
+        error = check.error if math.isfinite(check.error) else None  # JSON has no NaN
+        fields |= {"error": error, "tolerance": check.tolerance, "passed": check.passed}
+    for name in ("tokens_per_second", "share_of_limit", "skipped", "failure"):
+        if (value := getattr(result, name)) is not None:
+            fields[name] = value
+    return fields

@@ -1,0 +1,120 @@
+"""Reading only the filled part of a global layer's buffer, so that empty slots cost nothing.
+
+Shapes are static and the filled length is not. A CPU and a TPU loop over blocks. A GPU would wait
+for the host at each trip of such a loop, so it branches instead.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jaxslide.core import ring
+from jaxslide.ops.backend import per_platform
+from jaxslide.ops.kv import KV
+from jaxslide.ops.softmax import Queries, Softmax, absorb
+
+KEY_BLOCK = 512
+_LARGE_KEY_BLOCK = 2048
+_SCORES_PER_BLOCK = 2**24  # 64 MiB, which stays in a TPU's on-chip memory
+_FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
+
+Lengths = Int[Array, " batch"]
+
+
+def absorb_filled(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths) -> Softmax:
+    """Absorb the slots of a global layer that the longest row has filled."""
+    num_queries = math.prod(queries.vectors.shape[:-1])
+    fitting = 1 << (max(_SCORES_PER_BLOCK // num_queries, KEY_BLOCK).bit_length() - 1)
+    large = min(fitting, _LARGE_KEY_BLOCK, past.capacity)
+    is_decoding = queries.vectors.shape[2] <= _FEW_QUERIES
+    return per_platform(
+        softmax,
+        queries,
+        past,
+        lengths,
+        gpu=_switch_over_prefixes if is_decoding else partial(_branch_over_runs, block=large),
+        tpu=partial(_loop_over_blocks, block=large),
+        default=partial(_loop_over_blocks, block=KEY_BLOCK),
+    )
+
+
+def absorb_all_blocks(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths) -> Softmax:
+    """The same result from a loop of fixed length, which has a reverse mode."""
+    absorb_block = _block_absorber(queries, past, lengths, KEY_BLOCK)
+    return lax.fori_loop(0, math.ceil(past.capacity / KEY_BLOCK), absorb_block, softmax)
+
+
+def _loop_over_blocks(
+    softmax: Softmax, queries: Queries, past: KV, lengths: Lengths, block: int
+) -> Softmax:
+    absorb_block = _block_absorber(queries, past, lengths, block)
+    return lax.fori_loop(0, -(-lengths.max() // block), absorb_block, softmax)
+
+
+def _branch_over_runs(
+    softmax: Softmax, queries: Queries, past: KV, lengths: Lengths, block: int
+) -> Softmax:
+    """One branch for each binary digit of the count of blocks: 13 are runs of 8, 4 and 1.
+
+    Each run is a loop of fixed length, for which a GPU does not wait.
+    """
+    absorb_block = _block_absorber(queries, past, lengths, block)
+    count = -(-lengths.max() // block)
+
+    def absorb_run(size: int, softmax: Softmax) -> Softmax:
+        first = count % size  # the shorter runs have come before
+        return lax.fori_loop(0, size, lambda i, softmax: absorb_block(first + i, softmax), softmax)
+
+    for digit in range(math.ceil(past.capacity / block).bit_length()):
+        size = 1 << digit
+        softmax = lax.cond(count & size, partial(absorb_run, size), lambda same: same, softmax)
+    return softmax
+
+
+def _switch_over_prefixes(
+    softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
+) -> Softmax:
+    """One piece, whose size is the next power of two: the same few kernels at any length."""
+    doublings = range((past.capacity - 1).bit_length())
+    sizes = [1 << power for power in doublings if 1 << power >= KEY_BLOCK]
+    # Always 0, but not known to be: a GPU copies a static slice, and fuses a dynamic one.
+    first = jnp.minimum(lengths[0], 0)
+    branches = [
+        partial(_absorb_span, softmax, queries, past, lengths, first, size)
+        for size in (*sizes, past.capacity)
+    ]
+    return lax.switch((lengths.max() > jnp.array(sizes)).sum(), branches)
+
+
+def _block_absorber(
+    queries: Queries, past: KV, lengths: Lengths, block: int
+) -> Callable[[Array, Softmax], Softmax]:
+    """The body of a loop over blocks. The last block overlaps the one before it, if it must."""
+
+    def absorb_block(i: Array, softmax: Softmax) -> Softmax:
+        # A TPU copies an int8 buffer unless it can prove that a block begins with a tile.
+        unit = math.gcd(block, past.capacity)
+        first = unit * jnp.minimum(i * (block // unit), (past.capacity - block) // unit)
+        return _absorb_span(softmax, queries, past, lengths, first, block, done=i * block)
+
+    return absorb_block
+
+
+def _absorb_span(
+    softmax: Softmax,
+    queries: Queries,
+    past: KV,
+    lengths: Lengths,
+    first: Int[Array, ""],
+    size: int,
+    done: Int[Array, ""] | int = 0,
+) -> Softmax:
+    """Absorb `size` slots from `first` on, except those below `done`."""
+    slots, length = first + jnp.arange(size), lengths[:, None, None]
+    # With no window, every query of a chunk sees the same stored keys as its first query.
+    visible = ring.visible(length, ring.slot_positions(slots, length, past.capacity), None)
+    return absorb(softmax, queries, past.span(first, size), visible & (slots >= done))

@@ -1,0 +1,67 @@
+"""What attention is given: keys and values, and where a chunk lies."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxslide.core import int8
+
+# The rows of a TPU tile. A TPU keeps a buffer of any other capacity in another layout than the
+# loops need, and copies an int8 buffer to take a block that may begin inside a tile.
+SLOT_MULTIPLE = 8
+
+
+class KV(NamedTuple):
+    """One layer's keys and values: a chunk's, or the cache's, which may be int8 with scales."""
+
+    keys: Shaped[Array, "batch kv_heads slots head_dim"]
+    values: Shaped[Array, "batch kv_heads slots head_dim"]
+    key_scales: Float[Array, "batch kv_heads slots"] | None = None
+    value_scales: Float[Array, "batch kv_heads slots"] | None = None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return (self.keys if self.key_scales is None else self.key_scales).dtype
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[2]
+
+    def quantized(self) -> "KV":
+        (keys, values), scales = zip(*map(int8.quantize, (self.keys, self.values)), strict=True)
+        return KV(keys, values, *(scale.astype(self.dtype) for scale in scales))
+
+    def expanded(self) -> "KV":
+        if self.key_scales is None or self.value_scales is None:
+            return self
+        keys = int8.expand(self.keys, self.key_scales)
+        values = int8.expand(self.values, self.value_scales)
+        return KV(keys.astype(self.dtype), values.astype(self.dtype))
+
+    def span(self, first: Int[Array, ""] | int, size: int) -> "KV":
+        """`size` slots, from `first` on."""
+
+        def take(part: Array) -> Array:
+            return lax.dynamic_slice_in_dim(part, first, size, 2, allow_negative_indices=False)
+
+        return jax.tree.map(take, self)
+
+
+class Positions(struct.PyTreeNode):
+    """Where a chunk begins, and how many later tokens each of its tokens sees, if any do."""
+
+    starts: Int[Array, " batch"]
+    ahead: Int[Array, "batch time"] | None = None
+    max_ahead: int = struct.field(pytree_node=False, default=0)
+
+
+def as_stored(chunk: KV, past: KV | None) -> KV:
+    """Rounded as an int8 cache will round it, so that it does not matter where a chunk ends."""
+    if past is None or past.key_scales is None:
+        return chunk
+    rounded = lax.stop_gradient(chunk).quantized().expanded()
+    return jax.tree.map(lambda new, old: new + (old - lax.stop_gradient(old)), rounded, chunk)

@@ -1,0 +1,33 @@
+"""Recomputing a layer in the backward pass, instead of keeping its activations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxslide.ops.backend import per_platform
+
+
+def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.checkpoint` for a function `(x, *rest) -> (x, ...)`, which saves memory on a CPU too."""
+
+    def pull_back(inputs: tuple, cotangents: tuple) -> tuple:
+        x, *rest = inputs
+        x = per_platform(x, cotangents[0], cpu=_wait_on_cpu, default=_wait)
+        return jax.vjp(block, x, *rest)[1](cotangents)
+
+    wrapped = jax.custom_vjp(block)
+    wrapped.defvjp(lambda *inputs: (block(*inputs), inputs), pull_back)
+    return wrapped
+
+
+def _wait(x: Array, cotangent: Array) -> Array:
+    return lax.optimization_barrier((x, cotangent))[0]
+
+
+def _wait_on_cpu(x: Array, cotangent: Array) -> Array:
+    # The CPU compiler drops barriers before it schedules, and would recompute all layers at once.
+    return jnp.where(jnp.isnan(cotangent), cotangent, x)

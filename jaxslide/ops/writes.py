@@ -1,0 +1,124 @@
+"""Writing a chunk into a ring, in place: keys and values, their scales, or token ids."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Int, Shaped
+
+from jaxslide.core.arrays import pad_axis
+from jaxslide.ops.backend import per_platform
+
+_SHORT_CHUNK = 32  # a scatter moves one slot at a time, so a long chunk is better written whole
+
+
+@partial(jax.jit, static_argnames=("axis", "wraps"))
+def write(
+    ring: Shaped[Array, "batch ..."],
+    chunk: Shaped[Array, "batch ..."],
+    starts: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+    *,
+    axis: int = 1,
+    wraps: bool = False,
+) -> Shaped[Array, "batch ..."]:
+    """Write the first `counts` entries of each row of `chunk`, from position `starts` on."""
+    plain, scattered = partial(update_slices, axis=axis, wraps=wraps), partial(scatter, axis=axis)
+    width = chunk.shape[axis]
+    is_short = width <= _SHORT_CHUNK
+    on_gpu: Callable[..., Array] = plain
+    if is_short and width > 1 and wraps:
+        on_gpu = scattered  # a GPU copies the ring between the updates of its two spans
+    on_tpu: Callable[..., Array] = partial(plain, row_by_row=True)
+    if is_short and len(ring) > 1:
+        on_tpu = scattered  # a TPU updates many rows in a loop
+    if ring.dtype == jnp.int8 and (is_short or not wraps):
+        on_tpu = scattered  # it copies an int8 buffer to other tiles to update a slice of it
+    forms = {"gpu": _in_order(on_gpu), "tpu": _in_order(on_tpu)}
+    return per_platform(ring, chunk, starts, counts, default=plain, **forms)
+
+
+def _in_order(form: Callable[..., Array]) -> Callable[..., Array]:
+    """`form`, with its result laid out in the order of its axes.
+
+    Given the choice, an accelerator's compiler writes slot-major, and then copies the whole buffer
+    in every step to read it head-major.
+    """
+
+    def constrained(*arguments: Array) -> Array:
+        written = form(*arguments)
+        return with_layout_constraint(written, Layout(tuple(range(written.ndim))))
+
+    return constrained
+
+
+def update_slices(
+    ring: Shaped[Array, "batch ..."],
+    chunk: Shaped[Array, "batch ..."],
+    starts: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+    *,
+    axis: int,
+    wraps: bool,
+    row_by_row: bool = False,
+) -> Shaped[Array, "batch ..."]:
+    """`write` with `lax.dynamic_update_slice`, which is the default on every back end.
+
+    That neither wraps nor takes a count. So a span of the chunk's width is read, patched and put
+    back, and a second span at slot 0 takes whatever wrapped around. `row_by_row` is for TPUs, which
+    lay the ring out anew to update all rows at once.
+    """
+    capacity = ring.shape[axis]
+    if wraps and capacity // 2 < chunk.shape[axis] < capacity:  # one whole lap beats two spans
+        chunk = pad_axis(chunk, capacity, axis)
+    width = min(chunk.shape[axis], capacity)
+
+    def write_row(ring: Array, chunk: Array, start: Array, count: Array, row: Array | int) -> Array:
+        """Write one row's `chunk` into that `row` of `ring`, which under `vmap` is just the row."""
+        if chunk.shape[axis - 1] > capacity:  # all but the last lap would be overwritten
+            skipped = jnp.maximum(count - capacity, 0)
+            chunk = lax.dynamic_slice_in_dim(chunk, skipped, width, axis - 1)
+            start, count = start + skipped, count - skipped
+        slot = start % capacity
+        spans = [(jnp.minimum(slot, capacity - width), slot)]
+        if wraps and 1 < width < capacity:
+            spans.append((jnp.zeros_like(slot), slot - capacity))
+        for first, chunk_begins in spans:
+            offsets = first - chunk_begins + jnp.arange(width)
+            offsets = offsets % capacity if width == capacity else offsets
+            is_new = (offsets >= 0) & (offsets < count)
+            is_new = jnp.expand_dims(is_new, range(1, chunk.ndim - axis + 1))
+            # Rolled, since a gather would make a TPU lay the ring out anew.
+            new = jnp.roll(chunk, chunk_begins - first, axis - 1).astype(ring.dtype)
+            corner = [jnp.int32(first if i == axis - 1 else 0) for i in range(chunk.ndim)]
+            if ring.ndim > chunk.ndim:
+                new, corner = new[None], [jnp.int32(row), *corner]
+            old = lax.dynamic_slice(ring, corner, new.shape)
+            ring = lax.dynamic_update_slice(ring, jnp.where(is_new, new, old), corner)
+        return ring
+
+    if row_by_row:
+        return lax.fori_loop(
+            0, len(ring), lambda i, ring: write_row(ring, chunk[i], starts[i], counts[i], i), ring
+        )
+    return jax.vmap(partial(write_row, row=0))(ring, chunk, starts, counts)
+
+
+def scatter(
+    ring: Shaped[Array, "batch ..."],
+    chunk: Shaped[Array, "batch ..."],
+    starts: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+    *,
+    axis: int,
+) -> Shaped[Array, "batch ..."]:
+    """`write` as one scatter. What is not kept is sent past the end, and dropped."""
+    capacity, offsets = ring.shape[axis], jnp.arange(chunk.shape[axis])
+    is_kept = (offsets < counts[:, None]) & (offsets >= counts[:, None] - capacity)
+    slots = jnp.where(is_kept, (starts[:, None] + offsets) % capacity, capacity + offsets)
+    *leading, _ = jnp.indices(chunk.shape[: axis + 1], sparse=True)
+    places = (*leading, jnp.expand_dims(slots, range(1, axis)))
+    return ring.at[places].set(chunk.astype(ring.dtype), mode="drop", unique_indices=True)
