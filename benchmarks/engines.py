@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 Rows = list[list[int]]
+VECTOR_INSTRUCTIONS = r"s+e\d|avx|amx|fma|f16c|neon|asimd|sve|sme|dotprod|i8mm|matmul_int8"
+XLA_INSTRUCTIONS = "all that this CPU has: XLA compiles for it"
 
 
 class Jaxslide:
@@ -25,6 +27,9 @@ class Jaxslide:
     def generate(self, prompts: Rows, count: int) -> Rows:
         out = self.api.generate(self.model, prompts, max_new_tokens=count, stop_tokens=())
         return out.tokens.tolist()
+
+    def instructions(self) -> str:
+        return XLA_INSTRUCTIONS
 
 
 class Transformers:
@@ -50,6 +55,9 @@ class Transformers:
             )
         return out[:, ids.shape[1] :].tolist()
 
+    def instructions(self) -> str:
+        return self.torch.backends.cpu.get_cpu_capability()
+
 
 class LlamaCpp:
     """llama-server on loopback, since llama-bench takes no prompts and samples nothing."""
@@ -58,8 +66,9 @@ class LlamaCpp:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         flags = f"--host 127.0.0.1 --port {port} -np {rows} -c {rows * context} --cache-ram 0"
-        flags += " --ctx-checkpoints 0 --offline --log-disable"
-        self.server = subprocess.Popen(["llama-server", "-m", gguf, *flags.split()])
+        flags += " --ctx-checkpoints 0 --offline"
+        self.command = ["llama-server", "-m", gguf, *flags.split()]
+        self.server = subprocess.Popen([*self.command, "--log-disable"])
         atexit.register(self.server.kill)
         self.address = f"http://127.0.0.1:{port}"
         self.open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -76,6 +85,17 @@ class LlamaCpp:
         request |= {"samplers": ["top_k"], "top_k": 1, "return_tokens": True}
         replies = json.load(self.open(f"{self.address}/completion", json.dumps(request).encode()))
         return [reply["tokens"] for reply in (replies if len(prompts) > 1 else [replies])]
+
+    def instructions(self) -> str:
+        """What the build says at the start of its most detailed log, which a timed run has off."""
+        self.server.kill()
+        self.server.wait()
+        self.server = subprocess.Popen([*self.command, "-v"], stderr=subprocess.PIPE, text=True)
+        line = next(line for line in self.server.stderr if "system_info" in line)
+        self.server.kill()
+        features = re.findall(r"(\w+) = 1 \|", line.partition("CPU :")[2])
+        vector = [name for name in features if re.match(VECTOR_INSTRUCTIONS, name.lower())]
+        return " ".join(vector) or "none"
 
     def peak_gigabytes(self) -> float:
         status = Path(f"/proc/{self.server.pid}/status")
@@ -153,3 +173,6 @@ class DeepMind:
 
     def generate(self, prompts: Rows, count: int) -> Rows:
         return self.loop(self.params, np.array(prompts), count).tolist()
+
+    def instructions(self) -> str:
+        return XLA_INSTRUCTIONS

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import re
 import shutil
 import statistics
 import subprocess
@@ -16,7 +17,10 @@ from typing import NamedTuple
 import numpy as np
 from engines import DeepMind, Jaxslide, LlamaCpp, Rows, Transformers
 from harness import EngineError, Process, Timed, header, row, spread
-from limits import Limits, decode_limit, prefill_limit
+from limits import Setting
+
+from jaxslide.bench.limits import Limits, layer_weights
+from jaxslide.core.config import Config
 
 
 class Case(NamedTuple):
@@ -48,24 +52,30 @@ Rates = dict[str, dict[str, list[float]]]
 
 
 def compare(args: argparse.Namespace) -> None:
-    with Process(Limits, args.model) as limits:
-        device, model = limits("device").result, limits("model").result
+    with Process(Setting) as call:
+        setting = call("describe", args.model).result
+    limits, config = Limits(*setting["limits"]), Config(**setting["config"])
+    weights = layer_weights(config) + config.vocab_size * config.hidden_size
     print(
-        f"{device['name']}: {device['bytes'] / 1e9:.1f} GB/s, {device['flops'] / 1e9:.0f} GFLOP/s"
+        f"{setting['device']}: {limits.bytes_per_second / 1e9:.1f} GB/s, "
+        f"{limits.flops_per_second / 1e9:.0f} GFLOP/s"
     )
-    header("Case", "Engine", "Tokens/s", "Of the limit", "Compiling, s", "Peak, GB", "Same tokens")
     rates: Rates = {}
     with tempfile.TemporaryDirectory() as scratch:
-        engines = [e for e in _installed(args, Path(scratch)) if args.engines in e.name]
+        engines = [e for e in _installed(args, Path(scratch)) if re.search(args.engines, e.name)]
+        _list_instructions(engines, setting["instructions"])
+        header(
+            "Case", "Engine", "Tokens/s", "Of the limit", "Compiling, s", "Peak, GB", "Same tokens"
+        )
         for key in args.cases:
             case, entrants = CASES[key], [engine for engine in engines if key in engine.cases]
-            ids = np.random.default_rng(0).integers(3, model["vocab"] // 8, case[1:3]).tolist()
+            ids = np.random.default_rng(0).integers(3, config.vocab_size // 8, case[1:3]).tolist()
             results = _race(case, ids, entrants, 1 if key == "long" else args.repeats)
             for engine, (first, *runs) in results.items():
                 speeds = [case.tokens / run.seconds for run in runs]
                 rates.setdefault(case.name, {})[engine.name] = speeds
-                limit = decode_limit(device, model, engine.bytes_per_weight, case.rows)
-                limit = limit if case.count > 1 else prefill_limit(device, model, case.length)
+                limit = limits.decoding(config, case.rows, 0, weights * engine.bytes_per_weight)
+                limit = limit if case.count > 1 else limits.prefill(config, case.length)
                 same = np.equal(runs[0].result, next(iter(results.values()))[1].result).mean()
                 compiling = f"{first.seconds - runs[0].seconds:.0f}" if engine.compiles else ""
                 share, peak = statistics.median(speeds) / limit, runs[-1].peak_gigabytes
@@ -75,34 +85,43 @@ def compare(args: argparse.Namespace) -> None:
         draw(rates, args.chart)
 
 
+def _list_instructions(engines: list[Engine], available: list[str]) -> None:
+    """A peer that was built for an older CPU is no fair peer, and this is where it shows."""
+    header("Build", "Vector instructions")
+    row("This CPU", " ".join(available).upper())
+    builds = {engine.name.split()[0]: engine for engine in reversed(engines)}
+    for name, engine in reversed(builds.items()):
+        with engine.start(CASES["decode"]) as call:
+            used = call("instructions").result
+        is_behind = name == "llama.cpp" and "avx2" in available and "AVX2" not in used
+        row(name, f"{used}. **Not built for this CPU: rebuild it.**" if is_behind else used)
+
+
 def _installed(args: argparse.Namespace, scratch: Path) -> Iterator[Engine]:
     def started(*arguments: object, **options: str) -> Callable[[Case], Process]:
         return lambda case: Process(*arguments, **options)
 
+    def serve(file: str, case: Case) -> Process:
+        return Process(LlamaCpp, file, case.rows, case.length + 256)
+
     every, decoding = tuple(CASES), ("decode", "batch")
     ours, theirs = (partial(started, kind, args.model) for kind in (Jaxslide, Transformers))
-    for kind, size, cases in (
-        ("float32", 4, every),
-        ("bfloat16", 2, every[:1]),
-        ("int8", 1, every[:3]),
-    ):
+    floats = {"float32": 4, "bfloat16": 2}
+    for kind, size in (floats | {"int8": 1}).items():
+        cases = every if kind in floats else every[:3]
         yield Engine(f"jaxslide {kind}", size, ours(kind), True, cases)
         if args.other_python:
             start = ours(kind, python=args.other_python)
             yield Engine(f"jaxslide {kind}, other JAX", size, start, True, cases)
-    if importlib.util.find_spec("torch"):
-        yield Engine("transformers float32", 4, theirs("float32"), False, every)
-        yield Engine("transformers bfloat16", 2, theirs("bfloat16"), False, decoding)
-        yield Engine("transformers float32 compiled", 4, theirs("float32", True), True, decoding)
+    for kind, size in floats.items() if importlib.util.find_spec("torch") else ():
+        yield Engine(f"transformers {kind}", size, theirs(kind), False, every)
+        yield Engine(f"transformers {kind} compiled", size, theirs(kind, True), True, decoding)
     if args.gguf and shutil.which("llama-server"):
-        file = str(scratch / "q8_0.gguf")
-        command = ["llama-quantize", "--allow-requantize", args.gguf, file, "Q8_0"]
-        subprocess.run(command, check=True, capture_output=True)
-
-        def server(case: Case) -> Process:
-            return Process(LlamaCpp, file, case.rows, case.length + 256)
-
-        yield Engine("llama.cpp Q8_0", 34 / 32, server, False, every[:3])
+        for kind, size, cases in (("BF16", 2, every), ("Q8_0", 34 / 32, every[:3])):
+            file = str(scratch / f"{kind}.gguf")
+            command = ["llama-quantize", "--allow-requantize", args.gguf, file, kind]
+            subprocess.run(command, check=True, capture_output=True)
+            yield Engine(f"llama.cpp {kind}", size, partial(serve, file), False, cases)
     if args.gemma_python:
         start = started(DeepMind, args.model, python=args.gemma_python)
         yield Engine("gemma float32", 4, start, True, every[:3])

@@ -19,7 +19,7 @@ def main() -> None:
     add("--draft", help="the draft model (default: the model itself)")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--cases", nargs="+", choices=peers.CASES, default=list(peers.CASES))
-    add("--engines", default="", metavar="TEXT", help="only those whose name contains this")
+    add("--engines", default="", metavar="REGEX", help="only those whose name matches this")
     add("--repeats", type=int, default=3)
     add("--chart", metavar="FILE", help="draw the comparison with peers")
     args = parser.parse_args()

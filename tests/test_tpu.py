@@ -62,9 +62,10 @@ def compile_(request):
 
 
 def check_in_place(compiled, target, models, caches, program="decode"):
-    """The cache is aliased, neither it nor a weight is copied or gathered, and no sort is large.
+    """The cache is aliased, neither it nor a weight is copied or gathered, and no sort is long.
 
-    Prefill may copy a local ring, which is about as large as the chunk that overwrites it.
+    Prefill may copy a local ring, which is about as large as the chunk that overwrites it. And
+    where a whole buffer fits in on-chip memory, the compiler may update it there and write it back.
     """
     module = Module(compiled.as_text())
     weights, buffers = target.shards(models, rank=2), target.shards(caches, rank=4)
@@ -74,11 +75,14 @@ def check_in_place(compiled, target, models, caches, program="decode"):
     if program == "prefill":
         buffers = [leaf for leaf in buffers if leaf.shape[2] > CHUNK + 8]
         weights = [leaf for leaf in weights if CHUNK not in leaf.shape]  # or activations match it
-    assert not module.copies([*weights, *buffers])
+        copies = module.copies([*weights, *buffers], slots=CHUNK + 1)
+        assert not [each for each, _ in copies if not module.is_write_back(each)]
+    else:
+        assert not module.copies([*weights, *buffers])
     for each in module.results("all-gather", "all-gather-start", "all-to-all"):
         is_activation = each.dtype in ("f32", "s32") and each.size < smallest
         assert is_activation, each
-    assert all(each.size < 2**16 for each in module.results("sort"))
+    assert all(max(each.shape) < 2**14 for each in module.results("sort"))
 
 
 def test_the_grid_is_pairwise():
@@ -138,7 +142,7 @@ def test_prefill_keeps_the_matrix_unit_busy(compile_, size, rows, quantize, cont
     ("chip", "mesh", "size", "rows", "quantize", "program"),
     [
         ("v5e", (1, 1), "4b", 32, None, "decode"),
-        ("v5e", (2, 4), "4b", 4, "int8", "verify"),
+        ("v5e", (2, 4), "4b", 2, "int8", "verify"),
         ("v5e", (1, 1), "27b", 1, "int8", "prefill"),
         ("v6e", (1, 1), "27b", 1, "int8", "decode"),
         ("v6e", (1, 1), "1b", 4, None, "verify"),

@@ -16,6 +16,8 @@ from jaxslide.model.gemma import Gemma, abstract_params
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import kernels_for
 
+_LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # evenly spread, with the deviation that training starts at
+
 
 class Variant(NamedTuple):
     dtype: str
@@ -75,9 +77,6 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
 
     params = jax.tree.map_with_path(make, shapes, places)
     return Gemma(params, config, mesh=mesh, attention=variant.attention)
-
-
-_LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # evenly spread, with the deviation that training starts at
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))

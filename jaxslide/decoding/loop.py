@@ -20,6 +20,7 @@ from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Context, Draft, Guess, LookupDraft
 from jaxslide.model.cache import KVCache, append, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward, to_logits
+from jaxslide.ops.backend import wide_if
 from jaxslide.ops.kv import KV
 from jaxslide.ops.writes import write
 
@@ -125,5 +126,5 @@ def _verify(rules: Rules, cache: KVCache, guess: Guess) -> _Choices:
 
     if isinstance(rules.draft, LookupDraft):
         # A lookup often finds nothing, and then a step should cost no more than a plain one.
-        return lax.cond(guess.counts.any(), partial(read, width), partial(read, 1))
+        return wide_if(guess.counts.any(), partial(read, width), partial(read, 1))
     return read(width)

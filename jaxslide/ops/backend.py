@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
+from jaxtyping import Array, Bool
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 ACCELERATOR_CHUNK = 1024
@@ -44,6 +45,15 @@ def compiled_or_interpreted(kernel: Callable[..., Any], *arguments: Any) -> Any:
         tpu=lambda *arguments: kernel(*arguments, interpret=False),
         default=lambda *arguments: kernel(*arguments, interpret=True),
     )
+
+
+def wide_if(needed: Bool[Array, ""], wide: Callable[[], Any], narrow: Callable[[], Any]) -> Any:
+    """A step of several tokens a row if that is `needed`, and else one of a single token.
+
+    A TPU always takes the wide step. It multiplies eight rows for the price of one, and inside a
+    branch its compiler writes a weight that it has prefetched back to memory.
+    """
+    return per_platform(needed, tpu=lambda _: wide(), default=lambda it: lax.cond(it, wide, narrow))
 
 
 def forms_in_use() -> str:

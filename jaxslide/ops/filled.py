@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxslide.core import ring
+from jaxslide.core.arrays import bucket
 from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV
 from jaxslide.ops.softmax import Queries, Softmax, absorb
@@ -78,16 +79,25 @@ def _branch_over_runs(
 def _switch_over_prefixes(
     softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
 ) -> Softmax:
-    """One piece, whose size is the next power of two: the same few kernels at any length."""
-    doublings = range((past.capacity - 1).bit_length())
-    sizes = [1 << power for power in doublings if 1 << power >= KEY_BLOCK]
+    """One piece, whose size is the next power of two: the same few kernels at any length.
+
+    XLA would pad a piece of any other size in memory, so the whole of such a buffer is two pieces.
+    """
     # Always 0, but not known to be: a GPU copies a static slice, and fuses a dynamic one.
-    first = jnp.minimum(lengths[0], 0)
-    branches = [
-        partial(_absorb_span, softmax, queries, past, lengths, first, size)
-        for size in (*sizes, past.capacity)
-    ]
-    return lax.switch((lengths.max() > jnp.array(sizes)).sum(), branches)
+    zero = jnp.minimum(lengths[0], 0)
+    powers = (1 << power for power in range(past.capacity.bit_length()))
+    sizes = [size for size in powers if size >= KEY_BLOCK]
+    prefixes = [partial(_absorb_span, softmax, queries, past, lengths, zero, n) for n in sizes]
+
+    def absorb_whole() -> Softmax:
+        done = sizes[-1]
+        # Without the barrier, XLA joins the keys of the two pieces, and copies one of them for it.
+        begun, same = lax.optimization_barrier((prefixes[-1](), queries))
+        rest = bucket(past.capacity - done)
+        return _absorb_span(begun, same, past, lengths, zero + past.capacity - rest, rest, done)
+
+    whole = [absorb_whole] if sizes[-1] < past.capacity else []
+    return lax.switch((lengths.max() > jnp.array(sizes)).sum(), [*prefixes, *whole])
 
 
 def _block_absorber(

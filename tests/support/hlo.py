@@ -133,15 +133,15 @@ class Module:
                 if each.is_launched:
                     yield each, by_size[key]
 
-    def copies(self, stored):
+    def copies(self, stored, slots=128):
         """Each second copy of a weight or of a cache's buffer, with the instruction that makes it.
 
-        A copy may be wider, tiled otherwise, or partial: a sixteenth of a weight, or 128 slots.
+        A copy may be wider, tiled otherwise, or partial: a sixteenth of a weight, or so many `slots`.
         Products, updates in place and a TPU's prefetches into its on-chip memory are no copies.
         """
         found = []
         for each, array in self.reading(stored):
-            least = array.size // 16 if array.ndim == 2 else array.size // array.shape[2] * 128
+            least = array.size // 16 if array.ndim == 2 else array.size // array.shape[2] * slots
             kinds, is_move = self.kinds_in(each), each.kind.endswith("-start")
             if is_move and any(result.on_chip for result in self.destinations(each)):
                 continue
@@ -154,6 +154,10 @@ class Module:
                 if result.size >= least and not is_update and not is_product:
                     found.append((each, result))
         return found
+
+    def is_write_back(self, instruction):
+        """Whether it moves an array from a TPU's on-chip memory to its main memory."""
+        return instruction.kind == "copy-start" and instruction.results[1].on_chip
 
     def destinations(self, start):
         """What an asynchronous instruction makes, which its second half states."""

@@ -1,0 +1,126 @@
+"""`jaxslide bench`: what it covers, reports and catches. No test depends on a time."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxslide.bench import exactness, limits, suite, timing
+from jaxslide.bench.variants import Variant, random_model, variants
+from jaxslide.cli.main import main
+from jaxslide.core import ring
+from jaxslide.core.config import SIZES
+from jaxslide.model.gemma import Gemma, abstract_params
+from jaxslide.ops import backend
+
+
+@pytest.fixture
+def bench(shallow, capsys, monkeypatch):
+    monkeypatch.setattr(limits, "measure", lambda dtype: limits.Limits(1e10, 1e11))
+    monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
+    monkeypatch.setattr(suite, "variants", lambda *given: variants(*given)[:2])
+
+    def bench(*flags):
+        status = main(["bench", "--model", str(shallow.folder), "--minutes=60", *flags])
+        return status, *capsys.readouterr()
+
+    return bench
+
+
+def pretend(monkeypatch, platform, dtype, cudnn=0):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(backend, "default_dtype", lambda: jnp.dtype(dtype))
+    monkeypatch.setattr(backend, "cudnn_head_limit", lambda: cudnn)
+
+
+def test_every_case_is_checked_and_timed_and_the_fastest_flags_run(bench, shallow):
+    status, out, err = bench("--json")
+    report = json.loads(out)
+    assert status == 0 and report["passed"] and "of the limit" in err
+    checks = [result for result in report["results"] if "error" in result]
+    assert len(checks) == 3 and all(0 < each["error"] < each["tolerance"] for each in checks)
+    timed = [result for result in report["results"] if "tokens_per_second" in result]
+    assert len(timed) == 2 * len(report["fastest"]) == 10
+    for case, flags in report["fastest"].items():
+        rates = {each["flags"]: each["tokens_per_second"] for each in timed if each["name"] == case}
+        assert rates[flags] == max(rates.values())
+    command = ["generate", "Hi", "--model", str(shallow.folder), "--max-new-tokens=1"]
+    assert main([*command, *flags.split()]) == 0
+
+
+def test_what_there_is_no_time_for_is_named(bench):
+    status, out, _ = bench("--minutes=1e-9")
+    assert status == 0 and out.count("passed") == 1 and "tokens/s" not in out
+    assert "--quantize int8\n" in out and "skipped: out of time" in out and "--minutes" in out
+    assert bench("--minutes=0")[0] == 1
+
+
+def test_trouble_in_one_variant_spares_the_others(bench, monkeypatch):
+    def time_it(model, case, quantize_cache):
+        if case.rows > 1:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room")
+        if model.quantize and case.kind == "prefill":
+            raise jax.errors.JaxRuntimeError("INTERNAL: a kernel did not compile")
+        return 2.0 if model.quantize else 1.0
+
+    monkeypatch.setattr(timing, "tokens_per_second", time_it)
+    status, out, _ = bench()
+    assert status == 1 and "FAILED: INTERNAL" in out and out.count("out of memory") == 4
+    assert "int8" not in out.partition("Fastest")[2] != ""
+
+
+@pytest.mark.parametrize("variant", [Variant("float32"), Variant("bfloat16", "int8", "int8")])
+def test_the_probe_catches_one_wrong_key_in_the_ring(shallow, variant, monkeypatch):
+    assert exactness.check_probe(shallow.model.config, variant, None).passed
+    true_positions = ring.slot_positions
+
+    def losing_the_oldest(slots, length, capacity):
+        positions = true_positions(slots, length, capacity)
+        return jnp.where(positions == length - 15, -1, positions)
+
+    monkeypatch.setattr(ring, "slot_positions", losing_the_oldest)
+    with backend.forced_forms("cpu"):  # so that nothing traced before or after is shared
+        check = exactness.check_probe(shallow.model.config, variant, None)
+    jax.clear_caches()
+    assert not check.passed
+
+
+def test_each_device_tries_its_own_kernels_and_each_option_early(monkeypatch):
+    pretend(monkeypatch, "tpu", "bfloat16")
+    found = variants(SIZES["4b"], None)
+    assert len(found) == 3 * 3 + 2 and found[0] == Variant("bfloat16")
+    assert {each.attention for each in found[:5]} == {"portable", "ragged", "splash"}
+    assert Variant("bfloat16", "int8", "int8") in found[:5]
+
+    pretend(monkeypatch, "gpu", "bfloat16", cudnn=128)
+    assert {each.attention for each in variants(SIZES["4b"], None)} == {"portable"}
+    assert {each.attention for each in variants(SIZES["27b"], None)} == {"portable", "cudnn"}
+    assert all(each.quantize == "int8" for each in variants(SIZES["4b"], "int8"))
+
+
+def test_long_contexts_shrink_to_the_memory(monkeypatch):
+    pretend(monkeypatch, "tpu", "bfloat16")
+    free = backend.Memory("tpu", "v5e", 16.9e9, 16.9e9 - 7.8e9)
+    monkeypatch.setattr(backend, "device_memory", lambda mesh: free)
+    model = Gemma(abstract_params(SIZES["4b"], jnp.dtype("bfloat16")), SIZES["4b"])
+    shapes = [(case.rows, case.context) for case in timing.cases(model)]
+    assert shapes == [(1, 4096), (1, 128), (1, 32512), (32, 128), (32, 1792)]
+
+
+def test_limits_count_the_weights_and_the_filled_cache():
+    config, rates = SIZES["4b"], limits.Limits(1e12, 1e14)
+    model = Gemma(abstract_params(config, jnp.dtype("bfloat16")), config)
+    case = timing.Case("decode", 1, 32768, 131072)
+    assert timing.limit(model, case, None, rates) == pytest.approx(1e12 / (7.76e9 + 0.794e9), 1e-3)
+    matrices = 3_880_263_168 - 262_208 * 2560  # the published count, less the embedding
+    assert rates.prefill(config, 1) == pytest.approx(1e14 / (2 * matrices), 1e-3)
+
+
+def test_random_weights_lie_on_the_mesh_in_their_precision(shallow):
+    mesh = jax.sharding.Mesh([jax.devices()[:2]], ("data", "model"))
+    model = random_model(shallow.model.config, Variant("bfloat16", "int8"), mesh)
+    weight = model.params["layers_0"]["mlp"]["up_proj"]["weight"]
+    assert weight.dtype == jnp.int8 and weight.sharding.shard_shape(weight.shape) == (24, 32)
+    assert (weight != model.params["layers_1"]["mlp"]["up_proj"]["weight"]).any()
+    assert jnp.isfinite(model([[2, 3]])[0]).all()
