@@ -35,6 +35,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, requ
             for command in re.findall(r"(?:^|&& )jaxslide (.*)", code, re.MULTILINE):
                 monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
                 shortened = re.sub(r"--steps \d+", "--steps 2", command)
+                if command.startswith("bench"):  # its first check, and no more
+                    shortened = shortened.replace("bench", "bench --minutes 1e-9", 1)
                 assert main(shlex.split(shortened, comments=True)) == 0, command
 
 

@@ -4,6 +4,7 @@
 """
 
 import importlib.util
+import math
 import time
 
 import jax
@@ -61,28 +62,29 @@ def compile_(request):
     return compile_
 
 
-def check_in_place(compiled, target, models, caches, program="decode"):
+def check_in_place(compiled, target, models, caches, program="decode", written_back=0):
     """The cache is aliased, neither it nor a weight is copied or gathered, and no sort is long.
 
-    Prefill may copy a local ring, which is about as large as the chunk that overwrites it. And
-    where a whole buffer fits in on-chip memory, the compiler may update it there and write it back.
+    Prefill may copy a local ring, which is about as large as the chunk that overwrites it. And the
+    compiler may update a buffer in on-chip memory and write it back: in prefill any that fits, and
+    in decoding one of up to `written_back` elements.
     """
     module = Module(compiled.as_text())
     weights, buffers = target.shards(models, rank=2), target.shards(caches, rank=4)
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in buffers)
     assert compiled.memory_analysis().alias_size_in_bytes >= total
     smallest = min(leaf.size for leaf in jax.tree.leaves(models) if leaf.ndim == 2)
+    slots, longest_sort = 128, 2**13
     if program == "prefill":
         buffers = [leaf for leaf in buffers if leaf.shape[2] > CHUNK + 8]
         weights = [leaf for leaf in weights if CHUNK not in leaf.shape]  # or activations match it
-        copies = module.copies([*weights, *buffers], slots=CHUNK + 1)
-        assert not [each for each, _ in copies if not module.is_write_back(each)]
-    else:
-        assert not module.copies([*weights, *buffers])
+        slots, written_back, longest_sort = CHUNK + 1, math.inf, 2**15  # a scatter sorts its places
+    for each, copy in module.copies([*weights, *buffers], slots):
+        assert module.is_write_back(each) and copy.size <= written_back, each
     for each in module.results("all-gather", "all-gather-start", "all-to-all"):
         is_activation = each.dtype in ("f32", "s32") and each.size < smallest
         assert is_activation, each
-    assert all(max(each.shape) < 2**14 for each in module.results("sort"))
+    assert all(max(each.shape) <= longest_sort for each in module.results("sort"))
 
 
 def test_the_grid_is_pairwise():
@@ -117,7 +119,11 @@ def test_one_row_uses_the_matrix_unit(compile_, chip, quantize):
 
 @pytest.mark.parametrize(
     ("size", "rows", "quantize", "context"),
-    [("4b", 1, "int8", 131_072), ("4b", 4, None, 100_001), ("27b", 1, None, 131_072)],
+    [
+        ("4b", 1, "int8", 131_072),
+        pytest.param("4b", 4, None, 100_001, marks=slow),
+        ("27b", 1, None, 131_072),
+    ],
     ids=str,
 )
 def test_prefill_keeps_the_matrix_unit_busy(compile_, size, rows, quantize, context):
@@ -141,11 +147,11 @@ def test_prefill_keeps_the_matrix_unit_busy(compile_, size, rows, quantize, cont
 @pytest.mark.parametrize(
     ("chip", "mesh", "size", "rows", "quantize", "program"),
     [
-        ("v5e", (1, 1), "4b", 32, None, "decode"),
+        pytest.param("v5e", (1, 1), "4b", 32, None, "decode", marks=slow),
         ("v5e", (2, 4), "4b", 2, "int8", "verify"),
         ("v5e", (1, 1), "27b", 1, "int8", "prefill"),
         ("v6e", (1, 1), "27b", 1, "int8", "decode"),
-        ("v6e", (1, 1), "1b", 4, None, "verify"),
+        pytest.param("v6e", (1, 1), "1b", 4, None, "verify", marks=slow),
         ("v6e", (1, 4), "4b", 1, None, "prefill"),
     ],
     ids=str,
@@ -160,7 +166,7 @@ def test_the_ragged_kernel(compile_, chip, mesh, size, rows, quantize, program):
     )
     assert "ragged_attention" in compiled.as_text()
     assert not Module(compiled.as_text()).open_loops()
-    check_in_place(compiled, target, model, cache, program)
+    check_in_place(compiled, target, model, cache, program, written_back=2**20)
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,9 @@ class Suite:
             work(result)
         except DoesNotFitError:
             result.skipped = OUT_OF_MEMORY
+        except CheckpointError:
+            raise  # no variant can run without the weights
         except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
-            if isinstance(error, CheckpointError):
-                raise
             if "RESOURCE_EXHAUSTED" in str(error):
                 result.skipped = OUT_OF_MEMORY
             else:

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -85,7 +85,9 @@ def _time_prefill(model: Gemma, case: Case, new_cache: Callable[[], KVCache]) ->
 
     def seconds() -> float:
         cache = jax.block_until_ready(new_cache())
-        return _seconds(lambda: generate(model, prompt, max_new_tokens=0, cache=cache, donate=True))
+        start = time.perf_counter()
+        jax.block_until_ready(generate(model, prompt, max_new_tokens=0, cache=cache, donate=True))
+        return time.perf_counter() - start
 
     seconds()
     first = seconds()
@@ -101,22 +103,18 @@ def _time_decoding(model: Gemma, case: Case, cache: KVCache) -> float:
     )
 
     def seconds_per_step(steps: int) -> float:
-        before = int(run.state.cache.lengths[0])
-        seconds = _seconds(lambda: (run.advance(steps), run.state))
-        if not run.state.cache.valid.all():
+        start = time.perf_counter()
+        run.advance(steps)
+        is_valid = np.array(run.state.cache.valid).all()  # waits for the device
+        seconds = time.perf_counter() - start
+        if not is_valid:
             raise ValueError("The model's output is not finite. Check its weights.")
-        return seconds / (int(run.state.cache.lengths[0]) - before)
+        return seconds / steps
 
     seconds_per_step(1)
     most = min(_MAX_STEPS, (case.capacity - case.context - 2) // _REPEATS)
     steps = int(np.clip(_SECONDS_PER_REPEAT / seconds_per_step(1), 1, most))
     return case.rows / statistics.median(seconds_per_step(steps) for _ in range(_REPEATS))
-
-
-def _seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - start
 
 
 def _num_devices(model: Gemma) -> int:

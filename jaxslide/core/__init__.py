@@ -1,1 +1,1 @@
-"""Plain functions and values: configuration, ring arithmetic, int8 rounding and sampling."""
+"""Plain functions and values: config, ring arithmetic, int8 rounding, sampling and sharding."""

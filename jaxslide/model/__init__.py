@@ -1,1 +1,1 @@
-"""The cache, attention and the model: pure and traceable, with no files and no text."""
+"""The cache, the layers and the model: pure and traceable, with no files and no text."""

@@ -102,7 +102,8 @@ class Memory(NamedTuple):
 
 def device_memory(mesh: Mesh | None) -> Memory | None:
     """Of the default device, or the mesh's fullest. None where, as on a CPU, no limit is known."""
-    devices = jax.device_put(0).devices() if mesh is None else mesh.local_devices
+    with jax.ensure_compile_time_eval():
+        devices = jax.device_put(0).devices() if mesh is None else mesh.local_devices
     known = [
         Memory(each.platform, each.device_kind, limit, limit - stats["bytes_in_use"])
         for each in devices

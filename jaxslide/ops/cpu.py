@@ -1,6 +1,6 @@
 """The forms in which XLA reads weights fast on a CPU, each with its reason.
 
-Only `products` calls these, and only in a program that is lowered for the CPU.
+Only `products` calls these, as the CPU's forms.
 """
 
 from collections.abc import Callable

@@ -136,7 +136,7 @@ class Module:
     def copies(self, stored, slots=128):
         """Each second copy of a weight or of a cache's buffer, with the instruction that makes it.
 
-        A copy may be wider, tiled otherwise, or partial: a sixteenth of a weight, or so many `slots`.
+        A copy may be wider, tiled otherwise, or partial: a sixteenth of a weight, or `slots` slots.
         Products, updates in place and a TPU's prefetches into its on-chip memory are no copies.
         """
         found = []
