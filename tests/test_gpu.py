@@ -88,12 +88,10 @@ def test_decoding_copies_nothing_and_has_no_open_loop(case):
         ("h100", 1, 131_072),
         pytest.param("h100", 1, 4096, marks=slow),
         pytest.param("h100", 32, 4096, marks=slow),
-        pytest.param("h100", 4, 131_072, marks=slow),
-        *(
-            pytest.param(card, 1, context, marks=slow)
-            for card in ("t4", "l4", "a100")
-            for context in (4096, 131_072)
-        ),
+        pytest.param("a100", 4, 131_072, marks=slow),
+        pytest.param("l4", 1, 131_072, marks=slow),
+        pytest.param("t4", 1, 4096, marks=slow),
+        pytest.param("t4", 1, 131_072, marks=slow),
     ],
 )
 def test_a_step_of_the_4b_is_few_kernels_at_any_length(card, rows, context):

@@ -59,9 +59,8 @@ class Suite:
     def results(self) -> Iterator[Result]:
         # Equal tokens are promised in float32, so that is checked whatever else there is time for.
         exact = Variant("float32")
-        yield Result(
-            exact, "Exactness, probe", exactness.check_probe(self.config, exact, self.mesh)
-        )
+        check = exactness.check_probe(self.config, exact, self.mesh)
+        yield Result(exact, "Exactness, probe", check)
         for variant in self.variants:
             if variant != exact:
                 yield self._attempt(variant, "Exactness, probe", self._check_probe)

@@ -49,3 +49,16 @@ def _differentiate_plainly(axis: int, primals: tuple, tangents: tuple) -> tuple[
     plain = partial(jnp.einsum, formula, precision=lax.Precision.HIGHEST)
     x, matrix = primals
     return product(x, matrix, axis), product_rule(plain, primals, tangents)
+
+
+@jax.custom_jvp
+def for_one_matrix(x: Float[Array, "rows inner"], matrix: Array) -> Float[Array, "rows inner"]:
+    """`x` behind a barrier of its own, for a product of many rows that does go to cuBLAS.
+
+    XLA otherwise joins the matrices that share an input, with a copy in every step.
+    """
+    return lax.optimization_barrier((x, matrix))[0]
+
+
+# The barrier's own derivative would make a gradient for the matrix, even for a frozen one.
+for_one_matrix.defjvps(lambda tangent, *_: tangent, None)

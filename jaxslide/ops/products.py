@@ -50,8 +50,7 @@ def project(
             return plain(rows, weight)
         if weight.dtype == jnp.int8 and 0 < len(rows) <= FEW_ROWS:
             return gpu.product(rows, weight, -1)
-        # Or else XLA joins the matrices that share an input, with a copy in every step.
-        return plain(*lax.optimization_barrier((rows, weight)))
+        return plain(gpu.for_one_matrix(rows, weight), weight)
 
     y = per_platform(rows, weight, cpu=cpu.project, gpu=on_gpu, tpu=on_tpu, default=plain)
     return y.reshape(*x.shape[:-1], len(weight))
