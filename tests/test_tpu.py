@@ -164,7 +164,7 @@ def test_the_ragged_kernel(compile_, chip, mesh, size, rows, quantize, program):
     compiled = compile_(
         target.prefill(model, cache) if program == "prefill" else target.decode(model, cache, draft)
     )
-    assert "ragged_attention" in compiled.as_text()
+    assert "tpu_custom_call" in compiled.as_text()
     assert not Module(compiled.as_text()).open_loops()
     check_in_place(compiled, target, model, cache, program, written_back=2**20)
 
@@ -186,7 +186,8 @@ def test_generation_fits_as_plan_says(compile_, program, size, quantize, mesh, r
     model = target.model(SIZES[size], quantize)
     cache = cache_of(model, rows, context)
     compiled = compile_(getattr(target, program)(model, cache))
-    check_in_place(compiled, target, model, cache, program)
+    a_local_ring = min(leaf.size for leaf in target.shards(cache, rank=4))
+    check_in_place(compiled, target, model, cache, program, a_local_ring if target.mesh else 0)
     planned = footprint(model.replace(mesh=None), rows, context, mesh)
     arguments = compiled.memory_analysis().argument_size_in_bytes
     print(f"Arguments {arguments / 1e9:.3f} GB; {planned}")

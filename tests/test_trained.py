@@ -79,11 +79,13 @@ def test_1500_generated_tokens_have_transformers_logits(model, tokenizer, refere
     ("forms", "attention"), [("gpu", "portable"), ("tpu", "portable"), ("tpu", "ragged")]
 )
 def test_the_command_writes_1500_exact_tokens_in_each_accelerators_forms(
-    converted, tokenizer, reference, forms, attention
+    model, tokenizer, reference, forms, attention, tmp_path
 ):
+    never_chosen = tokenizer.pad_token_id
+    jaxslide.save(model.replace(stop_tokens=(never_chosen,)), tmp_path, tokenizer=tokenizer)
     text = "The history of the city begins"
     flags = f"--raw --json --temperature 0 --repetition-penalty 1.3 --attention {attention}"
-    flags += f" --max-new-tokens 1500 --dtype float32 --mesh 1,1 --model {converted}"
+    flags += f" --max-new-tokens 1500 --dtype float32 --mesh 1,1 --model {tmp_path}"
     variables = {**os.environ, "JAXSLIDE_FORMS": forms}
     out = json.loads(
         python("-m", "jaxslide", "generate", text, *flags.split(), env=variables).stdout

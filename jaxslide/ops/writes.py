@@ -1,6 +1,5 @@
 """Writing a chunk into a ring, in place: keys and values, their scales, or token ids."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -27,32 +26,25 @@ def write(
 ) -> Shaped[Array, "batch ..."]:
     """Write the first `counts` entries of each row of `chunk`, from position `starts` on."""
     plain, scattered = partial(update_slices, axis=axis, wraps=wraps), partial(scatter, axis=axis)
+    # Given the slices of all rows at once, an accelerator's compiler lays the ring out slot-major,
+    # and then copies it in every step to read it head-major. Row by row is a loop, which costs too
+    # much for a short chunk.
+    row_by_row = partial(plain, row_by_row=True)
     width = chunk.shape[axis]
     is_short = width <= _SHORT_CHUNK
-    on_gpu: Callable[..., Array] = plain
-    if is_short and width > 1 and wraps:
-        on_gpu = scattered  # a GPU copies the ring between the updates of its two spans
-    on_tpu: Callable[..., Array] = partial(plain, row_by_row=True)
-    if is_short and len(ring) > 1:
-        on_tpu = scattered  # a TPU updates many rows in a loop
-    if ring.dtype == jnp.int8 and (is_short or not wraps):
-        on_tpu = scattered  # it copies an int8 buffer to other tiles to update a slice of it
-    forms = {"gpu": _in_order(on_gpu), "tpu": _in_order(on_tpu)}
-    return per_platform(ring, chunk, starts, counts, default=plain, **forms)
+    is_many_short_rows = is_short and len(ring) > 1
 
+    def on_gpu(*arguments: Array) -> Array:
+        is_two_spans = is_short and width > 1 and wraps  # the ring would be copied between them
+        return (scattered if is_many_short_rows or is_two_spans else row_by_row)(*arguments)
 
-def _in_order(form: Callable[..., Array]) -> Callable[..., Array]:
-    """`form`, with its result laid out in the order of its axes.
-
-    Given the choice, an accelerator's compiler writes slot-major, and then copies the whole buffer
-    in every step to read it head-major.
-    """
-
-    def constrained(*arguments: Array) -> Array:
-        written = form(*arguments)
+    def on_tpu(*arguments: Array) -> Array:
+        # To update a slice of an int8 buffer, it would copy the buffer to other tiles.
+        is_retiled = ring.dtype == jnp.int8 and (is_short or not wraps)
+        written = (scattered if is_many_short_rows or is_retiled else row_by_row)(*arguments)
         return with_layout_constraint(written, Layout(tuple(range(written.ndim))))
 
-    return constrained
+    return per_platform(ring, chunk, starts, counts, gpu=on_gpu, tpu=on_tpu, default=plain)
 
 
 def update_slices(
@@ -68,8 +60,7 @@ def update_slices(
     """`write` with `lax.dynamic_update_slice`, which is the default on every back end.
 
     That neither wraps nor takes a count. So a span of the chunk's width is read, patched and put
-    back, and a second span at slot 0 takes whatever wrapped around. `row_by_row` is for TPUs, which
-    lay the ring out anew to update all rows at once.
+    back, and a second span at slot 0 takes whatever wrapped around.
     """
     capacity = ring.shape[axis]
     if wraps and capacity // 2 < chunk.shape[axis] < capacity:  # one whole lap beats two spans
