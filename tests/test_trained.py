@@ -76,7 +76,7 @@ def test_1500_generated_tokens_have_transformers_logits(model, tokenizer, refere
 
 
 @pytest.mark.parametrize(
-    ("forms", "attention"), [("gpu", "portable"), ("tpu", "portable"), ("tpu", "ragged")]
+    ("forms", "attention"), [("gpu", "portable"), ("tpu", "portable"), ("cpu", "ragged")]
 )
 def test_the_command_writes_1500_exact_tokens_in_each_accelerators_forms(
     model, tokenizer, reference, forms, attention, tmp_path
