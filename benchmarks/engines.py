@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 Rows = list[list[int]]
-VECTOR_INSTRUCTIONS = r"s+e\d|avx|amx|fma|f16c|neon|asimd|sve|sme|dotprod|i8mm|matmul_int8"
+VECTOR_INSTRUCTIONS = r"s+e\d|avx|amx|fma|f16c|neon|asimd|sve|sme(?!p)|dotprod|i8mm|matmul_int8"
 XLA_INSTRUCTIONS = "all that this CPU has: XLA compiles for it"
 
 
