@@ -13,9 +13,10 @@ class Steps:
         import numpy as np
 
         from jaxslide.checkpoints import hf, hf_config
-        from jaxslide.checkpoints.checkpoint import Tensor, named_leaves
-        from jaxslide.checkpoints.files import write_json
         from jaxslide.model.gemma import abstract_params
+        from jaxslide.storage.files import write_json
+        from jaxslide.storage.names import named_leaves
+        from jaxslide.storage.tensors import Tensor
 
         sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
         settings = {"model_type": "gemma3_text", "sliding_window": 1024, **sizes}

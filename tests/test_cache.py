@@ -7,7 +7,7 @@ import pytest
 
 import jaxslide
 from jaxslide import CacheError
-from jaxslide.checkpoints import orbax
+from jaxslide.storage import orbax
 from tests.support.checks import close, same_tree
 from tests.support.machine import run_random_operations
 from tests.support.tiny import GLOBAL, SHALLOW, VOCAB, ids

@@ -6,11 +6,13 @@ import pytest
 
 import jaxslide
 from jaxslide.checkpoints import reading
-from jaxslide.checkpoints.checkpoint import Checkpoint, Tensor, named_leaves
+from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.cli.main import main
 from jaxslide.core.config import SIZES
 from jaxslide.model.gemma import abstract_params
 from jaxslide.ops import backend
+from jaxslide.storage.names import named_leaves
+from jaxslide.storage.tensors import Tensor
 
 T4 = backend.Memory("gpu", "Tesla T4", 11_870_000_000, 11_870_000_000)
 L4 = backend.Memory("gpu", "NVIDIA L4", 17_800_000_000, 17_800_000_000)

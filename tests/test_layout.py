@@ -3,7 +3,18 @@ from pathlib import Path
 
 import jaxslide
 
-ORDER = ["core", "ops", "model", "decoding", "training", "checkpoints", "text", "bench", "cli"]
+ORDER = [
+    "core",
+    "ops",
+    "model",
+    "decoding",
+    "training",
+    "storage",
+    "checkpoints",
+    "text",
+    "bench",
+    "cli",
+]
 
 
 def test_imports_point_one_way():

@@ -12,8 +12,9 @@ from safetensors.numpy import load_file
 
 import jaxslide
 from jaxslide import CheckpointError
-from jaxslide.checkpoints import files, hf, orbax
+from jaxslide.checkpoints import hf
 from jaxslide.checkpoints.writing import convert
+from jaxslide.storage import folders, orbax
 from tests.support.checks import close, python, same_tree, torch_logits, transformers_model
 from tests.support.tiny import Spec, ids
 
@@ -78,7 +79,7 @@ def test_overwrite_replaces_the_checkpoint_and_keeps_the_rest(
     model, other, tokenizer, tmp_path, monkeypatch, format, can_exchange
 ):
     if not can_exchange:
-        monkeypatch.setattr(files.ctypes, "CDLL", lambda name: None)
+        monkeypatch.setattr(folders.ctypes, "CDLL", lambda name: None)
     out = tmp_path / "new" / "out"
     jaxslide.save(model, out, format="hf", tokenizer=tokenizer)
     (out / "notes").mkdir()

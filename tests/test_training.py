@@ -6,7 +6,7 @@ import pytest
 
 import jaxslide
 from jaxslide import Batch, CheckpointError, Sampler, TrainState, train_step
-from jaxslide.checkpoints.checkpoint import named_leaves
+from jaxslide.storage.names import named_leaves
 from tests.support.checks import close, rows, same_tree, transformers_model
 from tests.support.tiny import SHALLOW, Spec, ids
 

@@ -13,17 +13,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree, UInt32
 
-from jaxslide.checkpoints import hf_config, orbax
-from jaxslide.checkpoints.checkpoint import named_leaves
-from jaxslide.checkpoints.files import (
-    MANIFEST,
-    PathLike,
-    read_manifest,
-)
+from jaxslide.checkpoints import hf_config
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.model.cache import KVCache, padded, trimmed
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.vision.encoder import Features
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike
+from jaxslide.storage.manifest import MANIFEST, read_manifest
+from jaxslide.storage.names import named_leaves
 
 KIND, VERSION = "cache", 1
 _SHAPE = ("batch_size", "max_length", "ring_size")

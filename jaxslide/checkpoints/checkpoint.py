@@ -5,10 +5,7 @@ without the model ever being in memory.
 """
 
 import dataclasses
-import hashlib
-import math
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,43 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
-from jaxtyping import PyTree
 
 from jaxslide.core.config import Config, VisionConfig
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sampling import Sampler
 from jaxslide.model.gemma import abstract_params
 from jaxslide.model.lora import merge, projections
+from jaxslide.storage.names import named_leaves, tensor_name
+from jaxslide.storage.tensors import Tensor, Tensors, blocks
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 VISION = ("vision_tower.", "multi_modal_projector.")
-
-
-class Tensor(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[], np.ndarray]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def astype(self, dtype: np.dtype) -> "Tensor":
-        return Tensor(self.shape, dtype, lambda: _cast(self.read(), dtype))
-
-
-def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Into memory that is aligned to 64 bytes, which a CPU device takes over without a copy."""
-    if array.dtype == dtype:
-        return array
-    spare = np.empty(array.size * dtype.itemsize + 63, np.uint8)
-    cast = np.ndarray(array.shape, dtype, spare, offset=-spare.ctypes.data % 64)
-    cast[...] = array
-    return cast
-
-
-Tensors = dict[str, Tensor]
 
 
 class StoredAdapter(NamedTuple):
@@ -110,32 +81,9 @@ class Checkpoint:
         )
 
 
-def tensor_name(path: tuple[Any, ...]) -> str:
-    """The checkpoint's name for a leaf of a parameter tree."""
-    dotted = jax.tree_util.keystr(path, simple=True, separator=".")
-    return re.sub(r"\blayers_(\d+)", r"layers.\1", dotted)
-
-
-def as_tree(named: dict[str, Any]) -> PyTree:
-    """The inverse of `named_leaves`."""
-    flat = {re.sub(r"\blayers\.(\d+)", r"layers_\1", name): leaf for name, leaf in named.items()}
-    return unflatten_dict(flat, sep=".")
-
-
-def named_leaves(tree: PyTree) -> dict[str, Any]:
-    return {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
 def scale_name(weight_name: str) -> str:
     """Where an int8 matrix has its scales."""
     return weight_name.removesuffix(".weight") + ".scale"
-
-
-def tensors_of(tree: PyTree, fetch: Callable[[Any], np.ndarray]) -> Tensors:
-    return {
-        name: Tensor(leaf.shape, leaf.dtype, partial(fetch, leaf))
-        for name, leaf in named_leaves(tree).items()
-    }
 
 
 def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
@@ -251,32 +199,3 @@ def _read_finite(tensor: Tensor, label: str) -> np.ndarray:
                 "checkpoint of the run that diverged."
             )
     return array
-
-
-def blocks(array: np.ndarray, size: int = 1 << 20) -> Iterator[np.ndarray]:
-    """Flat pieces of `array`, so that working on them takes little memory."""
-    flat = array.reshape(-1)
-    return (flat[start : start + size] for start in range(0, flat.size, size))
-
-
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    return _digest(a.read()) == _digest(b.read())
-
-
-def _digest(array: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
-
-
-def split_by_size(tensors: Tensors, max_bytes: int) -> list[Tensors]:
-    """Consecutive groups of at most `max_bytes`; a larger tensor is a group of its own."""
-    groups: list[Tensors] = []
-    used = math.inf
-    for name, tensor in tensors.items():
-        if used + tensor.nbytes > max_bytes:
-            groups.append({})
-            used = 0
-        groups[-1][name] = tensor
-        used += tensor.nbytes
-    return groups

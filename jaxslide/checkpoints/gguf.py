@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxslide.checkpoints import hf_config
-from jaxslide.checkpoints.checkpoint import Tensor, Tensors
-from jaxslide.checkpoints.files import check_not_lfs_pointer
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
+from jaxslide.storage.files import check_not_lfs_pointer
+from jaxslide.storage.tensors import Tensor, Tensors
 
 Metadata = dict[str, Any]
 

@@ -10,11 +10,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxslide.checkpoints.checkpoint import VISION, Tensor, Tensors, same_bits, split_by_size
-from jaxslide.checkpoints.files import check_not_lfs_pointer, read_json, write_json
+from jaxslide.checkpoints.checkpoint import VISION
 from jaxslide.checkpoints.sources import Source
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
+from jaxslide.storage.files import check_not_lfs_pointer, read_json, write_json
+from jaxslide.storage.tensors import Tensor, Tensors, same_bits, split_by_size
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

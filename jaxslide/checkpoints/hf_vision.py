@@ -6,17 +6,13 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxslide.checkpoints.checkpoint import (
-    StoredVision,
-    Tensor,
-    Tensors,
-    checked_tensors,
-    named_leaves,
-)
+from jaxslide.checkpoints.checkpoint import StoredVision, checked_tensors
 from jaxslide.checkpoints.hf_config import GELU_TANH, Json, number, section, size
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.storage.names import named_leaves
+from jaxslide.storage.tensors import Tensor, Tensors
 
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # name: (transformers' default, the most that is accepted)

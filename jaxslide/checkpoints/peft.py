@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxslide.checkpoints import hf
-from jaxslide.checkpoints.checkpoint import VISION, StoredAdapter, Tensor, Tensors
-from jaxslide.checkpoints.files import read_json, write_json
+from jaxslide.checkpoints.checkpoint import VISION, StoredAdapter
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
+from jaxslide.storage.files import read_json, write_json
+from jaxslide.storage.tensors import Tensor, Tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from jaxslide.checkpoints.checkpoint import Checkpoint, Tensor, Tensors, scale_name
+from jaxslide.checkpoints.checkpoint import Checkpoint, scale_name
 from jaxslide.core import int8
+from jaxslide.storage.tensors import Tensor, Tensors
 
 _VALUES_AT_ONCE = 1 << 18
 

@@ -11,19 +11,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxslide.checkpoints import gguf, hf, hf_config, hf_vision, orbax, peft, tokenizer
+from jaxslide.checkpoints import gguf, hf, hf_config, hf_vision, peft, tokenizer
 from jaxslide.checkpoints.checkpoint import (
     VISION,
     Checkpoint,
     StoredAdapter,
     adaptable,
-    as_tree,
     validated,
     with_adapter,
 )
-from jaxslide.checkpoints.files import MANIFEST, PathLike, read_json, read_manifest
 from jaxslide.checkpoints.fit import check_fit
-from jaxslide.checkpoints.hosts import on_devices
 from jaxslide.checkpoints.quantization import in_precision
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.core import int8
@@ -35,6 +32,11 @@ from jaxslide.model.gemma import Gemma, resolve_dtype
 from jaxslide.model.lora import Adapter
 from jaxslide.model.vision.encoder import Vision
 from jaxslide.ops.kernels import check_kernel
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike, read_json
+from jaxslide.storage.hosts import on_devices
+from jaxslide.storage.manifest import MANIFEST, read_manifest
+from jaxslide.storage.names import as_tree
 
 KIND, VERSION = "checkpoint", 1
 EXTRAS = (*tokenizer.FILES, "generation_config.json", hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)

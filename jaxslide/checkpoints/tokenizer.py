@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxslide.checkpoints import gguf, peft
-from jaxslide.checkpoints.files import PathLike, check_not_lfs_pointer, read_json, write_json
 from jaxslide.checkpoints.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.core.errors import CheckpointError
+from jaxslide.storage.files import PathLike, check_not_lfs_pointer, read_json, write_json
 
 Tokenizer = Any
 """A fast tokenizer from transformers."""

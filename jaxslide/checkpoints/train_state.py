@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from jaxslide.checkpoints import orbax
 from jaxslide.checkpoints.caches import fingerprint
-from jaxslide.checkpoints.files import PathLike, read_manifest
 from jaxslide.core.errors import CheckpointError
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike
+from jaxslide.storage.manifest import read_manifest
 from jaxslide.training.step import TrainState
 
 KIND, VERSION = "training state", 1

@@ -10,29 +10,15 @@ import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints import hf, hf_config, hf_vision, orbax, peft
+from jaxslide.checkpoints import hf, hf_config, hf_vision, peft
 from jaxslide.checkpoints.checkpoint import (
     Checkpoint,
     StoredAdapter,
-    Tensor,
-    Tensors,
     adaptable,
     merged,
-    same_bits,
-    tensors_of,
     validated,
     with_adapter,
 )
-from jaxslide.checkpoints.files import (
-    MANIFEST,
-    PathLike,
-    atomic_folder,
-    check_destination,
-    holds,
-    read_json,
-    write_json,
-)
-from jaxslide.checkpoints.hosts import Fetch, write_once
 from jaxslide.checkpoints.quantization import expanded, quantized
 from jaxslide.checkpoints.reading import EXTRAS, KIND, VERSION, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
@@ -41,6 +27,12 @@ from jaxslide.core import int8
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma, resolve_dtype
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike, read_json, write_json
+from jaxslide.storage.folders import atomic_folder, check_destination
+from jaxslide.storage.hosts import Fetch, write_once
+from jaxslide.storage.manifest import MANIFEST, holds
+from jaxslide.storage.tensors import Tensor, Tensors, same_bits, tensors_of
 
 Format = Literal["orbax", "hf", "peft"]
 _WEIGHTS = (MANIFEST, orbax.ARRAYS, hf.SINGLE, hf.INDEX, "model-*-of-*.safetensors")

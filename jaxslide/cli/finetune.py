@@ -13,13 +13,14 @@ from tqdm.auto import tqdm
 
 from jaxslide.checkpoints import train_state, writing
 from jaxslide.checkpoints.caches import fingerprint
-from jaxslide.checkpoints.files import check_destination, holds, read_manifest
 from jaxslide.checkpoints.sources import DEMO
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.cli.setup import load_model
 from jaxslide.cli.terminal import notice, show
 from jaxslide.core.arrays import bucket, check_count
 from jaxslide.model.gemma import Gemma
+from jaxslide.storage.folders import check_destination
+from jaxslide.storage.manifest import holds, read_manifest
 from jaxslide.text.datasets import read_dataset
 from jaxslide.text.examples import Example, collate
 from jaxslide.training.step import Batch, TrainState, loss, train_step

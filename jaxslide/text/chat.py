@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxslide.checkpoints.caches import read_with_cache, write_with_cache
-from jaxslide.checkpoints.files import PathLike
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.arrays import check_count, resize_columns
 from jaxslide.core.errors import CacheError, CheckpointError
@@ -19,6 +18,7 @@ from jaxslide.decoding.prefill import reusable_lengths
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision.encoder import Features, encode_images, require_vision
+from jaxslide.storage.files import PathLike
 from jaxslide.text.completion import Options, Replies, check_options
 from jaxslide.text.encoding import Message, turn_stop_tokens
 from jaxslide.text.images import preprocess

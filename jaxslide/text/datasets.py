@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxslide.checkpoints.files import PathLike
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.storage.files import PathLike
 from jaxslide.text.encoding import control_tokens
 from jaxslide.text.examples import Example, encode_example
 from jaxslide.text.files import decode_text

@@ -1,71 +1,17 @@
-"""Reading JSON as people save it, and writing folders so that nothing is ever lost."""
+"""Writing folders so that nothing is ever lost."""
 
 import contextlib
 import ctypes
-import json
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from jaxslide.core.errors import CheckpointError
-
-PathLike = str | os.PathLike[str]
-MANIFEST = "jaxslide.json"
-_MAX_JSON_BYTES = 64 << 20
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise CheckpointError(f"{path} is over the limit of 64 MiB for a JSON file.")
-        check_not_lfs_pointer(path)
-        value = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
-    except (OSError, json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Repair or fetch it again.") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} must hold a JSON object. Repair or fetch it again.")
-    return value
-
-
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def check_not_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise CheckpointError(
-                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
-            )
-
-
-def read_manifest(folder: Path, kind: str, newest_version: int) -> dict[str, Any]:
-    """The description of something that jaxslide stored, if this release can open it."""
-    if not (folder / MANIFEST).is_file():
-        raise CheckpointError(f"{folder} is not a saved {kind}: it has no {MANIFEST}.")
-    manifest = read_json(folder / MANIFEST)
-    if manifest.get("format") != kind:
-        raise CheckpointError(f"{folder} holds a saved {manifest.get('format')}, not a {kind}.")
-    version = manifest.get("version")
-    if not isinstance(version, int) or not 1 <= version <= newest_version:
-        raise CheckpointError(
-            f"{folder} has format version {version}, and this jaxslide reads up to "
-            f"{newest_version}. Upgrade jaxslide to open a newer format."
-        )
-    return manifest
-
-
-def holds(folder: Path, kind: str) -> bool:
-    """Whether jaxslide stored something of this kind in `folder`."""
-    try:
-        return read_json(folder / MANIFEST).get("format") == kind
-    except CheckpointError:
-        return False
+from jaxslide.storage.files import PathLike
 
 
 def check_destination(

@@ -13,17 +13,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from jaxslide.checkpoints.checkpoint import Tensor, Tensors, named_leaves, split_by_size, tensors_of
-from jaxslide.checkpoints.files import (
-    MANIFEST,
-    PathLike,
-    atomic_folder,
-    check_destination,
-    holds,
-    write_json,
-)
-from jaxslide.checkpoints.hosts import Fetch, on_devices, write_once
 from jaxslide.core.errors import CheckpointError
+from jaxslide.storage.files import PathLike, write_json
+from jaxslide.storage.folders import atomic_folder, check_destination
+from jaxslide.storage.hosts import Fetch, on_devices, write_once
+from jaxslide.storage.manifest import MANIFEST, holds
+from jaxslide.storage.names import named_leaves
+from jaxslide.storage.tensors import Tensor, Tensors, split_by_size, tensors_of
 
 ARRAYS = "arrays"
 PART_BYTES = 256 << 20

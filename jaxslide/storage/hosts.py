@@ -9,9 +9,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from jaxslide.checkpoints.checkpoint import Tensors
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import shardings
+from jaxslide.storage.tensors import Tensors
 
 Fetch = Callable[[Array], np.ndarray]
 _DONE, _FAILED = -1, -2
