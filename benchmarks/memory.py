@@ -12,7 +12,7 @@ class Steps:
         import jax.numpy as jnp
         import numpy as np
 
-        from jaxslide.checkpoints import hf, hf_config
+        from jaxslide.checkpoints.formats import hf, hf_config
         from jaxslide.model.gemma import abstract_params
         from jaxslide.storage.files import write_json
         from jaxslide.storage.names import named_leaves

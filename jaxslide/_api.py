@@ -1,10 +1,10 @@
 """Where each public name is defined."""
 
 from jaxslide.checkpoints.caches import load_cache, save_cache
-from jaxslide.checkpoints.reading import load
+from jaxslide.checkpoints.load import load
+from jaxslide.checkpoints.save import save
 from jaxslide.checkpoints.tokenizer import load_tokenizer
 from jaxslide.checkpoints.train_state import load_state, save_state
-from jaxslide.checkpoints.writing import save
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.sampling import Sampler

@@ -8,7 +8,7 @@ import pytest
 
 import jaxslide
 from jaxslide import CheckpointError, Sampler
-from jaxslide.checkpoints.hf_config import config_json, parse_config
+from jaxslide.checkpoints.formats.hf_config import config_json, parse_config
 from tests.support.checks import close, torch_logits, transformers_model
 from tests.support.tiny import GLOBAL, LOCAL, SHALLOW, Spec, ids
 

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxslide
-from jaxslide.checkpoints import reading
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.cli.main import main
 from jaxslide.core.config import SIZES
@@ -33,7 +32,9 @@ def load(monkeypatch):
         tensors = {name: Tensor(leaf.shape, leaf.dtype, read) for name, leaf in shapes.items()}
         checkpoint = Checkpoint(SIZES[size], (), jaxslide.Sampler(), tensors, print)
         native = jnp.dtype("float32" if "T4" in memory.kind else "bfloat16")
-        monkeypatch.setattr(reading, "open_checkpoint", lambda *arguments: checkpoint)
+        monkeypatch.setattr(
+            "jaxslide.checkpoints.load.open_checkpoint", lambda *arguments: checkpoint
+        )
         monkeypatch.setattr(backend, "device_memory", lambda mesh: memory)
         monkeypatch.setattr(backend, "default_dtype", lambda: native)
         monkeypatch.setattr(jax, "device_count", lambda: count)

@@ -3,8 +3,8 @@ import pytest
 
 import jaxslide
 from jaxslide import CheckpointError
-from jaxslide.checkpoints.gguf import parse_config
-from jaxslide.checkpoints.writing import convert
+from jaxslide.checkpoints.convert import convert
+from jaxslide.checkpoints.formats.gguf import parse_config
 from tests.support.checks import close, same_tree
 from tests.support.tiny import GLOBAL, LOCAL, Spec, ids
 

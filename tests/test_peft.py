@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxslide
 from jaxslide import CheckpointError
-from jaxslide.checkpoints.writing import convert
+from jaxslide.checkpoints.convert import convert
 from tests.support.checks import close, multimodal, same_tree, torch_logits, transformers_model
 from tests.support.tiny import SHALLOW, Spec, ids
 

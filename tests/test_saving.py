@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 
 import jaxslide
 from jaxslide import CheckpointError
-from jaxslide.checkpoints import hf
-from jaxslide.checkpoints.writing import convert
+from jaxslide.checkpoints.convert import convert
+from jaxslide.checkpoints.formats import hf
 from jaxslide.storage import folders, orbax
 from tests.support.checks import close, python, same_tree, torch_logits, transformers_model
 from tests.support.tiny import Spec, ids
@@ -112,7 +112,7 @@ def test_overwrite_spares_the_source_and_whatever_is_no_checkpoint(folder, model
 
 INTERRUPTED = """
 import os, resource, signal, sys, jaxslide
-from jaxslide.checkpoints import hf_config
+from jaxslide.checkpoints.formats import hf_config
 source, out = sys.argv[1:]
 model = jaxslide.load(source, dtype="float32")
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

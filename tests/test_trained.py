@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxslide
-from jaxslide.checkpoints.writing import convert
+from jaxslide.checkpoints.convert import convert
 from tests.support.checks import close, python, rows, torch_logits, transformers_model
 from tests.support.tiny import END_OF_TURN, log_softmax
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxslide
-from jaxslide.checkpoints.writing import convert
+from jaxslide.checkpoints.convert import convert
 from jaxslide.ops import attention, backend
 from tests.support import tiny
 from tests.support.checks import (

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxslide.bench import exactness, limits, timing
 from jaxslide.bench.variants import Variant, random_model, variants
-from jaxslide.checkpoints.reading import load
+from jaxslide.checkpoints.load import load
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError, DoesNotFitError
 from jaxslide.model.gemma import Gemma

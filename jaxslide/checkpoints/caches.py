@@ -1,19 +1,14 @@
 """Saved caches, which open only beside the weights that filled them."""
 
-import dataclasses
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, PyTree, UInt32
+from jaxtyping import PyTree
 
-from jaxslide.checkpoints import hf_config
+from jaxslide.checkpoints.identity import identity, mismatch
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.model.cache import KVCache, padded, trimmed
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
@@ -21,7 +16,6 @@ from jaxslide.model.vision.encoder import Features
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike
 from jaxslide.storage.manifest import MANIFEST, read_manifest
-from jaxslide.storage.names import named_leaves
 
 KIND, VERSION = "cache", 1
 _SHAPE = ("batch_size", "max_length", "ring_size")
@@ -85,43 +79,3 @@ def read_with_cache(
     tree = orbax.load_tree(_tree(empty, images), folder, manifest, model.mesh)
     cache, features = (tree["cache"], tree["images"]) if images else (tree, [])
     return padded(cache), features, manifest
-
-
-def identity(model: Gemma) -> dict[str, Any]:
-    """What tells this model from another, in a form that can be stored."""
-    return {
-        "config": hf_config.config_json(model.config, model.dtype.name, ()),
-        "fingerprint": fingerprint(model),
-    }
-
-
-def mismatch(model: Gemma, saved: Any) -> str | None:
-    """How `model` differs from the one whose `identity` was saved, if it does."""
-    try:
-        theirs = dataclasses.asdict(hf_config.parse_config(saved["config"]))
-        theirs["dtype"], their_fingerprint = saved["config"]["dtype"], saved["fingerprint"]
-    except (KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{MANIFEST} is damaged: it does not describe a model.") from None
-    for name, ours in {**dataclasses.asdict(model.config), "dtype": model.dtype.name}.items():
-        if theirs[name] != ours:
-            return f"its {name} was {theirs[name]}, not {ours}"
-    return None if their_fingerprint == fingerprint(model) else "its weights differ"
-
-
-def fingerprint(model: Gemma) -> str:
-    """A hash of every bit of every weight. It is summed on the device, the same on any mesh."""
-    weights = named_leaves(model.params)
-    if model.adapter is not None:
-        weights |= named_leaves(model.adapter.params) | {"alpha": np.float32(model.adapter.alpha)}
-    # One at a time: many all-reduces in flight can deadlock a mesh of virtual CPU devices.
-    sums = {name: int(_checksum(leaf)) for name, leaf in weights.items()}
-    return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
-
-
-@jax.jit
-def _checksum(weight: Array) -> UInt32[Array, ""]:
-    bits = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
-    for axis in range(weight.ndim):  # mix each entry with its place, so that order counts
-        bits = (bits + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
-        bits ^= bits >> 15
-    return bits.sum(dtype=jnp.uint32)

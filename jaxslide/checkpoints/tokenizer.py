@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxslide.checkpoints import gguf, peft
-from jaxslide.checkpoints.gguf_tokenizer import tokenizer_arguments
+from jaxslide.checkpoints.formats import gguf, peft
+from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.files import PathLike, check_not_lfs_pointer, read_json, write_json

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jaxslide.checkpoints.caches import fingerprint
+from jaxslide.checkpoints.identity import fingerprint
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike

@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxslide.checkpoints.writing import convert
+from jaxslide.checkpoints.convert import convert
 from jaxslide.cli.terminal import notice, size
 
 

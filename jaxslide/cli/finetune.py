@@ -12,7 +12,8 @@ import optax
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints import train_state, writing
-from jaxslide.checkpoints.caches import fingerprint
+from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.checkpoints.save import write_model
 from jaxslide.checkpoints.sources import DEMO
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.cli.setup import load_model
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
     def export(state: TrainState) -> None:
         model = state.model if args.lora_rank else state.model.replace(params=state.weights)
-        writing.write_model(model, out, "orbax", tokenizer, base)
+        write_model(model, out, "orbax", tokenizer, base)
 
     first = held_out_loss = _validate(args, state, validation)
     if not resuming:

@@ -9,7 +9,8 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from jaxslide.checkpoints.reading import load, open_checkpoint
+from jaxslide.checkpoints.load import load
+from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.terminal import notice

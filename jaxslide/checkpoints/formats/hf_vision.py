@@ -6,8 +6,9 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxslide.checkpoints.checkpoint import StoredVision, checked_tensors
-from jaxslide.checkpoints.hf_config import GELU_TANH, Json, number, section, size
+from jaxslide.checkpoints.checkpoint import StoredVision
+from jaxslide.checkpoints.formats.hf_config import GELU_TANH, Json, number, section, size
+from jaxslide.checkpoints.validation import checked_tensors
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.vision.encoder import abstract_vision

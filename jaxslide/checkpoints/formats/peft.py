@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxslide.checkpoints import hf
 from jaxslide.checkpoints.checkpoint import VISION, StoredAdapter
+from jaxslide.checkpoints.formats import hf
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.files import read_json, write_json

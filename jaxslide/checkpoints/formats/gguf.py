@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxslide.checkpoints import hf_config
+from jaxslide.checkpoints.formats import hf_config
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.files import check_not_lfs_pointer

@@ -1,0 +1,70 @@
+"""LoRA weights in a checkpoint: attaching them, and merging them as they are read."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
+from jaxslide.checkpoints.validation import checked_tensors
+from jaxslide.core.config import Config
+from jaxslide.core.errors import CheckpointError
+from jaxslide.model.gemma import abstract_params
+from jaxslide.model.lora import merge, projections
+from jaxslide.storage.names import tensor_name
+from jaxslide.storage.tensors import Tensor, Tensors
+
+
+def adaptable(config: Config) -> dict[str, tuple[int, int]]:
+    """The name and shape of each module that LoRA can adapt."""
+    shapes = projections(abstract_params(config, jnp.dtype("float32")))
+    return {tensor_name(path): shape for path, shape in shapes}
+
+
+def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> Checkpoint:
+    """The checkpoint with `adapter`, once each of its modules has an A and a B that fit."""
+    if checkpoint.adapter:
+        raise CheckpointError(f"The model has an adapter already, so it cannot take {where} too.")
+    own = {name: each for name, each in adapter.tensors.items() if not name.startswith(VISION)}
+    if vision := checkpoint.vision:  # the tower has no adapter of its own
+        rest = {name: each for name, each in adapter.tensors.items() if name not in own}
+        tower = vision._replace(tensors=merged(vision.tensors, rest, adapter.alpha))
+        checkpoint = dataclasses.replace(checkpoint, vision=tower)
+    expected = {}
+    for module, (outputs, inputs) in adaptable(checkpoint.config).items():
+        a, b = (adapter.tensors.get(f"{module}.lora_{x}") for x in "AB")
+        if present := a or b:
+            rank = present.shape[0 if a else -1]
+            expected[f"{module}.lora_A"] = jax.ShapeDtypeStruct((rank, inputs), jnp.float32)
+            expected[f"{module}.lora_B"] = jax.ShapeDtypeStruct((outputs, rank), jnp.float32)
+    if not expected:
+        raise CheckpointError(f"{where} adapts no part of the text decoder. Leave it out.")
+    tensors = checked_tensors(own, expected, where)
+    return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
+
+
+def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
+    """`weights` with LoRA's `factors` added in as they are read."""
+
+    def read(weight: Tensor, a: Tensor, b: Tensor) -> np.ndarray:
+        scaled_b = b.read().astype(np.float32) * np.float32(alpha / a.shape[0])
+        return np.asarray(merge(weight.read(), a.read(), scaled_b))
+
+    tensors = dict(weights)
+    for module in {name.rpartition(".")[0] for name in factors}:
+        weight, a, b = (
+            weights.get(f"{module}.weight"),
+            *(factors.get(f"{module}.lora_{x}") for x in "AB"),
+        )
+        if not (
+            weight
+            and a
+            and b
+            and weight.shape == (b.shape[0], *a.shape[1:])
+            and a.shape[:1] == b.shape[1:]
+        ):
+            raise CheckpointError(f"The adapter's {module} does not fit the model. Check its base.")
+        tensors[f"{module}.weight"] = weight._replace(read=partial(read, weight, a, b))
+    return tensors

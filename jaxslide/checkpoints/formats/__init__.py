@@ -1,0 +1,1 @@
+"""Other tools' formats: Hugging Face, GGUF and PEFT."""

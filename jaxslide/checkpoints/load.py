@@ -1,0 +1,61 @@
+"""`load`: from any source to a model on its devices."""
+
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxslide.checkpoints.fit import check_fit
+from jaxslide.checkpoints.quantization import in_precision
+from jaxslide.checkpoints.reading import open_checkpoint
+from jaxslide.checkpoints.sources import locate
+from jaxslide.core import int8
+from jaxslide.core.sharding import check_mesh
+from jaxslide.model.gemma import Gemma, resolve_dtype
+from jaxslide.model.lora import Adapter
+from jaxslide.model.vision.encoder import Vision
+from jaxslide.ops.kernels import check_kernel
+from jaxslide.storage.files import PathLike
+from jaxslide.storage.hosts import on_devices
+from jaxslide.storage.names import as_tree
+
+
+def load(
+    source: PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    quantize: str | None = None,
+    adapter: PathLike | None = None,
+    vision: bool = False,
+    attention: str = "portable",
+) -> Gemma:
+    """Load a Gemma 3 model.
+
+    Args:
+        source: A hub id (`owner/name[@revision]`), a Hugging Face folder, an Orbax folder, a GGUF
+            file, a PEFT adapter that names its base, or "demo".
+        dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
+        mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
+        quantize: "int8" rounds the decoder's matrices as they are read. What was saved in int8
+            loads in int8 either way.
+        adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
+        vision: Also load the tower and the projector, so that the model takes images.
+        attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training, and
+            "ragged" (TPU) reads the cache with a kernel that skips each row's empty slots.
+
+    Raises:
+        CheckpointError: The source cannot be read, or its weights do not fit the accelerator.
+    """
+    dtype, quantize = resolve_dtype(dtype), int8.check(quantize)
+    mesh, attention = check_mesh(mesh), check_kernel(attention)
+    checkpoint = open_checkpoint(locate(source), adapter, bool(vision))
+    check_fit(checkpoint, dtype, quantize, mesh, str(source))
+    checkpoint = in_precision(checkpoint, dtype, quantize)
+    params = as_tree(on_devices(checkpoint.tensors, mesh))
+    model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)
+    if stored := checkpoint.adapter:
+        factors = {name: each.astype(np.dtype("float32")) for name, each in stored.tensors.items()}
+        model = model.replace(adapter=Adapter(as_tree(on_devices(factors, mesh)), stored.alpha))
+    if tower := checkpoint.vision:
+        model = model.replace(vision=Vision(as_tree(on_devices(tower.tensors, mesh)), tower.config))
+    return model.replace(mesh=mesh, attention=attention)

@@ -1,0 +1,77 @@
+"""Checking that a checkpoint has exactly the tensors that its config calls for."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
+from jaxslide.core.errors import CheckpointError
+from jaxslide.model.gemma import abstract_params
+from jaxslide.storage.names import named_leaves
+from jaxslide.storage.tensors import Tensor, Tensors, blocks
+
+
+def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
+    """The checkpoint, once it has exactly the tensors that its config calls for."""
+    expected = named_leaves(abstract_params(checkpoint.config, jnp.dtype("float32")))
+    for name, weight in list(expected.items()):
+        if weight.ndim == 2 and scale_name(name) in checkpoint.tensors:
+            expected[name] = weight.update(dtype=jnp.dtype("int8"))
+            expected[scale_name(name)] = weight.update(shape=weight.shape[:1])
+    tensors = checked_tensors(checkpoint.tensors, expected, where)
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -> Tensors:
+    """Compare names, shapes and dtypes now; values are checked as they are read."""
+    for name, tensor in tensors.items():
+        is_expected_int = name in expected and expected[name].dtype == tensor.dtype
+        if not is_expected_int and tensor.dtype.name not in FLOATS:
+            raise CheckpointError(
+                f"{where} is already quantized: {name} is {tensor.dtype}. "
+                "Use the unquantized checkpoint."
+            )
+    if missing := sorted(expected.keys() - tensors.keys()):
+        raise CheckpointError(
+            f"{where} is missing {_listed(missing)}. Fetch it again, or check its config."
+        )
+    if unexpected := sorted(tensors.keys() - expected.keys()):
+        raise CheckpointError(
+            f"{where} has unexpected {_listed(unexpected)}, which Gemma 3 with its config would "
+            "not use. Use an unmodified, unquantized checkpoint, or check its config."
+        )
+    for name, tensor in tensors.items():
+        if tensor.shape != expected[name].shape:
+            raise CheckpointError(
+                f"{where}: {name} has shape {list(tensor.shape)}, and the config calls for "
+                f"{list(expected[name].shape)}. Check that the config belongs to these weights."
+            )
+    return {
+        name: tensor._replace(read=partial(_read_finite, tensor, f"{where}: {name}"))
+        for name, tensor in tensors.items()
+    }
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"tensor{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}"
+
+
+def _read_finite(tensor: Tensor, label: str) -> np.ndarray:
+    array = tensor.read()
+    if array.dtype.name in FLOATS:
+        # Without its sign, a non-finite float has greater bits than every finite one. Comparing
+        # integers is many times faster than NumPy's bfloat16 arithmetic.
+        unsigned = np.dtype(f"u{array.itemsize}")
+        infinity = np.array(np.inf, array.dtype).view(unsigned)
+        magnitude = np.iinfo(unsigned).max >> 1
+        if any((block & magnitude).max() >= infinity for block in blocks(array.view(unsigned))):
+            raise CheckpointError(
+                f"{label} holds NaN or infinity. Fetch it again, or go back to an earlier "
+                "checkpoint of the run that diverged."
+            )
+    return array
