@@ -4,7 +4,6 @@ from jaxslide.checkpoints.caches import load_cache, save_cache
 from jaxslide.checkpoints.load import load
 from jaxslide.checkpoints.save import save
 from jaxslide.checkpoints.tokenizer import load_tokenizer
-from jaxslide.checkpoints.train_state import load_state, save_state
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.sampling import Sampler
@@ -16,6 +15,7 @@ from jaxslide.model.gemma import Gemma
 from jaxslide.text.chat import Chat
 from jaxslide.text.completion import complete, stream
 from jaxslide.text.encoding import encode
-from jaxslide.text.examples import make_batch
 from jaxslide.text.multimodal import encode_with_images
-from jaxslide.training.step import Batch, TrainState, loss, train_step
+from jaxslide.training.examples import make_batch
+from jaxslide.training.state import TrainState, load_state, save_state
+from jaxslide.training.step import Batch, loss, train_step

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import jaxslide
-from jaxslide.text.datasets import read_dataset
+from jaxslide.training.data import read_dataset
 from tests.support.tiny import BOS, END_OF_TURN, VOCAB
 
 TURNS = [

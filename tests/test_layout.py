@@ -3,18 +3,7 @@ from pathlib import Path
 
 import jaxslide
 
-ORDER = [
-    "core",
-    "ops",
-    "model",
-    "decoding",
-    "training",
-    "storage",
-    "checkpoints",
-    "text",
-    "bench",
-    "cli",
-]
+ORDER = "core ops model decoding storage checkpoints text training bench cli".split()  # noqa: SIM905
 
 
 def test_imports_point_one_way():

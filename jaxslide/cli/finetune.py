@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints import train_state, writing
+from jaxslide.checkpoints import writing
 from jaxslide.checkpoints.identity import fingerprint
 from jaxslide.checkpoints.save import write_model
 from jaxslide.checkpoints.sources import DEMO
@@ -22,9 +22,11 @@ from jaxslide.core.arrays import bucket, check_count
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.folders import check_destination
 from jaxslide.storage.manifest import holds, read_manifest
-from jaxslide.text.datasets import read_dataset
-from jaxslide.text.examples import Example, collate
-from jaxslide.training.step import Batch, TrainState, loss, train_step
+from jaxslide.training import state as train_state
+from jaxslide.training.data import read_dataset
+from jaxslide.training.examples import Example, collate
+from jaxslide.training.state import TrainState
+from jaxslide.training.step import Batch, loss, train_step
 
 STATE = "training-state"
 # A run resumes only if these are unchanged, since each of them changes the result.

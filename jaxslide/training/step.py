@@ -1,4 +1,4 @@
-"""The loss, the training state and one step."""
+"""The loss, and one step of training."""
 
 from functools import partial
 from typing import Any
@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxslide.core.arrays import check_count
 from jaxslide.core.config import Config
-from jaxslide.core.sharding import constrain, place
+from jaxslide.core.sharding import constrain
 from jaxslide.decoding.score import target_logprobs
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.inputs import Padded, as_padded
+from jaxslide.training.state import TrainState
 
 
 class Batch(struct.PyTreeNode):
@@ -31,48 +32,6 @@ class Batch(struct.PyTreeNode):
     tokens: Int[Array, "batch time"]
     targets: Bool[Array, "batch time"]
     mask: Bool[Array, "batch time"] | None = None
-
-
-class TrainState(struct.PyTreeNode):
-    """Everything that a training step reads and writes.
-
-    Attributes:
-        weights: What is trained, in float32: the model's adapter if it has one, else all of it.
-        opt_state: The optimizer's state.
-        step: How many steps have been taken.
-        frozen: The model without `weights`.
-    """
-
-    weights: PyTree = struct.field(repr=False)
-    opt_state: optax.OptState = struct.field(repr=False)
-    step: Int[Array, ""]
-    frozen: Gemma = struct.field(repr=False)
-    optimizer: optax.GradientTransformation = struct.field(pytree_node=False, repr=False)
-    dtype: jnp.dtype = struct.field(pytree_node=False)
-
-    @classmethod
-    def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
-        if model.adapter is None:
-            if model.quantize:
-                raise ValueError(
-                    "int8 weights cannot be trained. Train an adapter on them (with_lora, "
-                    "--lora-rank), or load the model without quantizing it."
-                )
-            weights, frozen = model.params, model.replace(params=None)
-        else:
-            weights = model.adapter.params
-            frozen = model.replace(adapter=model.adapter.replace(params=None))
-        # A copy, so that a donating step leaves the caller's model alone.
-        weights = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), weights)
-        opt_state, step = place((optimizer.init(weights), jnp.zeros((), jnp.int32)), model.mesh)
-        return cls(weights, opt_state, step, frozen, optimizer, model.dtype)
-
-    @property
-    def model(self) -> Gemma:
-        """The model as trained so far, in the dtype that it came in."""
-        if self.frozen.adapter is not None:
-            return self.frozen.replace(adapter=self.frozen.adapter.replace(params=self.weights))
-        return self.frozen.replace(params=optax.tree.cast(self.weights, self.dtype))
 
 
 def loss(model: Gemma, batch: Batch) -> Float[Array, ""]:

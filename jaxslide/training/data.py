@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.storage.files import PathLike
 from jaxslide.text.encoding import control_tokens
-from jaxslide.text.examples import Example, encode_example
 from jaxslide.text.files import decode_text
+from jaxslide.training.examples import Example, encode_example
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zip")

@@ -1,0 +1,87 @@
+"""The training state: the trained weights, the optimizer's state and the step."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jaxtyping import Array, Int, PyTree
+
+from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.core.errors import CheckpointError
+from jaxslide.core.sharding import place
+from jaxslide.model.gemma import Gemma
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike
+from jaxslide.storage.manifest import read_manifest
+
+KIND, VERSION = "training state", 1
+
+
+class TrainState(struct.PyTreeNode):
+    """Everything that a training step reads and writes.
+
+    Attributes:
+        weights: What is trained, in float32: the model's adapter if it has one, else all of it.
+        opt_state: The optimizer's state.
+        step: How many steps have been taken.
+        frozen: The model without `weights`.
+    """
+
+    weights: PyTree = struct.field(repr=False)
+    opt_state: optax.OptState = struct.field(repr=False)
+    step: Int[Array, ""]
+    frozen: Gemma = struct.field(repr=False)
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False, repr=False)
+    dtype: jnp.dtype = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
+        if model.adapter is None:
+            if model.quantize:
+                raise ValueError(
+                    "int8 weights cannot be trained. Train an adapter on them (with_lora, "
+                    "--lora-rank), or load the model without quantizing it."
+                )
+            weights, frozen = model.params, model.replace(params=None)
+        else:
+            weights = model.adapter.params
+            frozen = model.replace(adapter=model.adapter.replace(params=None))
+        # A copy, so that a donating step leaves the caller's model alone.
+        weights = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), weights)
+        opt_state, step = place((optimizer.init(weights), jnp.zeros((), jnp.int32)), model.mesh)
+        return cls(weights, opt_state, step, frozen, optimizer, model.dtype)
+
+    @property
+    def model(self) -> Gemma:
+        """The model as trained so far, in the dtype that it came in."""
+        if self.frozen.adapter is not None:
+            return self.frozen.replace(adapter=self.frozen.adapter.replace(params=self.weights))
+        return self.frozen.replace(params=optax.tree.cast(self.weights, self.dtype))
+
+
+def save_state(state: TrainState, path: PathLike, *, overwrite: bool = False) -> None:
+    """Write what training changes to a folder, whole or not at all. Frozen weights are left out."""
+    write_state(state, path, overwrite)
+
+
+def write_state(state: TrainState, path: PathLike, overwrite: bool, **details: Any) -> None:
+    changing = state.replace(frozen=None)
+    orbax.save_tree(
+        changing, path, KIND, VERSION, overwrite, frozen=fingerprint(state.frozen), **details
+    )
+
+
+def load_state(state: TrainState, path: PathLike) -> TrainState:
+    """Read what `save_state` wrote, given a fresh `state` of the same model and optimizer."""
+    folder = Path(path).expanduser().resolve()
+    manifest = read_manifest(folder, KIND, VERSION)
+    if manifest.get("frozen") != fingerprint(state.frozen):
+        raise CheckpointError(
+            f"{folder} was trained on other frozen weights, or with another LoRA alpha. Start from "
+            "the same model, in the same dtype."
+        )
+    restored = orbax.load_tree(state.replace(frozen=None), folder, manifest, state.frozen.mesh)
+    return restored.replace(frozen=state.frozen)
