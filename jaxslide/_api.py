@@ -6,7 +6,7 @@ from jaxslide.checkpoints.save import save
 from jaxslide.checkpoints.tokenizer import load_tokenizer
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.core.sampling import Sampler
+from jaxslide.core.sampler import Sampler
 from jaxslide.decoding.drafts import LookupDraft, ModelDraft
 from jaxslide.decoding.generate import FinishReason, Generation, generate
 from jaxslide.decoding.score import score

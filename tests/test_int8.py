@@ -8,7 +8,7 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
-from jaxslide.core import int8
+from jaxslide.core import quantization
 from jaxslide.decoding.generate import Run
 from jaxslide.decoding.loop import decode
 from jaxslide.ops import products
@@ -47,8 +47,8 @@ def rounded(spec):
 def test_rounding_never_clips_and_survives_zero_rows(convert):
     x = np.random.default_rng(0).normal(size=(50, 33)) * np.logspace(-8, 8, 50)[:, None]
     x[7] = 0
-    integers, scale = map(np.asarray, int8.quantize(convert(x.astype(np.float32))))
-    assert (abs(int8.expand(integers, scale) - x) <= 0.5001 * scale[:, None]).all()
+    integers, scale = map(np.asarray, quantization.quantize(convert(x.astype(np.float32))))
+    assert (abs(quantization.expand(integers, scale) - x) <= 0.5001 * scale[:, None]).all()
     assert (np.delete(abs(integers).max(axis=1), 7) >= 126).all()
     assert (scale.astype(jnp.bfloat16).astype(np.float32) == scale).all()
 

@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.core.sampling import Chooser, top_k
+from jaxslide.decoding.sampling import Chooser, top_k
 from tests.support.checks import close, rows, transformers_model
 from tests.support.tiny import SHALLOW, ids, log_softmax
 

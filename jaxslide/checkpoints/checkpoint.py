@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxslide.core.config import Config, VisionConfig
-from jaxslide.core.sampling import Sampler
+from jaxslide.core.sampler import Sampler
 from jaxslide.storage.tensors import Tensors
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")

@@ -20,7 +20,7 @@ from jaxslide.checkpoints.writing import (
     for_format,
     write_checkpoint,
 )
-from jaxslide.core import int8
+from jaxslide.core import quantization
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import resolve_dtype
 from jaxslide.storage.files import PathLike
@@ -40,7 +40,7 @@ def convert(
     verify: bool = False,
 ) -> Tensors:
     """Copy a checkpoint into another format, a few tensors at a time, with a progress bar."""
-    if int8.check(quantize) and format != "orbax":
+    if quantization.check(quantize) and format != "orbax":
         raise ValueError("Only the orbax format stores int8. Leave out --quantize, or --to.")
     folder = checked_destination(path, format, overwrite)
     check_spares_sources(folder, source, adapter)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from jaxslide.checkpoints.checkpoint import Checkpoint, scale_name
-from jaxslide.core import int8
+from jaxslide.core import quantization
 from jaxslide.storage.tensors import Tensor, Tensors
 
 _VALUES_AT_ONCE = 1 << 18
@@ -36,7 +36,7 @@ def _integers_and_scales(tensor: Tensor) -> tuple[Tensor, Tensor]:
         floats, step = tensor.read(), max(_VALUES_AT_ONCE // width, 1)
         integers, scales = np.empty(tensor.shape, np.int8), np.empty(rows, np.float32)
         for block in (slice(first, first + step) for first in range(0, rows, step)):
-            integers[block], scales[block] = int8.quantize(floats[block])
+            integers[block], scales[block] = quantization.quantize(floats[block])
         known[:] = [scales]
         return integers
 
@@ -56,7 +56,9 @@ def expanded(checkpoint: Checkpoint) -> Checkpoint:
     tensors, dtype = dict(checkpoint.tensors), checkpoint.tensors["norm.weight"].dtype
 
     def read(integers: Tensor, scales: Tensor) -> np.ndarray:
-        return np.asarray(int8.expand(integers.read(), scales.read())).astype(dtype, copy=False)
+        return np.asarray(quantization.expand(integers.read(), scales.read())).astype(
+            dtype, copy=False
+        )
 
     for name, tensor in checkpoint.tensors.items():
         if tensor.dtype == np.int8:

@@ -17,7 +17,7 @@ from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.validation import validated
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sampling import GREEDY
+from jaxslide.core.sampler import GREEDY
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, read_json
 from jaxslide.storage.manifest import MANIFEST, read_manifest
@@ -61,7 +61,7 @@ def read_architecture(source: Source) -> tuple[Config, str | None]:
         return _open_gguf(base).config, None
     top, manifest = _read_settings(base)
     tensors = orbax.read(Path(), manifest) if manifest else {}
-    with _blaming(base.name):
+    with _errors_naming(base.name):
         config = hf_config.parse_config(top)
     return config, "int8" if any(each.dtype == np.int8 for each in tensors.values()) else None
 
@@ -81,7 +81,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     top, manifest = _read_settings(source)
     generation_path = source.file("generation_config.json")
     generation = read_json(generation_path) if generation_path else {}
-    with _blaming(source.name):
+    with _errors_naming(source.name):
         config = hf_config.parse_config(top)
         stop_tokens = hf_config.parse_stop_tokens(top, generation)
         sampler = hf_config.parse_sampler(generation)
@@ -96,7 +96,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     extras = partial(tokenizer.copy_files, source, EXTRAS)
     checkpoint = validated(Checkpoint(config, stop_tokens, sampler, tensors, extras), source.name)
     if tower and vision is not False:
-        with _blaming(source.name):
+        with _errors_naming(source.name):
             settings = hf_vision.parse_config(top, _read_preprocessor(source))
         checked = hf_vision.validated(settings, config.hidden_size, tower, source.name)
         checkpoint = dataclasses.replace(checkpoint, vision=checked)
@@ -116,7 +116,7 @@ def _read_preprocessor(source: Source) -> hf_config.Json:
 def _open_gguf(source: Source) -> Checkpoint:
     path = source.gguf_file()
     metadata, tensors = gguf.read(path)
-    with _blaming(str(path)):
+    with _errors_naming(str(path)):
         config, tensors = hf.resolve_tying(gguf.parse_config(metadata, tensors), tensors)
 
     def write_tokenizer(folder: Path) -> None:
@@ -128,7 +128,7 @@ def _open_gguf(source: Source) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _errors_naming(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         if line.strip() in ("/quit", "/exit"):
             break
         try:
-            _obey(chat, line, args.image)
+            _handle_entry(chat, line, args.image)
         except KeyboardInterrupt:
             show("\n")
             notice("Stopped.")
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def _obey(chat: Chat, line: str, images: list[Picture]) -> None:
+def _handle_entry(chat: Chat, line: str, images: list[Picture]) -> None:
     """`images` wait for the next message."""
     command, _, argument = line.strip().partition(" ")
     argument = argument.strip()

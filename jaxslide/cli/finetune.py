@@ -18,7 +18,8 @@ from jaxslide.checkpoints.sources import DEMO
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.cli.setup import load_model
 from jaxslide.cli.terminal import notice, show
-from jaxslide.core.arrays import bucket, check_count
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import check_count
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.folders import check_destination
 from jaxslide.storage.manifest import holds, read_manifest

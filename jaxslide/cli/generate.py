@@ -8,8 +8,8 @@ from jaxslide.cli.report import Report
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
 from jaxslide.text.completion import Replies
-from jaxslide.text.encoding import Prompt
 from jaxslide.text.files import decode_text
+from jaxslide.text.messages import TextPrompt
 
 
 def run(args: argparse.Namespace) -> None:
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, so it cannot go with --raw.")
     model, tokenizer, options = prepare_decoding(args)
-    prompt: Prompt = text
+    prompt: TextPrompt = text
     if not (args.raw or args.system or tokenizer.chat_template):
         notice("This model has no chat template, so it continues the text, as with --raw.")
     elif not args.raw:

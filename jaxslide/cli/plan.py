@@ -10,7 +10,7 @@ from typing import Any
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
 from jaxslide.cli.terminal import show
-from jaxslide.core.arrays import check_count
+from jaxslide.core.checks import check_count
 from jaxslide.core.config import SIZES, VisionConfig
 from jaxslide.core.devices import (
     DEVICES,

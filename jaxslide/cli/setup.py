@@ -14,9 +14,9 @@ from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.terminal import notice
-from jaxslide.core.arrays import check_count
+from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
-from jaxslide.core.sampling import Sampler
+from jaxslide.core.sampler import Sampler
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma

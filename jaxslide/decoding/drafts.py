@@ -8,9 +8,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import check_count
-from jaxslide.core.sampling import Chooser, log_probability
+from jaxslide.core.checks import check_count
 from jaxslide.decoding.prefill import catch_up, retarget
+from jaxslide.decoding.sampling import Chooser, log_probability
 from jaxslide.model.cache import (
     KVCache,
     append,

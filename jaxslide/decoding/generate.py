@@ -11,14 +11,16 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core import int8, ring
-from jaxslide.core.arrays import bucket, check_count, is_traced, resize_columns
+from jaxslide.core import quantization, ring
+from jaxslide.core.buckets import bucket, resize_columns
+from jaxslide.core.checks import check_count, is_traced
 from jaxslide.core.errors import CacheError
-from jaxslide.core.sampling import Chooser, Sampler
+from jaxslide.core.sampler import Sampler
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft, ModelDraft
 from jaxslide.decoding.loop import Rules, State, decode
 from jaxslide.decoding.prefill import can_resume, catch_up, reusable_lengths
+from jaxslide.decoding.sampling import Chooser
 from jaxslide.model.cache import (
     KVCache,
     check_max_length,
@@ -27,7 +29,7 @@ from jaxslide.model.cache import (
     truncate,
 )
 from jaxslide.model.gemma import Gemma, check_compatible, holds_images
-from jaxslide.model.inputs import Ids, Padded, admit, as_padded
+from jaxslide.model.prompt import Ids, Padded, admit, as_padded
 from jaxslide.model.vision.encoder import Features, Pixels, encode_images
 from jaxslide.model.vision.placement import Images, place_images, stacked
 from jaxslide.ops.writes import write
@@ -151,7 +153,7 @@ class Run:
         self.max_new_tokens = check_count("max_new_tokens", max_new_tokens, 0)
         choose, stops = Chooser.create(sampler, key), _as_stop_array(model, stop_tokens)
         _check_draft(draft, model)
-        int8.check(quantize_cache, "quantize_cache")
+        quantization.check(quantize_cache, "quantize_cache")
         longest = prompts.ids.shape[1] if is_traced(prompts) else int(prompts.counts.max())
         if cache is None:
             if not is_traced(prompts):

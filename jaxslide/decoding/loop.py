@@ -14,10 +14,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import pad_axis
-from jaxslide.core.sampling import Chooser, log_probability
+from jaxslide.core.buckets import pad_axis
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Context, Draft, Guess, LookupDraft
+from jaxslide.decoding.sampling import Chooser, log_probability
 from jaxslide.model.cache import KVCache, append, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward, to_logits
 from jaxslide.ops.backend import wide_if

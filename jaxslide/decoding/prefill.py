@@ -8,11 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import bucket, is_traced
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import is_traced
 from jaxslide.core.sharding import constrain
 from jaxslide.model.cache import KVCache, append, can_rewind_to, is_behind, truncate
 from jaxslide.model.gemma import Gemma, forward
-from jaxslide.model.inputs import Padded
+from jaxslide.model.prompt import Padded
 from jaxslide.model.vision.placement import Images
 from jaxslide.ops import backend
 

@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core.arrays import bucket, is_traced, resize_columns, round_up
-from jaxslide.core.sampling import log_probability
+from jaxslide.core.buckets import bucket, resize_columns, round_up
+from jaxslide.core.checks import is_traced
 from jaxslide.core.sharding import constrain
+from jaxslide.decoding.sampling import log_probability
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible, forward, to_logits
-from jaxslide.model.inputs import Ids, Padded, as_padded
+from jaxslide.model.prompt import Ids, Padded, as_padded
 
 _LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import check_count, is_traced, pad_axis, round_up
+from jaxslide.core.buckets import pad_axis, round_up
+from jaxslide.core.checks import check_count, is_traced
 from jaxslide.core.config import LOCAL, Config
 from jaxslide.core.errors import CacheError
 from jaxslide.core.sharding import constrain, on_each_shard

@@ -13,11 +13,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxslide.core import int8
-from jaxslide.core.arrays import check_count
+from jaxslide.core import quantization
+from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError
-from jaxslide.core.sampling import GREEDY, Sampler, check_key
+from jaxslide.core.sampler import GREEDY, Sampler
 from jaxslide.core.sharding import check_mesh, constrain, place
 from jaxslide.model import lora
 from jaxslide.model.cache import (
@@ -28,8 +28,8 @@ from jaxslide.model.cache import (
     check_max_length,
     ring_size_for,
 )
-from jaxslide.model.inputs import Ids, Padded, admit, as_padded
 from jaxslide.model.layers import Decoder
+from jaxslide.model.prompt import Ids, Padded, admit, as_padded
 from jaxslide.model.vision.encoder import Pixels, Vision, encode_images
 from jaxslide.model.vision.placement import Images, check_images, place_images, stacked
 from jaxslide.ops import backend
@@ -105,7 +105,7 @@ class Gemma(struct.PyTreeNode):
         weights = flatten_dict(self.params)
         for path, factors in self.adapter.factors().items():
             weight, scale = weights[(*path, "weight")], weights.pop((*path, "scale"), None)
-            weight = weight if scale is None else int8.expand(weight, scale)
+            weight = weight if scale is None else quantization.expand(weight, scale)
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         return self.replace(params=place(unflatten_dict(weights), self.mesh), adapter=None)
 
@@ -132,7 +132,7 @@ class Gemma(struct.PyTreeNode):
             check_count("batch_size", batch_size, 1),
             check_max_length(self.config, max_length),
             ring_size_for(self.config, check_count("max_rewind", max_rewind, 0)),
-            int8.check(quantize),
+            quantization.check(quantize),
         )
 
     def __call__(

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxslide.core import int8
+from jaxslide.core import quantization
 from jaxslide.core.config import Config
 from jaxslide.core.sharding import by_rows
 from jaxslide.ops.kernels import Attend
@@ -50,7 +50,7 @@ class Linear(nn.Module):
         rows = take_rows(self.weight, ids)
         if self.scale is None:
             return rows.astype(jnp.float32)
-        return int8.expand(rows, jnp.take(self.scale, ids, mode="clip"))
+        return quantization.expand(rows, jnp.take(self.scale, ids, mode="clip"))
 
 
 class RMSNorm(nn.Module):

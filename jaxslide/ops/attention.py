@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import pad_axis, round_up
+from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.ops import filled
 from jaxslide.ops.kv import KV, Positions, as_stored
 from jaxslide.ops.softmax import Queries, Softmax, absorb

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Int8, Int16, Shaped
 
-from jaxslide.core.arrays import pad_axis, round_up
+from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.ops.sums import product_rule, sum_together
 
 _MAX_INTEGER_ROWS = 8  # beyond this, expanding the weight once is cheaper

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import bucket
+from jaxslide.core.buckets import bucket
 from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV
 from jaxslide.ops.softmax import Queries, Softmax, absorb

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import pad_axis, round_up
+from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.sharding import on_each_shard
 from jaxslide.ops import backend
 from jaxslide.ops.attention import attend

@@ -8,7 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxslide.core import int8
+from jaxslide.core import quantization
 
 # The rows of a TPU tile. A TPU keeps a buffer of any other capacity in another layout than the
 # loops need, and copies an int8 buffer to take a block that may begin inside a tile.
@@ -32,14 +32,16 @@ class KV(NamedTuple):
         return self.keys.shape[2]
 
     def quantized(self) -> "KV":
-        (keys, values), scales = zip(*map(int8.quantize, (self.keys, self.values)), strict=True)
+        (keys, values), scales = zip(
+            *map(quantization.quantize, (self.keys, self.values)), strict=True
+        )
         return KV(keys, values, *(scale.astype(self.dtype) for scale in scales))
 
     def expanded(self) -> "KV":
         if self.key_scales is None or self.value_scales is None:
             return self
-        keys = int8.expand(self.keys, self.key_scales)
-        values = int8.expand(self.values, self.value_scales)
+        keys = quantization.expand(self.keys, self.key_scales)
+        values = quantization.expand(self.values, self.value_scales)
         return KV(keys.astype(self.dtype), values.astype(self.dtype))
 
     def span(self, first: Int[Array, ""] | int, size: int) -> "KV":

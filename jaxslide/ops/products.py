@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxslide.core.arrays import pad_axis, round_up
+from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.ops import cpu, gpu
 from jaxslide.ops.backend import per_platform
 

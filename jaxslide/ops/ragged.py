@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
-from jaxslide.core.arrays import round_up
+from jaxslide.core.buckets import round_up
 from jaxslide.ops.backend import compiled_or_interpreted
 from jaxslide.ops.kv import KV
 from jaxslide.ops.products import dot

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Int, Shaped
 
-from jaxslide.core.arrays import pad_axis
+from jaxslide.core.buckets import pad_axis
 from jaxslide.ops.backend import per_platform
 
 _SHORT_CHUNK = 32  # a scatter moves one slot at a time, so a long chunk is better written whole

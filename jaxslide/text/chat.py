@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxslide.checkpoints.caches import read_with_cache, write_with_cache
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.arrays import check_count, resize_columns
+from jaxslide.core.buckets import resize_columns
+from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.core.sampling import check_key
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import MAX_NEW_TOKENS, Generation, Run, capacity_for
 from jaxslide.decoding.prefill import reusable_lengths
@@ -20,8 +20,9 @@ from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision.encoder import Features, encode_images, require_vision
 from jaxslide.storage.files import PathLike
 from jaxslide.text.completion import Options, Replies, check_options
-from jaxslide.text.encoding import Message, turn_stop_tokens
+from jaxslide.text.control_tokens import turn_stop_tokens
 from jaxslide.text.images import preprocess
+from jaxslide.text.messages import Message
 from jaxslide.text.multimodal import Pictures, as_list, encode_with_views
 
 KIND, VERSION = "conversation", 1

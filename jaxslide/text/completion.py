@@ -7,14 +7,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.sampling import Sampler
+from jaxslide.core.sampler import Sampler
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import Run
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision.encoder import encode_images
 from jaxslide.ops import backend
+from jaxslide.text.control_tokens import turn_stop_tokens
 from jaxslide.text.detokenizer import Detokenizer
-from jaxslide.text.encoding import Prompt, turn_stop_tokens
+from jaxslide.text.messages import TextPrompt
 from jaxslide.text.multimodal import Pictures, as_list, encode_with_images
 
 
@@ -42,7 +43,7 @@ def check_options(options: Options) -> Options:
 def complete(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[TextPrompt],
     *,
     images: Sequence[Pictures] | None = None,
     **options: Unpack[Options],
@@ -78,7 +79,7 @@ def complete(
 def stream(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompt: Prompt,
+    prompt: TextPrompt,
     *,
     images: Pictures = (),
     **options: Unpack[Options],
@@ -103,7 +104,7 @@ class Replies:
         cls,
         model: Gemma,
         tokenizer: Tokenizer,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[TextPrompt],
         images: Sequence[Pictures],
         options: Options,
     ) -> "Replies":

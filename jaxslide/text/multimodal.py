@@ -10,15 +10,11 @@ from jaxtyping import Float
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision.encoder import require_vision
-from jaxslide.text.encoding import (
-    Prompt,
-    check_messages,
-    control_tokens,
-    encode_rendered,
-    is_rendered,
-    render,
-)
+from jaxslide.text.control_tokens import control_tokens
+from jaxslide.text.encoding import encode_rendered
 from jaxslide.text.images import Picture, preprocess
+from jaxslide.text.messages import TextPrompt, check_messages
+from jaxslide.text.templates import is_rendered, render
 
 Pictures = Picture | Sequence[Picture]
 IMAGE = "<start_of_image>"
@@ -28,7 +24,7 @@ _WITH_CROPS = "Here is the original image {} and here are some crops to help you
 def encode_with_images(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompt: Prompt,
+    prompt: TextPrompt,
     images: Pictures = (),
     *,
     pan_and_scan: bool = False,
@@ -66,8 +62,8 @@ def _image_parts(messages: Sequence[Any]) -> list[Mapping[str, Any]]:
 
 
 def _with_places(
-    tokenizer: Tokenizer, prompt: Prompt, given: list[Any]
-) -> tuple[Prompt, list[Any]]:
+    tokenizer: Tokenizer, prompt: TextPrompt, given: list[Any]
+) -> tuple[TextPrompt, list[Any]]:
     """The prompt with a place for each image, and all the images in order."""
     if isinstance(prompt, str):
         if not given or is_rendered(tokenizer, prompt):
@@ -107,7 +103,7 @@ def _check_count(places: int, images: int) -> None:
 
 
 def encode_with_views(
-    model: Gemma, tokenizer: Tokenizer, prompt: Prompt, views: Sequence[int]
+    model: Gemma, tokenizer: Tokenizer, prompt: TextPrompt, views: Sequence[int]
 ) -> list[int]:
     """The ids of a prompt whose images have so many views each: the image, then its crops."""
     text = render(tokenizer, prompt)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.storage.files import PathLike
-from jaxslide.text.encoding import control_tokens
+from jaxslide.text.control_tokens import control_tokens
 from jaxslide.text.files import decode_text
 from jaxslide.training.examples import Example, encode_example
 

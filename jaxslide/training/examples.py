@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.arrays import bucket, check_count
-from jaxslide.text.encoding import Message, control_tokens, encode, encode_chat, encode_plain
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import check_count
+from jaxslide.text.control_tokens import control_tokens
+from jaxslide.text.encoding import encode, encode_chat, encode_plain
+from jaxslide.text.messages import Message
 from jaxslide.training.step import Batch
 
 Record = Mapping[str, Any] | str

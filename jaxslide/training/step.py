@@ -10,13 +10,13 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxslide.core.arrays import check_count
+from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.score import target_logprobs
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.inputs import Padded, as_padded
+from jaxslide.model.prompt import Padded, as_padded
 from jaxslide.training.state import TrainState
 
 

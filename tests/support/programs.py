@@ -15,10 +15,10 @@ from jax.sharding import Mesh
 import jaxslide
 from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
-from jaxslide.core.sampling import Chooser
 from jaxslide.decoding import loop, prefill
+from jaxslide.decoding.sampling import Chooser
 from jaxslide.model.gemma import abstract_params
-from jaxslide.model.inputs import Padded
+from jaxslide.model.prompt import Padded
 from jaxslide.ops import backend
 from jaxslide.training import step
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxslide.core.config import GLOBAL, LOCAL, Config, interleave
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sampling import Sampler
+from jaxslide.core.sampler import Sampler
 
 Json = dict[str, Any]
 

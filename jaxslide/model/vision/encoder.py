@@ -10,7 +10,7 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
-from jaxslide.core.arrays import is_traced
+from jaxslide.core.checks import is_traced
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import place
 from jaxslide.model.vision.layers import ImageEncoder

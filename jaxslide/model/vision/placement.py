@@ -8,9 +8,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core.arrays import bucket, is_traced
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import is_traced
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.inputs import Padded
+from jaxslide.model.prompt import Padded
 from jaxslide.model.vision.encoder import Features
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxslide.core.arrays import is_traced, resize_columns
+from jaxslide.core.buckets import resize_columns
+from jaxslide.core.checks import is_traced
 from jaxslide.core.errors import CacheError
 from jaxslide.model.cache import KVCache, require
 

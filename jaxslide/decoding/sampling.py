@@ -1,8 +1,5 @@
 """From logits to tokens."""
 
-import math
-import numbers
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,51 +10,12 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from jaxslide.core.arrays import bucket, check_count, is_traced
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import check_key, is_traced
+from jaxslide.core.sampler import GREEDY, Sampler
 
 _BLOCK = 64
 _MAX_PAIRWISE = 512
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "temperature": ("0 (greedy) or more", lambda value: value >= 0),
-    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
-    "repetition_penalty": ("above 0", lambda value: value > 0),
-}
-
-
-class Sampler(struct.PyTreeNode, kw_only=True):
-    """How tokens are drawn. The options apply in transformers' order, which is this one.
-
-    Attributes:
-        repetition_penalty: Above 1, lowers the logit of every id in the context.
-        temperature: Divides the logits; 0 is greedy.
-        top_k: Keeps the k likeliest tokens.
-        top_p: Keeps the fewest likeliest tokens that make up this much probability.
-        min_p: Keeps tokens at least this fraction as likely as the likeliest.
-    """
-
-    repetition_penalty: float | None = None
-    temperature: float = 1.0
-    top_k: int | None = struct.field(pytree_node=False, default=None)
-    top_p: float | None = None
-    min_p: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.top_k is not None:
-            check_count("top_k (None turns it off)", self.top_k, 1)
-        for name, (allowed, is_allowed) in _RANGES.items():
-            value = getattr(self, name)
-            # JAX also rebuilds pytrees around tracers and placeholders, which have no value.
-            if is_traced(value) or not isinstance(value, numbers.Number | str | np.ndarray | Array):
-                continue
-            number: Any = np.asarray(value)
-            if number.dtype.kind not in "iuf" or not all(
-                math.isfinite(each) and is_allowed(each) for each in number.flat
-            ):
-                raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
-
-
-GREEDY = Sampler(temperature=0.0)
 
 
 class Chooser(struct.PyTreeNode):
@@ -136,16 +94,6 @@ class Chooser(struct.PyTreeNode):
         if self.min_p is not None:
             scores = jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)
         return scores, ids
-
-
-def check_key(key: Array | None) -> Array:
-    if key is None:
-        return jax.random.key(0)
-    is_typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    is_raw = getattr(key, "dtype", None) == np.uint32
-    if np.ndim(key) != (0 if is_typed else 1 if is_raw else None):
-        raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.")
-    return key
 
 
 def _as_threefry(key: Array) -> Key[Array, ""]:

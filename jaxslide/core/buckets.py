@@ -1,17 +1,12 @@
 """Small helpers for keeping shapes few, so that compilations are few."""
 
-import numbers
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-
-def is_traced(*trees: Any) -> bool:
-    """Whether any value is abstract, so that the host can neither read it nor raise on it."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+from jaxslide.core.checks import is_traced
 
 
 def bucket(size: int, minimum: int = 1) -> int:
@@ -21,14 +16,6 @@ def bucket(size: int, minimum: int = 1) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
-
-
-def check_count(name: str, value: object, minimum: int) -> int:
-    """`value` as an int, or an error that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        hint = " Under jax.jit it must be static." if is_traced(value) else ""
-        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.{hint}")
-    return int(value)
 
 
 def pad_axis(array: Shaped[Array, "..."], size: int, axis: int) -> Shaped[Array, "..."]:
