@@ -47,7 +47,7 @@ def shared_compilations(tmp_path_factory):
 def commands_on_one_device(request):
     """The command line would spread over all eight devices, which only one file is about."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.stem != "test_sharding":
+        if request.path.stem != "test_meshes":
             patch.setattr("jaxslide.cli.setup.suggested_shape", lambda *sizes: (1, 1))
         yield
 

@@ -185,3 +185,13 @@ def tokenizer():
     backend.add_special_tokens([p for p in pieces if len(p) > 4 and not p.startswith("<0x")])
     named = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk")}
     return tokenizer_class()(tokenizer_object=backend, chat_template=TEMPLATE, **named)
+
+
+TURNS = [
+    {"role": role, "content": content}
+    for role, content in zip(
+        ["system", "user", "assistant", "user", "assistant"],
+        ["Be brief.", "One?", " Yes. ", "Two?", "No\nway."],
+        strict=True,
+    )
+]

@@ -1,0 +1,21 @@
+import jaxslide
+
+
+def test_chat_undoes_saves_and_resumes(cli, model, tokenizer, tmp_path):
+    chat = jaxslide.Chat(model, tokenizer, system="Be brief.", max_new_tokens=12)
+    one, wrong, two, three = (
+        chat.send("One"),
+        chat.fork().send("Oops"),
+        chat.send("Two\nlines"),
+        chat.send("/three"),
+    )
+    script = f"One\nOops\n/undo\n\nTwo\\\nlines\n/regenerate\n/save {tmp_path}\n/quit\nNever\n"
+    out = cli("chat", "--system=Be brief.", stdin=script.encode()).out
+    assert out == f"{one}\n{wrong}\n{two}\n{two}\n"
+    assert cli("chat", f"--resume={tmp_path}", stdin=b"//three").out == f"{three}\n"
+
+
+def test_chat_outlives_a_mistake(cli):
+    out, err = cli("chat", stdin=b"/undo\n" + b"x" * 3000 + b"\nHello\n", status=1)
+    assert "Cannot undo" in err and "limit is 2048" in err
+    assert out == cli("generate", "Hello").out

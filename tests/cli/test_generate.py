@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import pytest
+
+import jaxslide
+
+
+def test_text_on_standard_output_and_figures_on_standard_error(cli, model, tokenizer):
+    messages = [{"role": "user", "content": "Héllo\nthere"}]
+    (expected,) = jaxslide.complete(model, tokenizer, [messages], max_new_tokens=12)
+    out, err = cli("generate", "Héllo\nthere")
+    assert out == expected + "\n" and "tokens/s" in err and "KiB" in err
+    assert cli("generate", stdin="\ufeffHéllo\r\nthere\r\n".encode()).out == out
+
+    result = json.loads(cli("generate", "Héllo\nthere", "--json").out)
+    assert (result["text"], result["finish_reason"], len(result["logprobs"])) == (
+        expected,
+        "length",
+        12,
+    )
+    assert result["prompt_tokens"] == len(jaxslide.encode(tokenizer, messages))
+
+
+def test_sampling_defaults_come_from_the_checkpoint(cli, folder, tmp_path):
+    sampling = shutil.copytree(folder, tmp_path / "sampling")
+    (sampling / "generation_config.json").write_text('{"do_sample": true, "top_k": 20}')
+
+    def text(*flags, **options):
+        return cli("generate", "Hello", *flags, **options).out
+
+    seeded = text("--seed=1", model=sampling)
+    assert seeded == text("--seed=1", "--top-k=20") != text("--seed=2", model=sampling)
+    assert text("--temperature=0", model=sampling) == text() != seeded
+
+
+@pytest.mark.parametrize("draft", ["lookup", "model"])
+def test_a_draft_changes_only_the_report(cli, folder, draft):
+    out, err = cli("generate", "Hello", "--draft", folder if draft == "model" else draft)
+    assert out == cli("generate", "Hello").out and "acceptance" in err
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ([], "prompt is empty"),
+        (["Hi", "--temperature=-1"], "temperature"),
+        (["Hi", "--max-new-tokens=-1"], "--max-new-tokens"),
+        (["Hi", "--seed=-1"], "--seed"),
+        (["Hi", "--dtype=float16"], "bfloat16"),
+        (["Hi", "--model=./absent"], "does not exist"),
+        (["Hi", "--model="], "hub id"),
+        (["Hi", "--draft=demo"], "another tokenizer"),
+        (["Hi", "--raw", "--system=x"], "--raw"),
+        (["x" * 3000], "limit of 2048"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, flags, cause):
+    out, err = cli("generate", *flags, status=1)
+    assert not out and cause in err and err.count("\n") == 1

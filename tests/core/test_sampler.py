@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from jaxslide import Sampler
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "hot"},
+        {"top_k": 0},
+        {"top_k": 2.5},
+        {"top_p": 0},
+        {"top_p": 1.1},
+        {"min_p": -0.1},
+        {"min_p": np.float32(2)},
+        {"repetition_penalty": 0},
+        {"repetition_penalty": float("inf")},
+    ],
+)
+def test_impossible_values_are_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Sampler(**setting)

@@ -1,0 +1,51 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxslide
+from jaxslide import Sampler
+from tests.support.checks import close, rows
+from tests.support.tiny import ids
+
+
+@pytest.fixture(scope="module")
+def spec(shallow):
+    return shallow.spec
+
+
+@pytest.fixture(scope="module")
+def model(shallow):
+    return shallow.model
+
+
+def test_scores_match_the_reference_in_several_passes_and_chunks(model, spec, monkeypatch):
+    monkeypatch.setattr("jaxslide.decoding.score._TOKENS_PER_PASS", 700)
+    prompts, continuations = [ids(1), ids(20, 1), ids(9, 2)], [ids(300, 3), [], ids(2, 4)]
+    scores = jaxslide.score(model, prompts, continuations)
+    assert scores.shape == (3, 300)
+    for row, prompt, continuation in zip(np.asarray(scores), prompts, continuations, strict=True):
+        close(row[: len(continuation)], spec.logprobs(prompt, continuation))
+        assert not row[len(continuation) :].any()
+
+
+def test_a_rollout_scores_as_it_was_generated(model):
+    prompts = np.array([ids(12, seed) for seed in range(3)])
+    sampler, stops = Sampler(temperature=0.6), range(0, 384, 20)
+    out = jaxslide.generate(model, prompts, max_new_tokens=30, sampler=sampler, stop_tokens=stops)
+    assert len(set(out.lengths.tolist())) > 1
+    close(jaxslide.score(model, prompts, rows(out)), out.logprobs[:, : out.lengths.max()])
+
+    def total(model, tokens, mask):
+        return jaxslide.score(model, prompts, tokens, continuation_mask=mask).sum()
+
+    mask = np.arange(30) < out.lengths[:, None]
+    value, grads = jax.jit(jax.value_and_grad(total))(model, out.tokens, mask)
+    close(value, out.logprobs.sum(), atol=1e-3)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_scoring_choices_after_a_shared_prefix(model, spec):
+    cache = jaxslide.generate(model, [ids(30)], max_new_tokens=0).cache
+    choices = [ids(3, 1), ids(3, 2)]
+    scores = jaxslide.score(model, [[7], [7]], choices, cache=cache)
+    close(scores, [spec.logprobs([*ids(30), 7], choice) for choice in choices])

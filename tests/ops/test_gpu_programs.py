@@ -1,0 +1,161 @@
+"""The real programs through XLA's real GPU compiler, which needs `jax[cuda13]` and no GPU.
+
+With `-m "" -n0 -s`, pytest also compiles the slow sizes, and prints the figures.
+"""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxslide
+from jaxslide.core.config import SIZES, VisionConfig
+from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.ops import backend
+from tests.support import gpus
+from tests.support.hlo import Module
+from tests.support.programs import (
+    Program,
+    Target,
+    cache_of,
+    decoding_case,
+    is_pairwise,
+    three_layers,
+    two_layers,
+)
+
+needs_compiler = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]"
+)
+slow = pytest.mark.slow
+GRID = [  # card, size (the 27B's heads are 128 wide, the 4B's 256), rows, weights, cache, draft
+    ("t4", "4b", 1, "int8", None, "model"),
+    ("t4", "27b", 4, None, "int8", "lookup"),
+    ("t4", "27b", 32, None, None, None),
+    ("l4", "4b", 1, None, None, "lookup"),
+    ("l4", "4b", 4, "int8", None, None),
+    ("l4", "27b", 32, None, "int8", "model"),
+    ("a100", "4b", 1, "int8", "int8", None),
+    ("a100", "4b", 4, None, None, "model"),
+    ("a100", "27b", 32, "int8", "int8", "lookup"),
+    ("h100", "27b", 1, None, "int8", "model"),
+    ("h100", "27b", 4, "int8", "int8", None),
+    ("h100", "4b", 32, "int8", None, "lookup"),
+]
+
+
+def default_dtype(card):
+    return "float32" if card == "t4" else "bfloat16"
+
+
+def test_the_grid_is_pairwise():
+    assert is_pairwise(GRID, gpus.CARDS)
+
+
+@needs_compiler
+@pytest.mark.parametrize("case", GRID, ids=str)
+def test_decoding_copies_nothing_and_has_no_open_loop(case):
+    card, _, rows, quantize, _, draft = case
+    target = Target(gpus.devices(card))
+    program, models, caches = decoding_case(target, *case[1:], default_dtype(card))
+    compiled = program.lower().compile()
+    module, analysis = Module(compiled.as_text()), compiled.memory_analysis()
+    assert len(module.open_loops()) == (draft == "model")  # the draft's burst
+    assert analysis.alias_size_in_bytes >= sum(cache.nbytes for cache in caches)
+
+    copies = module.copies(target.shards(caches, rank=4))
+    if card == "t4" and draft:
+        # To verify guesses, XLA copies a span of up to half the L2 cache, and reads it there.
+        item_bytes = {"s8": 1, "f32": 4}
+        copies = [made for _, made in copies if made.size * item_bytes[made.dtype] > 2**21]
+    assert not copies
+
+    weights = target.shards(models, rank=2)
+    copies = module.copies(weights)
+    if card == "t4" and quantize and rows * (5 if draft else 1) > 8:
+        # cuBLAS is worth widening for, as long as only one matrix is wide at a time.
+        assert all("convert" in module.kinds_in(each) for each, _ in copies)
+        assert analysis.temp_size_in_bytes < 1.1 * 4 * max(weight.size for weight in weights)
+    else:
+        assert not copies
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("card", "rows", "context"),
+    [
+        ("h100", 1, 131_072),
+        pytest.param("h100", 1, 4096, marks=slow),
+        pytest.param("h100", 32, 4096, marks=slow),
+        pytest.param("a100", 4, 131_072, marks=slow),
+        pytest.param("l4", 1, 131_072, marks=slow),
+        pytest.param("t4", 1, 4096, marks=slow),
+        pytest.param("t4", 1, 131_072, marks=slow),
+    ],
+)
+def test_a_step_of_the_4b_is_few_kernels_at_any_length(card, rows, context):
+    target = Target(gpus.devices(card))
+    model = target.model(SIZES["4b"], "int8" if card == "t4" else None, default_dtype(card))
+    cache = cache_of(model, rows, context)
+    compiled = target.decode(model, cache).lower().compile()
+    module = Module(compiled.as_text())
+    print(f"\n{card}, {rows} x {context}: {module.launches()} kernels in a step")
+    assert module.launches() <= 1100 and not module.open_loops()
+    assert not module.copies([*target.shards(model, rank=2), *target.shards(cache, rank=4)])
+
+
+@needs_compiler
+@pytest.mark.parametrize("card", ["h100", pytest.param("t4", marks=slow)])
+def test_prefill_waits_once_more_for_each_doubling_of_the_context(card):
+    target = Target(gpus.devices(card))
+    model = target.model(three_layers("4b"), dtype=default_dtype(card))
+
+    def waits(context):
+        """At most one for each branch. A loop of fixed length has none."""
+        program = target.prefill(model, cache_of(model, 1, context))
+        module = Module(program.lower().compile().as_text())
+        assert not module.open_loops()
+        return module.total(lambda each: each.kind == "conditional")
+
+    short, middle, long = map(waits, (8192, 32_768, 131_072))
+    print(f"\n{card}: {short}, {middle} and {long} waits in a chunk for each global layer")
+    assert 0 < long - middle <= middle - short
+
+
+@pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)
+def test_every_program_lowers_for_cuda_without_a_cpu_trick(quantize, mesh):
+    target = Target(jax.devices(), mesh)
+    tower = VisionConfig(num_hidden_layers=1)
+    vision = abstract_vision(tower, 2560, jnp.dtype("bfloat16"))
+    model = target.model(two_layers("4b"), quantize, vision=vision)
+    cache, small = cache_of(model, 1, 32768, quantize), target.model(two_layers("1b"))
+    for program in (
+        target.prefill(model, cache),
+        target.prefill_with_image(model, cache),
+        target.decode(model, cache),
+        target.decode(model, cache, jaxslide.LookupDraft()),
+        target.decode(model, cache, jaxslide.ModelDraft(small)),
+        target.train(model, 2, 4096),
+    ):
+        text = program.export("cuda").mlir_module()
+        assert "stablehlo.dot_general" in text and "cpu.py" not in text and "xi16>" not in text
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (2, 4)], ids=str)
+def test_cudnn_lowers_for_cuda(mesh, monkeypatch):
+    """JAX checks the shapes against cuDNN's limits; only its look at the device is replaced."""
+    library = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(f"{library}.check_compute_capability", lambda wanted: True)
+    monkeypatch.setattr(backend, "cudnn_head_limit", lambda: 256)
+    target = Target(jax.devices(), mesh)
+    model = target.model(two_layers("4b"), attention="cudnn")
+    cache = cache_of(model, 2, 32768)
+
+    def mean_logit(model, cache):
+        return model(jnp.ones((2, 129), int), cache)[0].mean()
+
+    gradient = Program(jax.jit(jax.grad(mean_logit)), target.placed((model, cache)), {})
+    for program in (target.prefill(model, cache), target.train(model, 2, 4096), gradient):
+        assert "cudnn$fmha" in program.lower("cuda").as_text()

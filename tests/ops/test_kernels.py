@@ -1,0 +1,74 @@
+"""The fused kernels against the portable path. Splash is interpreted; XLA stands in for cuDNN."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxslide
+from jaxslide.ops import kernels
+from jaxslide.ops.attention import attend
+from jaxslide.ops.kv import KV, Positions
+from tests.support import tiny
+from tests.support.checks import close
+
+KERNELS = {"splash": kernels.splash, "cudnn": partial(kernels.cudnn, implementation="xla")}
+
+
+def inputs(time, slots=None):
+    def normal(*shape):
+        return jnp.asarray(rng.normal(size=(3, 2, *shape, 128)), jnp.float32)
+
+    rng = np.random.default_rng(0)
+    past = slots and KV(normal(slots), normal(slots))
+    return normal(2, time) / 8, KV(normal(time), normal(time)), past
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("quantize", [False, True])
+def test_with_a_ring_that_is_empty_part_full_and_wrapped(name, quantize):
+    queries, chunk, past = inputs(130, slots=48)
+    arguments = (queries, chunk, past.quantized() if quantize else past)
+    arguments += (Positions(jnp.array([0, 17, 301])), 40)
+    close(KERNELS[name](*arguments), attend(*arguments), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("window", [40, None])
+def test_without_a_cache_forwards_and_backwards(name, window, monkeypatch):
+    monkeypatch.setattr(kernels, "_SPLASH_BLOCK", 128)
+    queries, chunk, _ = inputs(200)
+
+    def pulled_back(kernel):
+        run = partial(kernel, past=None, at=Positions(jnp.zeros(3, int)), window=window)
+        y, pull_back = jax.vjp(run, queries, chunk)
+        return y, pull_back(queries)
+
+    jax.tree.map(close, pulled_back(KERNELS[name]), pulled_back(attend))
+
+
+def test_splash_in_a_model_across_a_wrap_after_a_rewind_and_with_padding(tmp_path):
+    folder = tiny.Spec.create(layer_types=tiny.SHALLOW, head_dim=128).write(tmp_path)
+    tokens = np.reshape(tiny.ids(2 * 128), (2, 128))
+    mask = np.arange(128) >= np.array([[0], [123]])
+
+    def read(attention):
+        model = jaxslide.load(folder, dtype="bfloat16", attention=attention)
+        first, cache = model(tokens, model.init_cache(2, 512), mask=mask)
+        second, _ = model(tokens[::-1], cache.rewind([7, 2]), mask=mask[::-1])
+        return np.concatenate([first, second], axis=1)
+
+    ours, theirs = read("splash"), read("portable")
+    assert 0 < abs(ours - theirs).mean() < 0.01  # other roundings in bfloat16, so it did run
+    close(ours, theirs, atol=0.25)
+
+
+def test_what_a_kernel_cannot_do_stays_portable(shallow):
+    ids = [tiny.ids(130)]
+    for name in ("splash", "cudnn"):
+        model = jaxslide.load(shallow.folder, dtype="float32", attention=name)
+        close(model(ids)[0][0], shallow.spec.logits(ids[0]))
+    with pytest.raises(ValueError, match="attention must be one of"):
+        jaxslide.load(shallow.folder, attention="flash")

@@ -1,0 +1,183 @@
+"""On eight virtual CPU devices, and on two processes, against one device and the reference."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxslide
+from jaxslide.cli.main import main
+from jaxslide.core.sharding import suggested_shape
+from tests.support import tiny
+from tests.support.checks import close, compilations, is_greedy, rows
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+
+def mesh(data, model):
+    return jax.make_mesh((data, model), ("data", "model"), devices=jax.devices()[: data * model])
+
+
+def shard(array):
+    return array.addressable_shards[0].data.shape
+
+
+@pytest.fixture(scope="module")
+def spread(shallow):
+    return jaxslide.load(shallow.folder, dtype="float32", mesh=mesh(2, 2))
+
+
+def test_weights_go_straight_to_their_shards(shallow, monkeypatch):
+    monkeypatch.setattr(jax, "device_put", None)  # which would put a whole tensor somewhere
+    model = jaxslide.load(shallow.folder, mesh=mesh(2, 4), quantize="int8")
+    mlp = model.params["layers_0"]["mlp"]
+    assert shard(mlp["up_proj"]["weight"]) == (12, 32) and shard(mlp["up_proj"]["scale"]) == (12,)
+    assert shard(mlp["down_proj"]["weight"]) == (32, 12)
+    assert shard(model.params["embed_tokens"]["weight"]) == (96, 32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kv_heads", "batch", "expected"),
+    [
+        ((2, 4), 4, 2, (1, 1)),
+        ((2, 4), 4, 3, (3, 1)),
+        ((1, 8), 1, 1, (1, 1)),
+        ((1, 3), 2, 1, (1, 2)),
+    ],
+)
+def test_heads_and_rows_need_not_divide(shape, kv_heads, batch, expected, tmp_path):
+    spec = tiny.Spec.create(layer_types=tiny.SHALLOW, num_key_value_heads=kv_heads)
+    model = jaxslide.load(spec.write(tmp_path), mesh=mesh(*shape))
+    prompts = [tiny.ids(20 - 7 * row, seed=row) for row in range(batch)]
+    out = jaxslide.generate(model, prompts, max_new_tokens=12, stop_tokens=())
+    for row, prompt in enumerate(prompts):
+        is_greedy(spec, prompt, out, row)
+    assert {shard(layer.keys)[:2] for layer in out.cache.layers} == {expected}
+
+
+def test_a_cache_by_hand_stays_sharded(spread, shallow):
+    ids = tiny.ids(21)
+    _, cache = spread([ids], spread.init_cache(1, 32))
+    cache = cache.rewind(4).take([0, 0]).grow(600)
+    assert shard(cache.layers[1].values) == (1, 1, 600, 16)
+    logits, _ = jax.jit(lambda model, cache: model([ids[-4:]] * 2, cache))(spread, cache)
+    close(logits[1], shallow.spec.logits(ids)[-4:])
+    close(jaxslide.score(spread, [ids[:5]], [ids[5:]])[0], shallow.spec.logprobs(ids[:5], ids[5:]))
+
+
+@pytest.mark.newest
+def test_sampled_speculation_with_an_int8_draft(spread, shallow):
+    options = {"max_new_tokens": 16, "stop_tokens": (), "sampler": jaxslide.Sampler(top_k=5)}
+    prompts = [tiny.ids(4) * 3, tiny.ids(3)]
+    expected = rows(jaxslide.generate(shallow.model, prompts, **options))
+    small = jaxslide.load(shallow.folder, mesh=spread.mesh, quantize="int8")
+    for draft in (jaxslide.LookupDraft(3), jaxslide.ModelDraft(small, 3)):
+        out = jaxslide.generate(spread, prompts, draft=draft, **options)
+        assert rows(out) == expected
+    assert out.accepted.sum() > 4
+
+
+@pytest.mark.newest
+def test_a_conversation_moves_between_meshes(spread, shallow, tmp_path):
+    tokenizer = jaxslide.load_tokenizer(shallow.folder)
+    options = {"max_new_tokens": 6, "quantize_cache": "int8"}
+    ours, theirs = (jaxslide.Chat(m, tokenizer, **options) for m in (spread, shallow.model))
+    assert [ours.send("Hi"), ours.send("Go")] == [theirs.send("Hi"), theirs.send("Go")]
+    with compilations() as compiled:
+        assert ours.send("On") and not {"jit(decode)", "jit(prefill)"} & set(compiled)
+    theirs.save(tmp_path / "chat")
+    resumed = jaxslide.Chat.load(spread, tokenizer, tmp_path / "chat", **options)
+    assert shard(resumed.cache.layers[0].key_scales)[1] == 1
+    assert resumed.send("On") == ours.messages[-1]["content"]
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_training_with_sharded_optimizer_state(spread, shallow, lora, tmp_path):
+    batch = jaxslide.Batch(np.reshape(tiny.ids(4 * 12), (4, 12)), np.ones((4, 12), bool))
+    optimizer = optax.sgd(0.1, momentum=0.9)
+    fresh, single = (
+        jaxslide.TrainState.create(m.with_lora(2) if lora else m, optimizer)
+        for m in (spread, shallow.model)
+    )
+    ours, theirs = fresh, single
+    for _ in range(2):
+        ours, theirs = (jaxslide.train_step(state, batch)[0] for state in (ours, theirs))
+    jax.tree.map(close, ours.weights, theirs.weights)
+    jaxslide.save_state(theirs, tmp_path / "state")
+    for state in (fresh, ours, jaxslide.load_state(fresh, tmp_path / "state")):
+        momentum = state.opt_state[0].trace["layers_0"]["mlp"]["up_proj"]
+        assert shard(momentum["lora_B" if lora else "weight"])[0] == 24
+
+
+def test_a_checkpoint_saved_on_one_mesh_loads_on_any(spread, shallow, tmp_path):
+    jaxslide.save(spread, tmp_path / "saved")
+    for other in (None, mesh(1, 2), mesh(1, 8)):
+        params = jaxslide.load(tmp_path / "saved", mesh=other).params
+        jax.tree.map(np.testing.assert_array_equal, params, shallow.model.params)
+
+
+def test_the_command_line_picks_a_mesh(shallow, capsys):
+    command = ["generate", "Hi", "--model", str(shallow.folder), "--max-new-tokens=6", "--json"]
+    assert main([*command, "--mesh=1,1"]) == 0
+    expected = json.loads(capsys.readouterr().out)["tokens"]
+    assert main(command) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["tokens"] == expected and "--mesh 1,8" in err
+    assert main([*command, "--mesh=4,4"]) == 1 and "needs 16 devices" in capsys.readouterr().err
+    shapes = [suggested_shape(8, kv_heads, rows=4) for kv_heads in (1, 4, 16)]
+    assert shapes == [(4, 2), (2, 4), (1, 8)]
+
+
+@pytest.mark.newest
+def test_finetune_on_the_mesh_that_it_picks(shallow, tmp_path, capsys):
+    (tmp_path / "data.txt").write_text("one two\n\nthree four five")
+    flags = {"model": shallow.folder, "data": tmp_path / "data.txt", "out": tmp_path / "out"}
+    assert main(["finetune", "--steps=2", *(f"--{k}={v}" for k, v in flags.items())]) == 0
+    assert "--mesh 4,2" in capsys.readouterr().err
+    adapter = jaxslide.load(tmp_path / "out").adapter
+    assert adapter.params["layers_0"]["mlp"]["up_proj"]["lora_B"].any()
+
+
+def test_misuse_is_explained(spread, shallow):
+    with pytest.raises(ValueError, match="axes 'data' and 'model'"):
+        jaxslide.load(shallow.folder, mesh=jax.make_mesh((8,), ("x",)))
+    with pytest.raises(jaxslide.CacheError, match="its mesh is None"):
+        spread([[2]], shallow.model.init_cache(1, 8))
+    with pytest.raises(ValueError, match="mesh=model.mesh"):
+        jaxslide.generate(spread, [[2]], draft=jaxslide.ModelDraft(shallow.model))
+
+
+@pytest.mark.newest
+def test_two_hosts(shallow, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    script = Path(__file__).parents[1] / "support" / "host.py"
+    variables = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, script, address, str(rank), shallow.folder, tmp_path],
+            env=variables | {"JAX_ENABLE_COMPILATION_CACHE": "false"},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [host.wait(timeout=300) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first == second and first["refused"]
+    assert first["tokens"] == [shallow.spec.greedy(prompt, 12) for prompt in first["prompts"]]
+    tokenizer = jaxslide.load_tokenizer(shallow.folder)
+    chat = jaxslide.Chat(shallow.model, tokenizer, max_new_tokens=6)
+    assert first["replies"] == [chat.send("Hi"), chat.send("On")]
+    batch = jaxslide.Batch(np.array(first["tokens"]), np.ones((2, 12), bool))
+    close(first["loss"], jaxslide.loss(shallow.model, batch))
+    assert jaxslide.loss(jaxslide.load(tmp_path / "tuned"), batch) < first["loss"] - 0.01

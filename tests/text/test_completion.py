@@ -1,0 +1,66 @@
+import itertools
+
+import jax
+import pytest
+
+import jaxslide
+from jaxslide import Sampler, complete, encode, stream
+from tests.support.checks import scripted
+from tests.support.tiny import END_OF_TURN, NEWLINE
+
+HELLO = [{"role": "user", "content": "Hello there"}]
+
+
+def test_a_chat_stops_at_the_end_of_turn_and_not_at_a_newline(build, tokenizer):
+    a, b, c = tokenizer.convert_tokens_to_ids(["a", "b", "c"])
+    model = scripted(build, {c: a, a: NEWLINE, NEWLINE: b, b: END_OF_TURN, END_OF_TURN: c})
+    assert complete(model.replace(stop_tokens=(1, 106)), tokenizer, ["c"]) == ["a\nb"]
+    # Even if the checkpoint's list lacks the marker.
+    assert (
+        complete(model, tokenizer, [HELLO]) == [jaxslide.Chat(model, tokenizer).send("x")] == ["b"]
+    )
+
+
+def test_an_emoji_of_four_byte_tokens_streams_whole(build, tokenizer):
+    chain = tokenizer.encode("x😀y", add_special_tokens=False)
+    assert len(chain) == 6
+    model = scripted(build, dict(itertools.pairwise(chain)))
+    assert "".join(stream(model, tokenizer, "x")) == "😀y"
+    assert "".join(stream(model, tokenizer, "x", max_new_tokens=2)) == "\ufffd\ufffd"
+
+
+def test_stop_strings_end_rows_one_by_one(build, tokenizer):
+    chain = tokenizer.convert_tokens_to_ids(list("abcdefgh"))
+    model = scripted(build, dict(itertools.pairwise(chain)))
+    assert complete(model, tokenizer, ["a", "d", "g"], stop=["de", "gX"]) == ["bc", "efgh", "h"]
+    assert "".join(stream(model, tokenizer, "a", stop="de")) == "bc"
+    assert "".join(stream(model, tokenizer, "a", stop="de", max_new_tokens=3)) == "bcd"
+
+
+@pytest.mark.parametrize("draft", [None, jaxslide.LookupDraft(min_match=1)])
+@pytest.mark.parametrize("steps", [1, 8])
+def test_streamed_text_is_generates_text(model, tokenizer, monkeypatch, draft, steps):
+    monkeypatch.setattr("jaxslide.ops.backend.steps_per_piece", lambda: steps)
+    options = {"max_new_tokens": 40, "sampler": Sampler(top_k=20), "key": jax.random.key(2)}
+    out = jaxslide.generate(model, [encode(tokenizer, "Hello")], **options)
+    expected = tokenizer.decode(out.tokens[0, : out.lengths[0]].tolist(), skip_special_tokens=True)
+    pieces = list(stream(model, tokenizer, "Hello", draft=draft, **options))
+    assert "".join(pieces) == expected and len(pieces) > 2
+    assert complete(model, tokenizer, ["Hello"], draft=draft, **options) == [expected]
+
+
+@pytest.mark.parametrize(
+    "call, cause",
+    [
+        (lambda m, t: complete(m, t, "Hello"), r"pass \[prompt\]"),
+        (lambda m, t: complete(m, t, HELLO), r"pass \[prompt\]"),
+        (lambda m, t: stream(m, t, [5, 6]), "list of messages"),
+        (lambda m, t: stream(m, t, HELLO * 2), "alternate"),
+        (lambda m, t: stream(m, t, "a", stop=[""]), "non-empty"),
+        (lambda m, t: stream(m, t, "a\udc80"), "UTF-8"),
+        (lambda m, t: stream(m, t, "a", temperature=0.5), "sampler=Sampler"),
+    ],
+)
+def test_bad_input_is_refused_before_the_first_piece(model, tokenizer, call, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        call(model, tokenizer)
