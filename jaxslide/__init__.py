@@ -19,6 +19,7 @@ __all__ = [
     "KVCache",
     "LookupDraft",
     "ModelDraft",
+    "Reply",
     "Sampler",
     "TrainState",
     "complete",

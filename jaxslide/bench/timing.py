@@ -10,9 +10,12 @@ import jax
 import numpy as np
 
 from jaxslide.bench.limits import Limits
-from jaxslide.decoding.generate import Run, generate
+from jaxslide.decoding.generate import generate
+from jaxslide.decoding.loop import advance
+from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.start import start
 from jaxslide.model.cache import KVCache
-from jaxslide.model.gemma import Gemma
+from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.ops import backend
 
 MANY_ROWS = 32
@@ -85,9 +88,9 @@ def _time_prefill(model: Gemma, case: Case, new_cache: Callable[[], KVCache]) ->
 
     def seconds() -> float:
         cache = jax.block_until_ready(new_cache())
-        start = time.perf_counter()
+        began = time.perf_counter()
         jax.block_until_ready(generate(model, prompt, max_new_tokens=0, cache=cache, donate=True))
-        return time.perf_counter() - start
+        return time.perf_counter() - began
 
     seconds()
     first = seconds()
@@ -98,15 +101,16 @@ def _time_prefill(model: Gemma, case: Case, new_cache: Callable[[], KVCache]) ->
 def _time_decoding(model: Gemma, case: Case, cache: KVCache) -> float:
     # A step's time does not depend on the values of the keys, so the cache is only said to be full.
     cache = cache.replace(lengths=cache.lengths + case.context)
-    run = Run(
-        model, [[]] * case.rows, max_new_tokens=_REPLY, cache=cache, donate=True, stop_tokens=()
-    )
+    prompt = make_prompt(model, [[]] * case.rows)
+    settings = Settings(max_new_tokens=_REPLY, stop_tokens=())
+    state = start(model, prompt, settings, cache=cache, donate=True)
 
     def seconds_per_step(steps: int) -> float:
-        start = time.perf_counter()
-        run.advance(steps)
-        is_valid = np.array(run.state.cache.valid).all()  # waits for the device
-        seconds = time.perf_counter() - start
+        nonlocal state
+        began = time.perf_counter()
+        state = advance(model, state, steps)
+        is_valid = np.array(state.cache.valid).all()  # waits for the device
+        seconds = time.perf_counter() - began
         if not is_valid:
             raise ValueError("The model's output is not finite. Check its weights.")
         return seconds / steps

@@ -34,15 +34,23 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
         checkpoint = dataclasses.replace(checkpoint, vision=tower)
     expected = {}
     for module, (outputs, inputs) in adaptable(checkpoint.config).items():
-        a, b = (adapter.tensors.get(f"{module}.lora_{x}") for x in "AB")
-        if present := a or b:
-            rank = present.shape[0 if a else -1]
+        rank = _rank(adapter.tensors, module)
+        if rank is not None:
             expected[f"{module}.lora_A"] = jax.ShapeDtypeStruct((rank, inputs), jnp.float32)
             expected[f"{module}.lora_B"] = jax.ShapeDtypeStruct((outputs, rank), jnp.float32)
     if not expected:
         raise CheckpointError(f"{where} adapts no part of the text decoder. Leave it out.")
     tensors = checked_tensors(own, expected, where)
     return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
+
+
+def _rank(factors: Tensors, module: str) -> int | None:
+    """The rank that either of a module's factors has, or None if it has neither."""
+    if a := factors.get(f"{module}.lora_A"):
+        return a.shape[0]
+    if b := factors.get(f"{module}.lora_B"):
+        return b.shape[-1]
+    return None
 
 
 def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
@@ -54,17 +62,14 @@ def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
 
     tensors = dict(weights)
     for module in {name.rpartition(".")[0] for name in factors}:
-        weight, a, b = (
-            weights.get(f"{module}.weight"),
-            *(factors.get(f"{module}.lora_{x}") for x in "AB"),
-        )
-        if not (
-            weight
-            and a
-            and b
-            and weight.shape == (b.shape[0], *a.shape[1:])
-            and a.shape[:1] == b.shape[1:]
-        ):
+        weight = weights.get(f"{module}.weight")
+        a, b = factors.get(f"{module}.lora_A"), factors.get(f"{module}.lora_B")
+        if weight is None or a is None or b is None or not _shapes_agree(weight, a, b):
             raise CheckpointError(f"The adapter's {module} does not fit the model. Check its base.")
         tensors[f"{module}.weight"] = weight._replace(read=partial(read, weight, a, b))
     return tensors
+
+
+def _shapes_agree(weight: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether `b @ a` exists and has the weight's shape."""
+    return a.shape[:1] == b.shape[1:] and weight.shape == (b.shape[0], *a.shape[1:])

@@ -10,7 +10,8 @@ from jaxtyping import PyTree
 
 from jaxslide.checkpoints.identity import identity, mismatch
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.model.cache import KVCache, padded, trimmed
+from jaxslide.core.quantization import SCHEMES
+from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.vision.encoder import Features
 from jaxslide.storage import orbax
@@ -46,7 +47,9 @@ def write_with_cache(
     shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
     has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
     details |= {"model": identity(model), "has_images": has_images, **shape}
-    orbax.save_tree(_tree(trimmed(cache), images), path, kind, version, overwrite, **details)
+    orbax.save_tree(
+        _tree(without_spare_slots(cache), images), path, kind, version, overwrite, **details
+    )
 
 
 def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
@@ -67,15 +70,16 @@ def read_with_cache(
     if manifest.get("has_images") and model.vision is None:
         raise CacheError(f"{folder} holds images. Load the model with vision=True (--vision).")
     shape: Any = [manifest.get(name) for name in _SHAPE]
-    if not all(isinstance(size, int) and size > 0 for size in shape):
+    quantize = manifest.get("quantize")
+    has_shape = all(isinstance(size, int) and size > 0 for size in shape)
+    if not has_shape or quantize not in (None, *SCHEMES):
         raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
-    quantize = "int8" if manifest.get("quantize") else None
     rows, max_length, ring_size = shape
     empty = jax.eval_shape(
-        lambda: trimmed(empty_cache(model, rows, max_length, ring_size, quantize))
+        lambda: without_spare_slots(empty_cache(model, rows, max_length, ring_size, quantize))
     )
     stored = orbax.read(folder / orbax.ARRAYS, manifest)
     images = [jax.ShapeDtypeStruct(*each[:2]) for name, each in stored.items() if "images." in name]
     tree = orbax.load_tree(_tree(empty, images), folder, manifest, model.mesh)
     cache, features = (tree["cache"], tree["images"]) if images else (tree, [])
-    return padded(cache), features, manifest
+    return with_spare_slots(cache), features, manifest

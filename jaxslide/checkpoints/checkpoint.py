@@ -75,5 +75,5 @@ class Checkpoint:
 
 
 def scale_name(weight_name: str) -> str:
-    """Where an int8 matrix has its scales."""
+    """Where a quantized weight has its scales."""
     return weight_name.removesuffix(".weight") + ".scale"

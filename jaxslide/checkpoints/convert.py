@@ -20,8 +20,8 @@ from jaxslide.checkpoints.writing import (
     for_format,
     write_checkpoint,
 )
-from jaxslide.core import quantization
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.quantization import check_quantize
 from jaxslide.model.gemma import resolve_dtype
 from jaxslide.storage.files import PathLike
 from jaxslide.storage.folders import atomic_folder
@@ -40,13 +40,13 @@ def convert(
     verify: bool = False,
 ) -> Tensors:
     """Copy a checkpoint into another format, a few tensors at a time, with a progress bar."""
-    if quantization.check(quantize) and format != "orbax":
-        raise ValueError("Only the orbax format stores int8. Leave out --quantize, or --to.")
+    if check_quantize(quantize) and format != "orbax":
+        raise ValueError(f"Only the orbax format stores {quantize}. Leave out --quantize, or --to.")
     folder = checked_destination(path, format, overwrite)
     check_spares_sources(folder, source, adapter)
     checkpoint = for_format(open_checkpoint(locate(source), adapter, vision=None), format)
     if quantize:
-        checkpoint = quantized(checkpoint)
+        checkpoint = quantized(checkpoint, quantize)
     if dtype is not None:
         checkpoint = checkpoint.astype(resolve_dtype(dtype))
 

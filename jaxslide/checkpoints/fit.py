@@ -8,6 +8,7 @@ from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.quantization import in_precision
 from jaxslide.core.devices import HIGHEST_FRACTION, gpu_memory_fraction, how_to_raise_fraction
 from jaxslide.core.errors import DoesNotFitError
+from jaxslide.core.quantization import SCHEMES
 from jaxslide.core.sharding import DATA, MODEL
 from jaxslide.model.footprint import bytes_per_device
 from jaxslide.ops import backend
@@ -41,22 +42,20 @@ def check_fit(
         "these weights": needed,
         f'dtype="{native}" (--dtype {native})': size(native, quantize),
         f"{on_all} (--mesh 1,{count})": size(dtype, quantize, spread),
-        'quantize="int8" (--quantize int8)': size(dtype, "int8"),
-        f'quantize="int8" and {on_all} (--quantize int8 --mesh 1,{count})': size(
-            dtype, "int8", spread
-        ),
     }
-    held = memory.limit - memory.free
-    raise DoesNotFitError(
+    for scheme in SCHEMES:
+        keyword, flag = f'quantize="{scheme}"', f"--quantize {scheme}"
+        options[f"{keyword} ({flag})"] = size(dtype, scheme)
+        options[f"{keyword} and {on_all} ({flag} --mesh 1,{count})"] = size(dtype, scheme, spread)
+
+    message = (
         f"{name} does not fit: its weights take {needed / 1e9:.1f} GB in {quantize or dtype} on "
         f"each device, and the {memory.kind} has {memory.free / 1e9:.1f} GB free. "
-        + (
-            f"Other arrays hold {held / 1e9:.1f} GB; delete any that you can. "
-            if held > 1e8
-            else ""
-        )
-        + _advice(options, memory)
     )
+    held = memory.limit - memory.free
+    if held > 1e8:
+        message += f"Other arrays hold {held / 1e9:.1f} GB; delete any that you can. "
+    raise DoesNotFitError(message + _advice(options, memory))
 
 
 def _advice(options: dict[str, int], memory: backend.Memory) -> str:

@@ -8,7 +8,7 @@ from jaxslide.checkpoints.fit import check_fit
 from jaxslide.checkpoints.quantization import in_precision
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
-from jaxslide.core import quantization
+from jaxslide.core.quantization import check_quantize
 from jaxslide.core.sharding import check_mesh
 from jaxslide.model.gemma import Gemma, resolve_dtype
 from jaxslide.model.lora import Adapter
@@ -46,7 +46,7 @@ def load(
     Raises:
         CheckpointError: The source cannot be read, or its weights do not fit the accelerator.
     """
-    dtype, quantize = resolve_dtype(dtype), quantization.check(quantize)
+    dtype, quantize = resolve_dtype(dtype), check_quantize(quantize)
     mesh, attention = check_mesh(mesh), check_kernel(attention)
     checkpoint = open_checkpoint(locate(source), adapter, bool(vision))
     check_fit(checkpoint, dtype, quantize, mesh, str(source))

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxslide.checkpoints import tokenizer
 from jaxslide.checkpoints.adapters import adaptable, with_adapter
 from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
@@ -17,6 +15,7 @@ from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.validation import validated
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.quantization import quantization_of
 from jaxslide.core.sampler import GREEDY
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, read_json
@@ -55,7 +54,7 @@ def open_checkpoint(
 
 
 def read_architecture(source: Source) -> tuple[Config, str | None]:
-    """The config, and "int8" if the weights are stored so. No weights need to be there."""
+    """The config, and how the weights are quantized. The weights need not be there."""
     base = peft.base_of(source)
     if base.gguf:
         return _open_gguf(base).config, None
@@ -63,7 +62,7 @@ def read_architecture(source: Source) -> tuple[Config, str | None]:
     tensors = orbax.read(Path(), manifest) if manifest else {}
     with _errors_naming(base.name):
         config = hf_config.parse_config(top)
-    return config, "int8" if any(each.dtype == np.int8 for each in tensors.values()) else None
+    return config, quantization_of(tensors.values())
 
 
 def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | None]:

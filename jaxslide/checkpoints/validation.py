@@ -9,19 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
+from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.quantization import quantization_of
 from jaxslide.model.gemma import abstract_params
 from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor, Tensors, blocks
 
 
+def expected_tensors(config: Config, quantize: str | None = None) -> dict[str, Any]:
+    """The name, shape and dtype of each tensor of a model."""
+    return named_leaves(abstract_params(config, jnp.dtype("float32"), quantize))
+
+
 def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
     """The checkpoint, once it has exactly the tensors that its config calls for."""
-    expected = named_leaves(abstract_params(checkpoint.config, jnp.dtype("float32")))
-    for name, weight in list(expected.items()):
-        if weight.ndim == 2 and scale_name(name) in checkpoint.tensors:
-            expected[name] = weight.update(dtype=jnp.dtype("int8"))
-            expected[scale_name(name)] = weight.update(shape=weight.shape[:1])
+    expected = expected_tensors(checkpoint.config)
+    if quantize := quantization_of(checkpoint.tensors.values()):
+        # Merging an adapter expands the weights that it changes, so each is judged by itself.
+        quantized = expected_tensors(checkpoint.config, quantize)
+        for name in list(expected):
+            scale = scale_name(name)
+            if scale in quantized and scale in checkpoint.tensors:
+                expected[name], expected[scale] = quantized[name], quantized[scale]
     tensors = checked_tensors(checkpoint.tensors, expected, where)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
@@ -57,8 +67,10 @@ def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -
 
 
 def _listed(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"tensor {names[0]}"
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"tensor{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}"
+    return f"tensors {', '.join(names[:3])}{more}"
 
 
 def _read_finite(tensor: Tensor, label: str) -> np.ndarray:

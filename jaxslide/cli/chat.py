@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from jaxslide.cli.report import Report
+from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
 from jaxslide.model.vision.encoder import require_vision
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         if line.strip() in ("/quit", "/exit"):
             break
         try:
-            _handle_entry(chat, line, args.image)
+            _handle_entry(chat, line, args.image, has_draft=args.draft is not None)
         except KeyboardInterrupt:
             show("\n")
             notice("Stopped.")
@@ -45,24 +45,21 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def _handle_entry(chat: Chat, line: str, images: list[Picture]) -> None:
-    """`images` wait for the next message."""
+def _handle_entry(chat: Chat, line: str, images: list[Picture], has_draft: bool) -> None:
+    """Carry out a command, or send a message with the `images` that are waiting for one."""
     command, _, argument = line.strip().partition(" ")
     argument = argument.strip()
+    report = Report()
     if not line.startswith("/") or line.startswith("//"):
-
-        def begin() -> Iterator[str]:
-            pieces = chat.stream(line.removeprefix("/"), images=images)
-            images.clear()
-            return pieces
-
-        _show_reply(chat, begin)
+        pieces = chat.stream(line.removeprefix("/"), images=images)
+        images.clear()
+        _show_reply(chat, pieces, report, has_draft)
     elif command == "/image" and argument:
         require_vision(chat.model.vision)
         images.append(read_image(argument.strip("'\"")))
         notice("The image goes with your next message.")
     elif command == "/regenerate":
-        _show_reply(chat, lambda: chat._reply_again({}))
+        _show_reply(chat, chat.stream_again(), report, has_draft)
     elif command == "/undo" and (argument or "1").isdecimal():
         chat.undo(int(argument or 1))
         notice(f"Turns left: {len(chat.messages) // 2}.")
@@ -73,13 +70,12 @@ def _handle_entry(chat: Chat, line: str, images: list[Picture]) -> None:
         notice(f"Commands: {_HELP}")
 
 
-def _show_reply(chat: Chat, begin: Callable[[], Iterator[str]]) -> None:
-    report = Report()
-    for piece in report.timed(begin()):
+def _show_reply(chat: Chat, pieces: Iterator[str], report: Report, has_draft: bool) -> None:
+    for piece in report.timed(pieces):
         show(piece)
     show("\n")
-    assert chat.last is not None
-    notice(report.summary(chat.last))
+    assert chat.reply is not None
+    notice(summary(report.figures(chat.reply, chat.cache.nbytes, has_draft)))
 
 
 def _entries() -> Iterator[str]:
@@ -90,10 +86,12 @@ def _entries() -> Iterator[str]:
             import readline  # noqa: F401  gives `input` editing and history
     entry = ""
     while True:
+        prompt = "... " if entry else ">>> "
         try:
-            entry += input(("... " if entry else ">>> ") if interactive else "")
+            entry += input(prompt if interactive else "")
         except EOFError:
-            yield from [entry] if entry.strip() else []
+            if entry.strip():
+                yield entry
             return
         except KeyboardInterrupt:
             if not interactive:
@@ -104,5 +102,6 @@ def _entries() -> Iterator[str]:
         if entry.endswith("\\"):
             entry = entry[:-1] + "\n"
         else:
-            yield from [entry] if entry.strip() else []
+            if entry.strip():
+                yield entry
             entry = ""

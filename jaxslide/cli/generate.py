@@ -4,12 +4,13 @@ import argparse
 import json
 import sys
 
-from jaxslide.cli.report import Report
+from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
-from jaxslide.text.completion import Replies
+from jaxslide.text.completion import start_replies
 from jaxslide.text.files import decode_text
 from jaxslide.text.messages import TextPrompt
+from jaxslide.text.settings import TextSettings
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,19 +26,18 @@ def run(args: argparse.Namespace) -> None:
         prompt = [*system, {"role": "user", "content": text}]
 
     report = Report()
-    replies = Replies.to_prompts(model, tokenizer, [prompt], [args.image], options)
-    reply = ""
+    settings = TextSettings().with_options(options)
+    replies = start_replies(model, tokenizer, [prompt], [args.image], settings)
     for (piece,) in report.timed(replies.pieces()):
-        reply += piece
         if not args.json:
             show(piece)
-    out = replies.run.result()
+    (reply,), generation = replies.finish()
+    figures = report.figures(reply, generation.cache.nbytes, has_draft=args.draft is not None)
     if args.json:
-        length = int(out.lengths[0])
-        tokens = {name: getattr(out, name).tolist()[0][:length] for name in ("tokens", "logprobs")}
-        show(json.dumps({"text": reply, **tokens, "seed": args.seed, **report.figures(out)}))
+        content = {"text": reply.text, "tokens": reply.tokens, "logprobs": reply.logprobs}
+        show(json.dumps({**content, "seed": args.seed, **figures}))
     show("\n")
-    notice(report.summary(out))
+    notice(summary(figures))
 
 
 def _read_prompt(argument: str | None) -> str:

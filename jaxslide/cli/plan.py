@@ -64,7 +64,7 @@ def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> 
         return f"{sum(figures[name] for name in names) / 1e9:.2f} GB"
 
     longest, count = figures["longest_context"], args.mesh[0] * args.mesh[1]
-    is_limit = longest == model.config.max_position_embeddings
+    limit = ", the model's limit" if longest == model.config.max_position_embeddings else ""
     smaller = "a shorter --context" if model.quantize else "--quantize int8"
     verdict = "fits" if figures["fits"] else f"does not fit. Try {smaller} or a larger --mesh"
     lines = {
@@ -72,7 +72,7 @@ def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> 
         "Cache": f"{gigabytes('cache')} for {args.batch_size} x {args.context:,} tokens",
         "Working memory": f"{gigabytes('working')}, an estimate",
         "Total": f"{gigabytes(*Footprint._fields)} of {gigabytes('available')}: {verdict}",
-        "Longest context": f"{longest:,} tokens" + ", the model's limit" * is_limit,
+        "Longest context": f"{longest:,} tokens{limit}",
         "Decoding": f"at most {figures['tokens_per_second_bound']:,.0f} tokens/s, cache full: "
         "a bound from memory bandwidth, not a measurement",
     }

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxslide.cli.terminal import size
-from jaxslide.decoding.generate import FinishReason, Generation
+from jaxslide.text.replies import Reply
 
 _ENDINGS = {
-    FinishReason.LENGTH: "Cut off by --max-new-tokens.",
-    FinishReason.CACHE_FULL: "Cut off at the model's context limit.",
+    "length": "Cut off by --max-new-tokens.",
+    "cache_full": "Cut off at the model's context limit.",
 }
 
 
@@ -25,30 +25,30 @@ class Report:
             self.arrivals.append(time.perf_counter())
             yield piece
 
-    def figures(self, out: Generation) -> dict[str, Any]:
+    def figures(self, reply: Reply, cache_bytes: int, has_draft: bool) -> dict[str, Any]:
         first, *rest = self.arrivals or [time.perf_counter()]
-        length = int(out.lengths[0])
-        after_first = length * len(rest) / (len(rest) + 1)
+        tokens_after_first_piece = len(reply.tokens) * len(rest) / (len(rest) + 1)
         return {
-            "finish_reason": FinishReason(int(out.finish_reason[0])).name.lower(),
-            "prompt_tokens": int(out.cache.lengths[0]) - length,
-            "new_tokens": length,
+            "finish_reason": reply.finish_reason.name.lower(),
+            "prompt_tokens": reply.prompt_tokens,
+            "new_tokens": len(reply.tokens),
             "seconds_to_first_token": first - self.began,
-            "tokens_per_second": after_first / (rest[-1] - first) if rest else None,
-            "cache_bytes": out.cache.nbytes,
-            "acceptance_rate": None if out.draft is None else float(out.acceptance_rate),
+            "tokens_per_second": tokens_after_first_piece / (rest[-1] - first) if rest else None,
+            "cache_bytes": cache_bytes,
+            "acceptance_rate": reply.accepted / max(reply.drafted, 1) if has_draft else None,
         }
 
-    def summary(self, out: Generation) -> str:
-        figures = self.figures(out)
-        rate, acceptance = figures["tokens_per_second"], figures["acceptance_rate"]
-        parts = [
-            f"{figures['new_tokens']} tokens" + (f" at {rate:.1f} tokens/s" if rate else ""),
-            f"prompt {figures['prompt_tokens']} tokens",
-            f"first token after {figures['seconds_to_first_token']:.1f} s",
-            f"cache {size(figures['cache_bytes'])}",
-        ]
-        if acceptance is not None:
-            parts.append(f"draft acceptance {acceptance:.0%}")
-        ending = _ENDINGS.get(FinishReason(int(out.finish_reason[0])), "")
-        return f"[{', '.join(parts)}] {ending}".rstrip()
+
+def summary(figures: dict[str, Any]) -> str:
+    """`Report.figures` in one line."""
+    rate, acceptance = figures["tokens_per_second"], figures["acceptance_rate"]
+    parts = [
+        f"{figures['new_tokens']} tokens" + (f" at {rate:.1f} tokens/s" if rate else ""),
+        f"prompt {figures['prompt_tokens']} tokens",
+        f"first token after {figures['seconds_to_first_token']:.1f} s",
+        f"cache {size(figures['cache_bytes'])}",
+    ]
+    if acceptance is not None:
+        parts.append(f"draft acceptance {acceptance:.0%}")
+    ending = _ENDINGS.get(figures["finish_reason"], "")
+    return f"[{', '.join(parts)}] {ending}".rstrip()

@@ -16,12 +16,12 @@ from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.terminal import notice
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
-from jaxslide.core.sampler import Sampler
+from jaxslide.core.sampler import OPTIONS, Sampler
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma
-from jaxslide.text.completion import Options
 from jaxslide.text.images import read_image
+from jaxslide.text.settings import Options
 
 
 def remember_compilations() -> None:
@@ -92,11 +92,13 @@ def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Option
 
 
 def _sampler(args: argparse.Namespace, default: Sampler) -> Sampler:
-    flags = {name: value for name in vars(default) if (value := getattr(args, name)) is not None}
+    """`default`, overridden by the flags that were given. Each has the name of its option."""
+    flags = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
     if flags.get("top_k") == 0:
         flags["top_k"] = None
-    if not default.temperature and flags.keys() & {"top_k", "top_p", "min_p"}:
-        flags.setdefault("temperature", 1.0)  # asking for a filter is asking to sample
+    asks_to_sample = any(not OPTIONS[name].affects_greedy for name in flags)
+    if asks_to_sample and default.temperature == 0:
+        flags.setdefault("temperature", 1.0)
     return default.replace(**flags)
 
 

@@ -22,5 +22,8 @@ def notice(text: str) -> None:
 
 
 def size(num_bytes: float) -> str:
-    unit = "KiB" if num_bytes < 2**20 else "MiB" if num_bytes < 2**30 else "GiB"
-    return f"{num_bytes / 1024 ** (1 + 'KMG'.index(unit[0])):.1f} {unit}"
+    if num_bytes < 2**20:
+        return f"{num_bytes / 2**10:.1f} KiB"
+    if num_bytes < 2**30:
+        return f"{num_bytes / 2**20:.1f} MiB"
+    return f"{num_bytes / 2**30:.1f} GiB"

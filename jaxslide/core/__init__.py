@@ -1,1 +1,1 @@
-"""Plain functions and values: config, ring arithmetic, int8 rounding, sampling and sharding."""
+"""Plain functions and values: config, ring arithmetic, `Sampler`, quantization and sharding."""

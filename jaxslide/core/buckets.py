@@ -1,12 +1,10 @@
-"""Small helpers for keeping shapes few, so that compilations are few."""
-
-from typing import Any
+"""Rounding sizes up to buckets, so that few shapes need compiling."""
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from jaxslide.core.checks import is_traced
+from jaxslide.core.checks import array_module, as_array
 
 
 def bucket(size: int, minimum: int = 1) -> int:
@@ -28,7 +26,6 @@ def pad_axis(array: Shaped[Array, "..."], size: int, axis: int) -> Shaped[Array,
 def resize_columns(
     array: Shaped[Array | np.ndarray, "batch old"], width: int
 ) -> Shaped[Array | np.ndarray, "batch new"]:
-    """Cut or zero-pad to `width`. Concrete arrays go by the host, where no shape compiles."""
-    xp: Any = jnp if is_traced(array) else np
-    kept = xp.asarray(array)[:, :width]
-    return xp.pad(kept, ((0, 0), (0, width - kept.shape[1])))
+    """Cut or zero-pad to `width`. Outside a trace the host does this, so nothing compiles."""
+    kept = as_array(array)[:, :width]
+    return array_module(kept).pad(kept, ((0, 0), (0, width - kept.shape[1])))

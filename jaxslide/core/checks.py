@@ -1,32 +1,88 @@
-"""Checks on what callers give."""
+"""What the public functions use to check their arguments, inside a caller's `jax.jit` or outside.
+
+Outside a trace, arguments become NumPy arrays, which compile nothing, and a failed check raises.
+Under a trace no value can be read, so a failed check marks its row as invalid instead. This is the
+only module that asks which is the case.
+"""
 
 import numbers
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Int, Key, PyTree
 
 
-def is_traced(*trees: Any) -> bool:
-    """Whether any value is abstract, so that the host can neither read it nor raise on it."""
+def _is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def array_module(*values: Any) -> ModuleType:
+    """NumPy, or `jax.numpy` if any of the values is traced."""
+    return jnp if _is_traced(values) else np
+
+
+def as_array(value: Any) -> Any:
+    """A NumPy array, unless the value is traced."""
+    return array_module(value).asarray(value)
+
+
+def known_value(value: Any) -> np.ndarray | None:
+    """The value on the host, or None if it is traced."""
+    return None if _is_traced(value) else np.asarray(value)
+
+
+def known_max(values: Int[Array | np.ndarray, " batch"], default: int) -> int:
+    """The largest of the values, or `default` if they are traced."""
+    return default if _is_traced(values) else int(np.asarray(values).max())
+
+
+def is_deleted(tree: PyTree) -> bool:
+    """Whether any of the arrays has been donated."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return any(array.is_deleted() for array in arrays if not _is_traced(array))
+
+
+def require(
+    ok: Bool[Array | np.ndarray, "*rows"], error: Callable[[int], Exception]
+) -> Bool[Array | np.ndarray, "*rows"]:
+    """Raise `error(row)` for the first row that is not `ok`.
+
+    Under a trace this cannot raise, so the caller has to mark rows by the `ok` that is returned.
+    """
+    known = known_value(ok)
+    if known is not None and not known.all():
+        raise error(int(known.argmin()))
+    return ok
 
 
 def check_count(name: str, value: object, minimum: int) -> int:
     """`value` as an int, or an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        hint = " Under jax.jit it must be static." if is_traced(value) else ""
+        hint = " Under jax.jit it must be static." if _is_traced(value) else ""
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.{hint}")
     return int(value)
 
 
-def check_key(key: Array | None) -> Array:
-    if key is None:
+def check_keys(keys: Any) -> Key[Array, "..."]:
+    """Typed keys, from a key, an array of keys or a list of them. None is `jax.random.key(0)`."""
+    if keys is None:
         return jax.random.key(0)
-    is_typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    is_raw = getattr(key, "dtype", None) == np.uint32
-    if np.ndim(key) != (0 if is_typed else 1 if is_raw else None):
+    if isinstance(keys, list | tuple) and keys:
+        return jnp.stack([check_key(key) for key in keys])
+    if isinstance(keys, Array) and jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        return keys
+    try:
+        return jax.random.wrap_key_data(keys)  # from `jax.random.PRNGKey`
+    except (TypeError, AttributeError):
+        raise ValueError(f"key must be like jax.random.key(0), not {keys!r}.") from None
+
+
+def check_key(key: Any) -> Key[Array, ""]:
+    typed = check_keys(key)
+    if typed.ndim:
         raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.")
-    return key
+    return typed

@@ -1,6 +1,6 @@
 """The shape of a Gemma 3 model, with Hugging Face's field names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isqrt
 
 LOCAL = "sliding_attention"
@@ -81,6 +81,44 @@ class VisionConfig:
     @property
     def tokens_per_side(self) -> int:
         return isqrt(self.mm_tokens_per_image)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerConfig:
+    """All that one layer needs to know. `window` is None in a global layer."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    query_pre_attn_scalar: float
+    rms_norm_eps: float
+    window: int | None
+    rope_theta: float
+    rope_scaling_factor: float
+
+
+def layer_configs(config: Config) -> list[LayerConfig]:
+    global_layer = LayerConfig(
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_attention_heads=config.num_attention_heads,
+        num_key_value_heads=config.num_key_value_heads,
+        head_dim=config.head_dim,
+        query_pre_attn_scalar=config.query_pre_attn_scalar,
+        rms_norm_eps=config.rms_norm_eps,
+        window=None,
+        rope_theta=config.rope_theta,
+        rope_scaling_factor=config.rope_scaling_factor,
+    )
+    local_layer = replace(
+        global_layer,
+        window=config.sliding_window,
+        rope_theta=config.rope_local_base_freq,
+        rope_scaling_factor=config.rope_local_scaling_factor,
+    )
+    return [local_layer if kind == LOCAL else global_layer for kind in config.layer_types]
 
 
 def interleave(num_layers: int, period: int = 6) -> tuple[str, ...]:

@@ -1,1 +1,1 @@
-"""Compiled loops over the model."""
+"""From a `Prompt` and `Settings` to tokens: `start`, then `advance`."""

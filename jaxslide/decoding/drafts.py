@@ -1,6 +1,6 @@
 """Drafts guess the next tokens, so that the model can check several in one step."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
@@ -8,32 +8,62 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import ring
-from jaxslide.core.checks import check_count
-from jaxslide.decoding.prefill import catch_up, retarget
-from jaxslide.decoding.sampling import Chooser, log_probability
+from jaxslide.core.checks import check_count, is_deleted
+from jaxslide.decoding.prefill import prefill
+from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.sampling import log_probability, sample
 from jaxslide.model.cache import (
     KVCache,
     append,
     copy,
     extend,
-    is_consumed,
+    keep_valid,
+    reuse_for,
     ring_size_for,
+    with_tokens,
+    write_tokens,
 )
 from jaxslide.model.gemma import Gemma, empty_cache, forward, to_logits
-from jaxslide.ops.writes import write
-
-
-class Context(NamedTuple):
-    """The text so far. A draft may guess up to `room` tokens after position `last`."""
-
-    tokens: Int[Array, "batch max_length"]
-    last: Int[Array, " batch"]
-    room: Int[Array, " batch"]
 
 
 class Guess(NamedTuple):
+    """Each row guesses that its first `counts` of `tokens` follow the pending token."""
+
     tokens: Int[Array, "batch num_tokens"]
     counts: Int[Array, " batch"]
+
+
+@runtime_checkable
+class Draft(Protocol):
+    """What decoding asks of a draft. A draft is a pytree, and may keep a cache of its own."""
+
+    @property
+    def num_tokens(self) -> int:
+        """The most tokens that it guesses in one step."""
+
+    @property
+    def always_guesses(self) -> bool:
+        """If not, a step in which no row has a guess is compiled too, and costs less."""
+
+    def check(self, model: Gemma) -> None:
+        """Raise if it cannot guess for `model`."""
+
+    def start(
+        self, target: KVCache, prompt_length: int, donate: bool
+    ) -> tuple[Self, KVCache | None]:
+        """Catch up with the model's prefilled cache, and hand its own cache over to the loop."""
+
+    def guess(
+        self,
+        cache: KVCache | None,
+        target: KVCache,
+        room: Int[Array, " batch"],
+        settings: RowSettings,
+    ) -> tuple[Guess, KVCache | None]:
+        """Guess up to `room` tokens after each pending token of `target`. This is traced."""
+
+    def finish(self, cache: KVCache | None) -> Self:
+        """Take its cache back from the loop."""
 
 
 class LookupDraft(struct.PyTreeNode):
@@ -49,29 +79,47 @@ class LookupDraft(struct.PyTreeNode):
     min_match: int = struct.field(pytree_node=False, default=3, kw_only=True)
     max_match: int = struct.field(pytree_node=False, default=8, kw_only=True)
 
+    always_guesses = False
+
     def __post_init__(self) -> None:
         check_count("num_tokens", self.num_tokens, 1)
-        check_count("max_match", self.max_match, check_count("min_match", self.min_match, 1))
+        check_count("min_match", self.min_match, 1)
+        check_count("max_match", self.max_match, self.min_match)
 
-    def _catch_up(self, target: KVCache, width: int, donate: bool) -> tuple[Self, None]:
+    def check(self, model: Gemma) -> None:
+        """It suits every model."""
+
+    def start(self, target: KVCache, prompt_length: int, donate: bool) -> tuple[Self, None]:
         return self, None
 
-    def _guess(self, cache: Any, context: Context, choose: Chooser) -> tuple[Guess, None]:
-        tokens, last, room = context
-        positions = jnp.arange(tokens.shape[1])
-        matching = positions < last[:, None]
-        matched = jnp.zeros_like(tokens)  # how long a match ends at each position
+    def guess(
+        self,
+        cache: KVCache | None,
+        target: KVCache,
+        room: Int[Array, " batch"],
+        settings: RowSettings,
+    ) -> tuple[Guess, None]:
+        tokens, pending = target.tokens, target.lengths
+        positions = jnp.arange(target.max_length)
+
+        # For each earlier position, how many tokens that end there equal the last tokens.
+        match_lengths = jnp.zeros_like(tokens)
+        still_matches = positions < pending[:, None]
         for back in range(self.max_match):
-            wanted = ring.read(tokens, last - back, 1)
-            matching &= (jnp.roll(tokens, back, axis=1) == wanted) & (positions >= back)
-            matched += matching
-        longest = matched.max(axis=1, keepdims=True)
-        source = jnp.where(matched == longest, positions, 0).max(axis=1, keepdims=True)
-        # Text that runs into its own end is periodic, so the guess goes round again.
-        period = jnp.maximum(last[:, None] - source, 1)
-        following = source + 1 + jnp.arange(self.num_tokens) % period
+            wanted = ring.read(tokens, pending - back, 1)
+            still_matches &= (jnp.roll(tokens, back, axis=1) == wanted) & (positions >= back)
+            match_lengths += still_matches
+        longest = match_lengths.max(axis=1, keepdims=True)
+        match_end = jnp.where(match_lengths == longest, positions, 0).max(axis=1, keepdims=True)
+
+        # If what followed the match reaches the end of the text, the guess repeats it.
+        period = jnp.maximum(pending[:, None] - match_end, 1)
+        following = match_end + 1 + jnp.arange(self.num_tokens) % period
         guessed = jnp.take_along_axis(tokens, following, axis=1, mode="clip")
         return Guess(guessed, jnp.where(longest[:, 0] >= self.min_match, room, 0)), None
+
+    def finish(self, cache: KVCache | None) -> Self:
+        return self
 
 
 class ModelDraft(struct.PyTreeNode):
@@ -80,8 +128,8 @@ class ModelDraft(struct.PyTreeNode):
     Attributes:
         model: The smaller model. Its window and vocabulary width may differ from the target's.
         num_tokens: The most tokens to guess in one step.
-        min_confidence: A burst ends after a token that the draft gives less probability than
-            this; 0 always guesses `num_tokens`.
+        min_confidence: A row stops guessing after a token that the draft gives less probability
+            than this; 0 always guesses `num_tokens`.
         cache: The draft's own cache, filled in by `generate`.
     """
 
@@ -90,6 +138,8 @@ class ModelDraft(struct.PyTreeNode):
     min_confidence: float = struct.field(default=0.4, kw_only=True)
     cache: KVCache | None = struct.field(default=None, kw_only=True)
 
+    always_guesses = True
+
     def __post_init__(self) -> None:
         check_count("num_tokens", self.num_tokens, 1)
         if not isinstance(self.model, Gemma):
@@ -97,55 +147,68 @@ class ModelDraft(struct.PyTreeNode):
         if isinstance(self.min_confidence, int | float) and not 0 <= self.min_confidence <= 1:
             raise ValueError(f"min_confidence must be from 0 to 1, not {self.min_confidence}.")
 
-    def _catch_up(self, target: KVCache, width: int, donate: bool) -> tuple[Self, KVCache]:
-        """Read the `width` or so tokens that only `target` holds, and hand over the cache."""
-        cache = retarget(self._cache_like(target, donate), target.tokens, target.lengths)
-        cache = catch_up(self.model, cache, target.lengths, width)
+    def check(self, model: Gemma) -> None:
+        if self.model.mesh != model.mesh:
+            raise ValueError("The draft is on other devices. Load it with mesh=model.mesh.")
+
+    def start(self, target: KVCache, prompt_length: int, donate: bool) -> tuple[Self, KVCache]:
+        cache = reuse_for(self._cache_for(target, donate), target.tokens, target.lengths)
+        cache = prefill(self.model, cache, target.lengths, prompt_length)
         return self.replace(cache=None, min_confidence=jnp.float32(self.min_confidence)), cache
 
-    def _cache_like(self, target: KVCache, donate: bool) -> KVCache:
+    def guess(
+        self,
+        cache: KVCache | None,
+        target: KVCache,
+        room: Int[Array, " batch"],
+        settings: RowSettings,
+    ) -> tuple[Guess, KVCache]:
+        assert cache is not None
+        pending = target.lengths
+        Carry = tuple[KVCache, Bool[Array, " batch"]]
+
+        def guess_one(carry: Carry) -> Carry:
+            cache, is_active = carry
+            hidden, chunks = forward(self.model, ring.read(cache.tokens, cache.lengths, 1), cache)
+            logits = to_logits(self.model, hidden)
+            position = cache.lengths + 1
+            token = sample(settings, logits, position[:, None], cache.tokens)
+            confidence = jnp.exp(log_probability(logits, token))[:, 0]
+
+            # If all of its last guesses were accepted, the draft is one token behind. It then
+            # reads that token first, and what follows is known and not guessed.
+            is_guess = position > pending
+            counts = is_active.astype(jnp.int32)
+            cache = write_tokens(cache, token, position, counts * is_guess)
+            cache = append(keep_valid(cache, ~jnp.isnan(confidence)), chunks, counts)
+            is_confident = (confidence >= self.min_confidence) | ~is_guess
+            return cache, is_active & cache.valid & is_confident & (position < pending + room)
+
+        carry = (with_tokens(cache, target.tokens), room > 0)
+        cache, _ = lax.while_loop(lambda carry: carry[1].any(), guess_one, carry)
+        guessed = ring.read(cache.tokens, pending + 1, self.num_tokens)
+        return Guess(guessed, jnp.clip(cache.lengths - pending, 0, room)), cache
+
+    def finish(self, cache: KVCache | None) -> Self:
+        return self.replace(cache=cache)
+
+    def _cache_for(self, target: KVCache, donate: bool) -> KVCache:
         """A cache of the target's size that the loop may consume: the draft's own if it suits."""
         model, cache = self.model, self.cache
-        ring_size = ring_size_for(model.config, self.num_tokens)
-        ring_size += target.ring_size - ring_size_for(target.config, 0)  # rewinds as far as it
+        # The draft has to take back its own guesses, and also follow any rewind of the target.
+        target_rewind = target.ring_size - ring_size_for(target.config, 0)
+        ring_size = ring_size_for(model.config, self.num_tokens) + target_rewind
         if (
             cache is None
-            or is_consumed(cache)
+            or is_deleted(cache)
             or (cache.config, cache.dtype, cache.mesh) != (model.config, model.dtype, model.mesh)
             or cache.quantize != target.quantize
             or cache.batch_size != target.batch_size
             or cache.max_length > target.max_length
             or cache.ring_size < ring_size
         ):
-            shape = (target.batch_size, target.max_length, ring_size, target.quantize)
-            return empty_cache(model, *shape)
+            return empty_cache(
+                model, target.batch_size, target.max_length, ring_size, target.quantize
+            )
         cache = cache if donate else copy(cache)
         return cache if cache.max_length == target.max_length else extend(cache, target.max_length)
-
-    def _guess(self, cache: Any, context: Context, choose: Chooser) -> tuple[Guess, KVCache]:
-        tokens, last, room = context
-        Burst = tuple[KVCache, Bool[Array, " batch"]]
-
-        def guess_one(burst: Burst) -> Burst:
-            cache, going = burst
-            hidden, chunks = forward(self.model, ring.read(cache.tokens, cache.lengths, 1), cache)
-            logits = to_logits(self.model, hidden)
-            position = cache.lengths + 1
-            token = choose(logits, position[:, None], cache.tokens)
-            # After a burst that was accepted whole, the draft first reads that burst's last token.
-            is_guess = position > last
-            confidence = jnp.exp(log_probability(logits, token))[:, 0]
-            counts = going.astype(jnp.int32)
-            tokens = write(cache.tokens, token, position, counts * is_guess)
-            valid = cache.valid & ~jnp.isnan(confidence)
-            cache = append(cache.replace(tokens=tokens, valid=valid), chunks, counts)
-            goes_on = ((confidence >= self.min_confidence) | ~is_guess) & (position < last + room)
-            return cache, going & cache.valid & goes_on
-
-        burst = (cache.replace(tokens=tokens), room > 0)
-        cache, _ = lax.while_loop(lambda burst: burst[1].any(), guess_one, burst)
-        guessed = ring.read(cache.tokens, last + 1, self.num_tokens)
-        return Guess(guessed, jnp.clip(cache.lengths - last, 0, room)), cache
-
-
-Draft = LookupDraft | ModelDraft

@@ -1,104 +1,79 @@
-"""From logits to tokens."""
+"""From logits to tokens, with each row's own `Sampler` options and key."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
-from jaxslide.core.buckets import bucket
-from jaxslide.core.checks import check_key, is_traced
-from jaxslide.core.sampler import GREEDY, Sampler
+from jaxslide.decoding.row_settings import RowSettings
 
 _BLOCK = 64
 _MAX_PAIRWISE = 512
 
 
-class Chooser(struct.PyTreeNode):
-    """A sampler and a key in the form that compiled code takes.
+@jax.named_scope("sample")
+def sample(
+    settings: RowSettings,
+    logits: Float[Array, "batch time vocab"],
+    positions: Int[Array, "batch time"],
+    history: Int[Array, "batch capacity"],
+) -> Int[Array, "batch time"]:
+    """The tokens at `positions`, given their logits and the ids before them in `history`."""
+    options = {name: jnp.reshape(values, (-1, 1, 1)) for name, values in settings.sampler.items()}
+    if "repetition_penalty" in options:
+        penalty = options["repetition_penalty"]
+        lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        logits = jnp.where(_seen(history, positions, logits.shape[-1]), lowered, logits)
+    if settings.key is None:
+        return argmax(logits)
+    keys = settings.key
 
-    Values are traced, so new ones compile nothing; an option that is off is None and costs nothing.
-    """
-
-    key: Key[Array, ""]
-    repetition_penalty: Float[Array, ""] | None
-    temperature: Float[Array, ""] | None
-    top_k: Int[Array, ""] | None
-    top_p: Float[Array, ""] | None
-    min_p: Float[Array, ""] | None
-    candidates: int | None = struct.field(pytree_node=False)
-
-    @classmethod
-    def create(cls, sampler: Sampler | None, key: Array | None) -> "Chooser":
-        sampler = GREEDY if sampler is None else sampler
-        if not isinstance(sampler, Sampler):
-            raise ValueError(f"sampler must be a jaxslide.Sampler or None, not {sampler!r}.")
-
-        def unless(value: Any, neutral: float | None, dtype: Any = np.float32) -> Any:
-            if is_traced(value):
-                return value.astype(dtype)
-            return None if value is None or value == neutral else dtype(value)
-
-        return cls(
-            key=_as_threefry(check_key(key)),
-            repetition_penalty=unless(sampler.repetition_penalty, 1),
-            temperature=unless(sampler.temperature, 0),
-            top_k=unless(sampler.top_k and min(sampler.top_k, 2**30), None, np.int32),
-            top_p=unless(sampler.top_p, 1),
-            min_p=unless(sampler.min_p, 0),
-            # The spare candidates hold ties with the k-th, which transformers keeps.
-            candidates=sampler.top_k and bucket(sampler.top_k + 1, minimum=128),
-        )
-
-    @jax.named_scope("choose")
-    def __call__(
-        self,
-        logits: Float[Array, "batch time vocab"],
-        positions: Int[Array, "batch time"],
-        history: Int[Array, "batch capacity"],
-    ) -> Int[Array, "batch time"]:
-        """The tokens at `positions`, given their logits and the ids before them in `history`."""
-        if self.repetition_penalty is not None:
-            penalty = self.repetition_penalty
-            lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
-            logits = jnp.where(_seen(history, positions, logits.shape[-1]), lowered, logits)
-        if self.temperature is None:
-            return argmax(logits)
-
-        scores, ids = self.filter(logits)
-        noise = _gumbel_noise(self.key, positions, ids)
-        winners = argmax(scores + jnp.where(self.temperature > 0, noise, 0))
+    def draw(logits: Array, ids: Array) -> Array:
+        """The Gumbel-max trick: the best of the scores plus noise is a sample of their softmax."""
+        noise = jnp.where(options["temperature"] > 0, _gumbel_noise(keys, positions, ids), 0)
+        winners = argmax(filtered_scores(logits, options) + noise)
         return jnp.take_along_axis(ids, winners[..., None], axis=-1)[..., 0]
 
-    def filter(
-        self, logits: Float[Array, "*rows vocab"]
-    ) -> tuple[Float[Array, "*rows candidates"], Int[Array, "*rows candidates"]]:
-        """The scores of the candidate tokens, minus infinity where ruled out, and their ids."""
-        assert self.temperature is not None
-        vocab = logits.shape[-1]
-        if self.top_k is None or self.candidates is None:
-            ids = jnp.broadcast_to(jnp.arange(vocab), logits.shape)
-        else:
-            logits, ids = top_k(logits, min(self.candidates, vocab))
-            kth = logits[..., jnp.minimum(self.top_k, vocab) - 1, None]
-            logits = jnp.where(logits >= kth, logits, -jnp.inf)
-        # With the best score at 0, a tiny temperature cannot overflow.
-        scores = logits - logits.max(axis=-1, keepdims=True)
-        scores /= jnp.where(self.temperature > 0, self.temperature, 1)
-        if self.top_p is not None:
-            scores = jnp.where(_in_nucleus(jax.nn.softmax(scores), self.top_p), scores, -jnp.inf)
-        if self.min_p is not None:
-            scores = jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)
-        return scores, ids
+    every_id = jnp.broadcast_to(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.shape)
+    if settings.max_candidates is None:
+        return draw(logits, every_id)
+    from_top_k = draw(*top_k_candidates(settings, logits))
+    if not settings.samples_whole_vocabulary:
+        return from_top_k
+    has_top_k = settings.sampler["top_k"][:, None] > 0
+    return jnp.where(has_top_k, from_top_k, draw(logits, every_id))
 
 
-def _as_threefry(key: Array) -> Key[Array, ""]:
-    """Other generators draw differently under `vmap`."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+def top_k_candidates(
+    settings: RowSettings, logits: Float[Array, "batch time vocab"]
+) -> tuple[Float[Array, "batch time candidates"], Int[Array, "batch time candidates"]]:
+    """The best logits, with minus infinity below each row's k-th, and their ids."""
+    assert settings.max_candidates is not None
+    count = min(settings.max_candidates, logits.shape[-1])
+    best, ids = top_k(logits, count)
+    k = jnp.clip(settings.sampler["top_k"], 1, count)
+    kth = jnp.take_along_axis(best, k[:, None, None] - 1, axis=-1, mode="clip")
+    # A row looks no further for ties than it would alone.
+    is_own = jnp.arange(count) < settings.num_candidates[:, None, None]
+    return jnp.where((best >= kth) & is_own, best, -jnp.inf), ids
+
+
+def filtered_scores(
+    logits: Float[Array, "batch time candidates"], options: dict[str, Shaped[Array, "batch 1 1"]]
+) -> Float[Array, "batch time candidates"]:
+    """The logits over the temperature, with minus infinity for the tokens that are ruled out."""
+    # With the best score at 0, a tiny temperature cannot overflow.
+    scores = logits - logits.max(axis=-1, keepdims=True)
+    scores /= jnp.where(options["temperature"] > 0, options["temperature"], 1)
+    if "top_p" in options:
+        is_off = options["top_p"] == 1  # or a sum that rounds up to 1 would cut the tail off
+        is_kept = is_off | _in_nucleus(jax.nn.softmax(scores), options["top_p"])
+        scores = jnp.where(is_kept, scores, -jnp.inf)
+    if "min_p" in options:
+        scores = jnp.where(scores >= jnp.log(options["min_p"]), scores, -jnp.inf)
+    return scores
 
 
 def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:
@@ -108,7 +83,7 @@ def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:
 def top_k(
     logits: Float[Array, "*rows vocab"], k: int
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """`lax.top_k`, which on a TPU would sort the whole vocabulary.
+    """The result of `lax.top_k`, which on a TPU would itself sort the whole vocabulary.
 
     The k best logits lie in the k blocks with the best maxima, so only those are searched.
     """
@@ -144,8 +119,8 @@ def _seen(
 
 
 def _in_nucleus(
-    probabilities: Float[Array, "*rows vocab"], top_p: Float[Array, ""]
-) -> Bool[Array, "*rows vocab"]:
+    probabilities: Float[Array, "batch time vocab"], top_p: Float[Array, "batch 1 1"]
+) -> Bool[Array, "batch time vocab"]:
     """The likeliest tokens that make up `top_p`, found without sorting the vocabulary.
 
     A token is among them if the likelier ones fall short of `top_p`. top-k's few candidates are
@@ -166,19 +141,20 @@ def _in_nucleus(
 
 
 def _gumbel_noise(
-    key: Key[Array, ""],
+    keys: Key[Array, " batch"],
     positions: Int[Array, "batch time"],
     ids: Int[Array, "batch time candidates"],
 ) -> Float[Array, "batch time candidates"]:
-    """Noise that depends on the key, the row, the position and the token id, and nothing else.
+    """Noise that depends on the row's key, the position and the token id, and nothing else.
 
     That is why neither a draft, nor streaming, nor a bucket can change the text.
     """
 
-    @partial(jnp.vectorize, signature="(),(),(n)->(n)")
-    def noise(row: Array, position: Array, ids: Array) -> Array:
-        here = jax.random.fold_in(jax.random.fold_in(key, row), position)
-        keys = jax.vmap(partial(jax.random.fold_in, here))(ids)
-        return jax.vmap(partial(jax.random.gumbel, dtype=jnp.float32, mode="high"))(keys)
+    def for_token(key: Array, token: Array) -> Array:
+        return jax.random.gumbel(jax.random.fold_in(key, token), dtype=jnp.float32, mode="high")
 
-    return noise(jnp.arange(len(positions))[:, None], positions, ids)
+    def for_position(key: Array, position: Array, ids: Array) -> Array:
+        return jax.vmap(partial(for_token, jax.random.fold_in(key, position)))(ids)
+
+    for_row = jax.vmap(for_position, in_axes=(None, 0, 0))
+    return jax.vmap(for_row)(keys, positions, ids)

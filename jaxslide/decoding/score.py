@@ -1,7 +1,7 @@
 """The log-probabilities of given tokens, without ever holding the logits of a whole sequence."""
 
+import operator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core.buckets import bucket, resize_columns, round_up
-from jaxslide.core.checks import is_traced
+from jaxslide.core.buckets import bucket, pad_axis, resize_columns, round_up
+from jaxslide.core.checks import as_array, known_max, require
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.sampling import log_probability
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible, forward, to_logits
-from jaxslide.model.prompt import Ids, Padded, as_padded
+from jaxslide.model.prompt import Ids, Prompt, pack
 
 _LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096
@@ -43,70 +43,72 @@ def score(
         continuation_mask: False where `continuations` is padding.
         cache: What came before the prompts; it is only read. One row serves all rows.
     """
-    before = as_padded(prompts, mask, model.config.vocab_size)
-    after = as_padded(continuations, continuation_mask, model.config.vocab_size)
-    num_rows, time = after.ids.shape
-    if len(before.ids) != num_rows:
-        raise ValueError(f"There are {len(before.ids)} prompts for {num_rows} continuations.")
-    xp: Any = jnp if is_traced(before, after) else np
-    real = xp.concatenate([before.mask, after.mask], axis=1)
-    ids = xp.concatenate([before.ids, after.ids], axis=1)
-    targets = real & (np.arange(real.shape[1]) >= before.ids.shape[1])
-    longest = _check(model, before, after, cache) or real.shape[1]
-    # Padding moves to the end, where it can be cut off.
-    order = xp.argsort(~real, axis=1, stable=True)
-    width = round_up(longest, bucket(longest, minimum=64) // 4)
-    ids, real, targets = (
-        resize_columns(xp.take_along_axis(part, order, axis=1), width)
-        for part in (ids, real, targets)
-    )
+    before = Prompt.create(prompts, mask, model.config.vocab_size)
+    after = Prompt.create(continuations, continuation_mask, model.config.vocab_size)
+    rows = _join(model, before, after, cache)
+    longest = known_max(rows.lengths, default=rows.width)
+    rows = rows.resized(round_up(longest, bucket(longest, minimum=64) // 4))
+    targets = np.arange(rows.width) >= before.lengths[:, None]
 
-    group = min(bucket(num_rows), max(_TOKENS_PER_PASS // width, 1))
-    parts = []
-    for first in range(0, num_rows, group):
-        rows = np.minimum(np.arange(first, first + group), num_rows - 1)
-        past = cache and cache.take(rows % cache.batch_size)
-        parts.append(target_logprobs(model, Padded(ids[rows], real[rows]), targets[rows], past))
-    xp = jnp if is_traced(parts) else np
-    logprobs = resize_columns(xp.concatenate(parts)[:num_rows], time)
-    return jax.device_put(xp.where(before.counts[:, None] > 0, logprobs, np.float32("nan")))
+    rows_per_pass = min(bucket(rows.batch_size), max(_TOKENS_PER_PASS // rows.width, 1))
+    passes = []
+    for first in range(0, rows.batch_size, rows_per_pass):
+        # The last pass repeats its last row, so that every pass has the same shape.
+        index = np.minimum(np.arange(first, first + rows_per_pass), rows.batch_size - 1)
+        past = None if cache is None else cache.take(index % cache.batch_size)
+        these = jax.tree.map(operator.itemgetter(index), rows)
+        passes.append(target_logprobs(model, these, targets[index], past))
+    logprobs = as_array(passes).reshape(-1, rows.width)[: rows.batch_size]
+    return jax.device_put(resize_columns(logprobs, after.width))
 
 
-def _check(model: Gemma, before: Padded, after: Padded, cache: KVCache | None) -> int | None:
-    """Returns the length of the longest row, where that is known."""
+def _join(model: Gemma, before: Prompt, after: Prompt, cache: KVCache | None) -> Prompt:
+    """Each prompt followed by its continuation, once they are checked."""
+    if before.batch_size != after.batch_size:
+        raise ValueError(
+            f"There are {before.batch_size} prompts for {after.batch_size} continuations."
+        )
     if cache is not None:
         check_compatible(cache, model)
-        if cache.batch_size not in (1, len(before.ids)):
-            raise ValueError(f"The cache must have one row, or {len(before.ids)}.")
-    if is_traced(before, after):
-        return None
-    if model.vision and any(model.image_token in ids[mask] for ids, mask in (before, after)):
-        raise ValueError("score takes no images. Read them into a cache first, and pass cache=.")
-    if not before.counts.all():
-        raise ValueError("Each prompt needs a token for the first score to follow, such as BOS.")
-    lengths = before.counts + after.counts
-    past = 0 if cache is None or is_traced(cache) else np.asarray(cache.lengths)
-    check_max_length(model.config, int((past + lengths).max()))
-    return int(lengths.max())
+        if cache.batch_size not in (1, before.batch_size):
+            raise ValueError(f"The cache must have one row, or {before.batch_size}.")
+    rows = before.followed_by(after)
+    has_no_image = require(
+        ~(rows.mask & (rows.ids == (model.image_token or -1))).any(axis=1),
+        lambda _: ValueError(
+            "score takes no images. Read them into a cache first, and pass cache=."
+        ),
+    )
+    has_prompt = require(
+        before.lengths > 0,
+        lambda _: ValueError(
+            "Each prompt needs a token for the first score to follow, such as BOS."
+        ),
+    )
+    cached = 0 if cache is None else as_array(cache.lengths)
+    for lengths in (rows.lengths, cached + rows.lengths):  # under a trace, only one may be known
+        check_max_length(model.config, known_max(lengths, default=1))
+    return rows.replace(valid=rows.valid & has_no_image & has_prompt)
 
 
 @partial(jax.jit, static_argnames="remat")
 def target_logprobs(
     model: Gemma,
-    tokens: Padded,
+    rows: Prompt,
     targets: Bool[Array, "batch time"],
     cache: KVCache | None = None,
     remat: bool = True,
 ) -> Float[Array, "batch time"]:
     """The log-probabilities of each row's targets, moved to the front of the row, then zeros."""
-    ids = tokens.packed()
+    ids = rows.packed_ids()
     hidden, _ = forward(model, ids, cache, remat=remat)
-    # With the targets at the front, the head skips every chunk of prompt and padding.
-    ranks = jnp.cumsum(tokens.mask, axis=1) - 1
-    wanted = Padded(ranks, targets & tokens.mask & (ranks > 0))
+
+    # The targets' places in `ids`. With those at the front, the head can skip every later chunk.
+    packed_places = jnp.cumsum(rows.mask, axis=1) - 1
+    places = pack(packed_places, targets & rows.mask & (packed_places > 0))
     batch, time = ids.shape
     chunk = min(max(_LOGIT_ROWS // batch, 1), time)
-    places = resize_columns(wanted.packed(), round_up(time, chunk))
+    places = pad_axis(places, round_up(time, chunk), axis=1)
 
     name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
     head = model.replace(params={name: model.params[name]}, adapter=None)
@@ -117,8 +119,8 @@ def target_logprobs(
         return jnp.where(places > 0, logprobs, 0)
 
     logprobs = lax.map(score_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
-    valid = tokens.in_vocabulary(model.config.vocab_size) & (cache is None or cache.valid)
     logprobs = logprobs.swapaxes(0, 1).reshape(batch, -1)[:, :time]
+    valid = rows.valid if cache is None else rows.valid & cache.valid
     return constrain(jnp.where(valid[:, None], logprobs, jnp.nan), model.mesh)
 
 

@@ -1,4 +1,8 @@
-"""The KV cache: an immutable pytree of rings, with one length per row."""
+"""The KV cache: an immutable pytree of rings, with one length per row.
+
+The cache's invariant is that a valid row's rings hold the keys and values of `tokens[:length]`.
+Only the functions here write `tokens` and `valid`.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,10 +16,12 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxslide.core import ring
 from jaxslide.core.buckets import pad_axis, round_up
-from jaxslide.core.checks import check_count, is_traced
-from jaxslide.core.config import LOCAL, Config
+from jaxslide.core.checks import as_array, check_count, is_deleted, require
+from jaxslide.core.config import LOCAL, Config, LayerConfig, layer_configs
 from jaxslide.core.errors import CacheError
+from jaxslide.core.quantization import quantization_of
 from jaxslide.core.sharding import constrain, on_each_shard
+from jaxslide.model.prompt import Prompt, cut_outside_images
 from jaxslide.ops.kv import KV, SLOT_MULTIPLE
 from jaxslide.ops.writes import write
 
@@ -28,7 +34,7 @@ class KVCache(struct.PyTreeNode):
 
     Attributes:
         layers: Each layer's keys and values; position p is in slot p % capacity.
-        tokens: The ids read, up to `lengths`.
+        tokens: The ids read, up to `lengths`. Ids that are about to be read wait after those.
         lengths: How many tokens each row holds: the only position counter.
         furthest: The greatest length that each row has had, which limits a rewind.
         valid: False for a row that was misused under a trace.
@@ -62,7 +68,7 @@ class KVCache(struct.PyTreeNode):
 
     @property
     def quantize(self) -> str | None:
-        return None if self.layers[0].key_scales is None else "int8"
+        return quantization_of([self.layers[0].keys])
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +85,7 @@ class KVCache(struct.PyTreeNode):
         if steps.shape not in ((), (self.batch_size,)) or steps.dtype.kind not in "iu":
             raise CacheError(f"rewind takes an int, or one for each of {self.batch_size} rows.")
         lengths = self.lengths - steps.astype(jnp.int32)
-        cache = require(
+        cache = require_rows(
             self,
             (lengths >= 0) & (lengths <= self.lengths),
             lambda row: (
@@ -87,7 +93,7 @@ class KVCache(struct.PyTreeNode):
                 f"{self.lengths[row] - lengths[row]}."
             ),
         )
-        cache = require(
+        cache = require_rows(
             cache,
             can_rewind_to(self, lengths),
             lambda row: (
@@ -98,10 +104,10 @@ class KVCache(struct.PyTreeNode):
             ),
         )
         if self.image_token is not None:
-            around = ring.read(self.tokens, jnp.maximum(lengths - 1, 0), 2) == self.image_token
-            cache = require(
+            cuts = cut_outside_images(self.tokens, self.lengths, lengths, self.image_token)
+            cache = require_rows(
                 cache,
-                ~around.all(axis=1) | (lengths == 0) | (lengths == self.lengths),
+                cuts == lengths,
                 lambda row: (
                     f"Rewinding row {row} to length {lengths[row]} would cut an image, whose "
                     "tokens have all seen each other. Rewind to before the image, or to its end."
@@ -115,9 +121,10 @@ class KVCache(struct.PyTreeNode):
         index = jnp.asarray(rows)
         if index.ndim != 1 or not index.size or index.dtype.kind not in "iu":
             raise CacheError("take needs a non-empty list of row numbers, such as [0, 0, 1].")
-        exists = (index >= -self.batch_size) & (index < self.batch_size)
-        if not is_traced(exists) and not exists.all():
-            raise CacheError(f"take({index.tolist()}): the cache has {self.batch_size} rows.")
+        exists = require(
+            (index >= -self.batch_size) & (index < self.batch_size),
+            lambda _: CacheError(f"take({index.tolist()}): the cache has {self.batch_size} rows."),
+        )
         return _take(self, index, exists)
 
     def grow(self, max_length: int) -> "KVCache":
@@ -148,13 +155,13 @@ def allocate(
     mesh: Mesh | None,
     image_token: int | None,
 ) -> KVCache:
-    def empty(capacity: int) -> KV:
-        shape = (batch_size, config.num_key_value_heads, capacity, config.head_dim)
+    def empty(layer: LayerConfig, capacity: int) -> KV:
+        shape = (batch_size, layer.num_key_value_heads, capacity, layer.head_dim)
         zeros = KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
         return jax.tree.map(jnp.zeros_like, zeros.quantized()) if quantize else zeros
 
     cache = KVCache(
-        layers=tuple(map(empty, _capacities(config, max_length, ring_size))),
+        layers=tuple(map(empty, layer_configs(config), _capacities(config, max_length, ring_size))),
         tokens=jnp.zeros((batch_size, max_length), jnp.int32),
         lengths=jnp.zeros(batch_size, jnp.int32),
         furthest=jnp.zeros(batch_size, jnp.int32),
@@ -165,6 +172,26 @@ def allocate(
         image_token=image_token,
     )
     return constrain(cache, mesh)
+
+
+def write_tokens(
+    cache: KVCache,
+    ids: Int[Array, "batch time"],
+    starts: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+) -> KVCache:
+    """Put each row's first `counts` ids where they wait to be read: at or after its length."""
+    return cache.replace(tokens=write(cache.tokens, ids, starts, counts))
+
+
+def with_tokens(cache: KVCache, tokens: Int[Array, "batch max_length"]) -> KVCache:
+    """With other ids waiting to be read. `tokens` must begin with the ids that have been read."""
+    return cache.replace(tokens=tokens)
+
+
+def keep_valid(cache: KVCache, ok: Bool[Array | np.ndarray, " batch"]) -> KVCache:
+    """Mark the rows that are not `ok` as invalid, for good."""
+    return cache.replace(valid=cache.valid & ok)
 
 
 @jax.named_scope("append")
@@ -194,8 +221,8 @@ def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -
     )
 
 
-def is_behind(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, ""]:
-    """Whether any valid row has yet to reach `lengths`."""
+def has_unread(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, ""]:
+    """Whether any valid row has yet to be read up to `lengths`."""
     return (cache.valid & (cache.lengths < lengths)).any()
 
 
@@ -211,9 +238,33 @@ def truncate(cache: KVCache, lengths: Int[Array, " batch"]) -> KVCache:
     return cache.replace(lengths=lengths, furthest=jnp.where(lengths == 0, 0, cache.furthest))
 
 
+@jax.jit
+def reusable_lengths(
+    cache: KVCache, tokens: Int[Array, "batch max_length"], lengths: Int[Array, " batch"]
+) -> Int[Array, " batch"]:
+    """The length of the prefix that the cache shares with `tokens[:lengths]`.
+
+    It is 0 where the rings cannot rewind to that length.
+    """
+    limit = jnp.minimum(cache.lengths, lengths)[:, None]
+    positions = jnp.arange(cache.max_length)
+    common = jnp.where(cache.tokens != tokens, jnp.minimum(positions, limit), limit).min(axis=1)
+    return constrain(jnp.where(cache.valid & can_rewind_to(cache, common), common, 0), cache.mesh)
+
+
+@partial(jax.jit, donate_argnames="cache")
+def reuse_for(
+    cache: KVCache, tokens: Int[Array, "batch max_length"], lengths: Int[Array, " batch"]
+) -> KVCache:
+    """Rewind to what is reusable for `tokens[:lengths]`, and leave the rest waiting to be read."""
+    cache = truncate(cache, reusable_lengths(cache, tokens, lengths))
+    return constrain(cache.replace(tokens=tokens, valid=jnp.ones_like(cache.valid)), cache.mesh)
+
+
 @partial(jax.jit, static_argnames="max_length")
 def extend(cache: KVCache, max_length: int) -> KVCache:
-    # A ring that gains slots was as long as the whole cache, so it has not wrapped: padding is all.
+    # A ring gains slots only if it was as long as the whole cache. Such a ring has never wrapped,
+    # so its contents stay where they are.
     capacities = _capacities(cache.config, max_length, cache.ring_size)
     layers = tuple(
         jax.tree.map(partial(pad_axis, size=capacity, axis=2), layer)
@@ -223,13 +274,13 @@ def extend(cache: KVCache, max_length: int) -> KVCache:
     return constrain(cache.replace(layers=layers, tokens=tokens), cache.mesh)
 
 
-def trimmed(cache: KVCache) -> KVCache:
-    """Without the spare slots that round a buffer up, as it is stored. `padded` undoes this."""
+def without_spare_slots(cache: KVCache) -> KVCache:
+    """As it is stored: without the slots that round each buffer up to a whole tile."""
     layers = jax.tree.map(lambda part: part[:, :, : cache.max_length], cache.layers)
     return cache.replace(layers=layers)
 
 
-def padded(cache: KVCache) -> KVCache:
+def with_spare_slots(cache: KVCache) -> KVCache:
     return extend(cache, cache.max_length) if cache.max_length % SLOT_MULTIPLE else cache
 
 
@@ -245,13 +296,35 @@ def _take(cache: KVCache, index: Int[Array, " rows"], exists: Bool[Array, " rows
     return constrain(taken.replace(valid=taken.valid & exists), cache.mesh)
 
 
-def require(cache: KVCache, ok: Bool[Array, " batch"], problem: Callable[[int], str]) -> KVCache:
-    """Raise `problem(row)` for a row that is not `ok`; under a trace, mark such rows invalid."""
-    if is_traced(ok, cache.valid):
-        return cache.replace(valid=cache.valid & ok)
-    for row in np.flatnonzero(np.asarray(cache.valid) & ~np.asarray(ok)):
-        raise CacheError(problem(int(row)))
-    return cache
+def require_rows(
+    cache: KVCache, ok: Bool[Array, " batch"], problem: Callable[[int], str]
+) -> KVCache:
+    """Raise `problem(row)` for a valid row that is not `ok`; under a trace, mark it invalid."""
+    is_excused = ~as_array(cache.valid)
+    passed = require(as_array(ok) | is_excused, lambda row: CacheError(problem(row)))
+    return keep_valid(cache, passed)
+
+
+def check_room(cache: KVCache, prompt: Prompt) -> KVCache:
+    """Check that `cache` has a row, and enough room in it, for each row of `prompt`."""
+    if prompt.batch_size != cache.batch_size:
+        raise CacheError(
+            f"The cache has {cache.batch_size} rows and the tokens have {prompt.batch_size}. "
+            "cache.take forks or drops rows."
+        )
+    needed = cache.lengths + prompt.lengths
+    limit = cache.config.max_position_embeddings
+
+    def overflow(row: int) -> str:
+        advice = f"Use cache.grow({needed[row]}), or more to leave room for a reply."
+        if needed[row] > limit:
+            advice = f"That is also beyond this model's limit of {limit}; use a shorter context."
+        return (
+            f"The tokens do not fit the cache: row {row} would hold {needed[row]}, and max_length "
+            f"is {cache.max_length}. {advice}"
+        )
+
+    return require_rows(cache, needed <= cache.max_length, overflow)
 
 
 def check_max_length(config: Config, max_length: int) -> int:
@@ -263,13 +336,8 @@ def check_max_length(config: Config, max_length: int) -> int:
     return int(max_length)
 
 
-def is_consumed(cache: KVCache) -> bool:
-    leaves = jax.tree.leaves(cache)
-    return any(isinstance(x, jax.Array) and not is_traced(x) and x.is_deleted() for x in leaves)
-
-
 def check_alive(cache: KVCache) -> None:
-    if is_consumed(cache):
+    if is_deleted(cache):
         raise CacheError(
             "This cache was consumed by a call with donate=True. Use the cache that the call "
             "returned, or leave donate out to keep both."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sized
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,12 @@ from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxslide.core import quantization
 from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError
+from jaxslide.core.quantization import SCHEMES, check_quantize, quantization_of, scheme_of
 from jaxslide.core.sampler import GREEDY, Sampler
 from jaxslide.core.sharding import check_mesh, constrain, place
 from jaxslide.model import lora
@@ -26,18 +26,18 @@ from jaxslide.model.cache import (
     append,
     check_alive,
     check_max_length,
+    check_room,
+    keep_valid,
     ring_size_for,
+    write_tokens,
 )
 from jaxslide.model.layers import Decoder
-from jaxslide.model.prompt import Ids, Padded, admit, as_padded
-from jaxslide.model.vision.encoder import Pixels, Vision, encode_images
-from jaxslide.model.vision.placement import Images, check_images, place_images, stacked
+from jaxslide.model.prompt import Ids, Prompt
+from jaxslide.model.vision.encoder import Features, Pixels, Vision, encode_images
+from jaxslide.model.vision.placement import PlacedImages
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
-from jaxslide.ops.writes import write
-
-_CACHE_TRAITS = ("dtype", "mesh", "image_token")
 
 
 class Gemma(struct.PyTreeNode):
@@ -77,7 +77,7 @@ class Gemma(struct.PyTreeNode):
 
     @property
     def quantize(self) -> str | None:
-        return "int8" if any(w.dtype == jnp.int8 for w in jax.tree.leaves(self.params)) else None
+        return quantization_of(jax.tree.leaves(self.params))
 
     @property
     def image_token(self) -> int | None:
@@ -98,14 +98,14 @@ class Gemma(struct.PyTreeNode):
     def merged(self) -> "Gemma":
         """The same model with its adapter added into the weights, rounded to its dtype.
 
-        An adapted int8 matrix is expanded, since rounding to int8 would lose most of an adapter.
+        An adapted int8 matrix is expanded, since rounding it again would lose most of an adapter.
         """
         if self.adapter is None:
             return self
         weights = flatten_dict(self.params)
         for path, factors in self.adapter.factors().items():
             weight, scale = weights[(*path, "weight")], weights.pop((*path, "scale"), None)
-            weight = weight if scale is None else quantization.expand(weight, scale)
+            weight = weight if scale is None else scheme_of(weight).expand(weight, scale)
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         return self.replace(params=place(unflatten_dict(weights), self.mesh), adapter=None)
 
@@ -132,7 +132,7 @@ class Gemma(struct.PyTreeNode):
             check_count("batch_size", batch_size, 1),
             check_max_length(self.config, max_length),
             ring_size_for(self.config, check_count("max_rewind", max_rewind, 0)),
-            quantization.check(quantize),
+            check_quantize(quantize),
         )
 
     def __call__(
@@ -151,16 +151,23 @@ class Gemma(struct.PyTreeNode):
             mask: False on padding, which may be anywhere. Padding's logits are 0.
             images: Preprocessed pixels for each run of image tokens, in order of appearance.
         """
-        padded = as_padded(tokens, mask, self.config.vocab_size, self.image_token)
-        if not padded.ids.size:
+        prompt = make_prompt(self, tokens, mask, encode_images(self.vision, images, self.mesh))
+        if not prompt.width:
             raise ValueError("There are no tokens to read: time must be at least 1.")
         if cache is None:
-            check_max_length(self.config, padded.ids.shape[1])
+            check_max_length(self.config, prompt.width)
         else:
             check_compatible(cache, self)
-            cache = admit(cache, padded)
-        features = encode_images(self.vision, images, self.mesh)
-        return _call(self, padded, cache, stacked(features), holds_images(self, padded, features))
+            cache = check_room(cache, prompt)
+        return _read_prompt(self, prompt, cache)
+
+
+def make_prompt(
+    model: Gemma, ids: Ids, mask: Ids | None = None, images: Sequence[Features] = ()
+) -> Prompt:
+    """A caller's ids and encoded images, checked against `model`."""
+    vision = None if model.vision is None else model.vision.config
+    return Prompt.create(ids, mask, model.config.vocab_size, vision, images)
 
 
 def empty_cache(
@@ -170,47 +177,43 @@ def empty_cache(
     return allocate(model.config, model.dtype, *shape, quantize, model.mesh, model.image_token)
 
 
-def holds_images(model: Gemma, tokens: Padded, features: Sized) -> Any:
-    """`check_images`, where the model has vision."""
-    return model.vision is None or check_images(tokens, model.vision.config, len(features))
-
-
 def check_compatible(cache: KVCache, model: Gemma) -> None:
     """Raise unless `cache` was made by a model of this architecture and dtype, on this mesh."""
     if not isinstance(cache, KVCache):
         raise CacheError(f"cache must come from model.init_cache, not be a {type(cache).__name__}.")
     check_alive(cache)
-    theirs, ours = (
-        dataclasses.asdict(each.config) | {name: getattr(each, name) for name in _CACHE_TRAITS}
-        for each in (cache, model)
-    )
-    for name in (name for name in ours if theirs[name] != ours[name]):
-        raise CacheError(
-            f"This cache was made for another model: its {name} is {theirs[name]}, and this "
-            f"model's is {ours[name]}. Make one with this model's init_cache."
-        )
+    theirs, ours = _cache_traits(cache), _cache_traits(model)
+    for name in ours:
+        if theirs[name] != ours[name]:
+            raise CacheError(
+                f"This cache was made for another model: its {name} is {theirs[name]}, and this "
+                f"model's is {ours[name]}. Make one with this model's init_cache."
+            )
+
+
+def _cache_traits(owner: Gemma | KVCache) -> dict[str, Any]:
+    """What a model and its caches have in common."""
+    traits = {"dtype": owner.dtype, "mesh": owner.mesh, "image_token": owner.image_token}
+    return dataclasses.asdict(owner.config) | traits
 
 
 @jax.jit
-def _call(
-    model: Gemma,
-    tokens: Padded,
-    cache: KVCache | None,
-    features: Float[Array, "images tokens hidden"] | None,
-    intact: Bool[Array, ""],
-) -> tuple[Array, KVCache | None]:
-    ids = tokens.packed()
-    hidden, chunks = forward(model, ids, cache, place_images(ids, model.image_token, features))
-    valid = tokens.in_vocabulary(model.config.vocab_size, model.image_token) & intact
+def _read_prompt(
+    model: Gemma, prompt: Prompt, cache: KVCache | None
+) -> tuple[Float[Array, "batch time vocab"], KVCache | None]:
+    ids, valid = prompt.packed_ids(), prompt.valid
+    hidden, chunks = forward(model, ids, cache, prompt.placed_images())
     if cache is not None:
-        valid &= cache.valid
-        cache = cache.replace(valid=valid)
-        counts = jnp.where(valid, tokens.counts, 0)
-        cache = cache.replace(tokens=write(cache.tokens, ids, cache.lengths, counts))
+        cache = keep_valid(cache, valid)
+        valid = cache.valid
+        counts = jnp.where(valid, prompt.lengths, 0)
+        cache = write_tokens(cache, ids, cache.lengths, counts)
         cache = constrain(append(cache, chunks, counts), model.mesh)
-    ranks = jnp.cumsum(tokens.mask, axis=1) - 1
-    hidden = jnp.take_along_axis(hidden, ranks[:, :, None], axis=1, mode="clip")
-    logits = to_logits(model, jnp.where(tokens.mask[:, :, None], hidden, 0))
+
+    # Undo the packing, so that each token's logits are where the caller put the token.
+    places = jnp.cumsum(prompt.mask, axis=1) - 1
+    hidden = jnp.take_along_axis(hidden, places[:, :, None], axis=1, mode="clip")
+    logits = to_logits(model, jnp.where(prompt.mask[:, :, None], hidden, 0))
     return jnp.where(valid[:, None, None], logits, jnp.nan), cache
 
 
@@ -218,7 +221,7 @@ def forward(
     model: Gemma,
     tokens: Int[Array, "batch time"],
     cache: KVCache | None,
-    images: Images | None = None,
+    images: PlacedImages | None = None,
     *,
     remat: bool = False,
 ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
@@ -230,7 +233,8 @@ def forward(
     x = decoder.embed(tokens, model.dtype)
     at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)
     if images is not None:
-        x, at = images.fill(x), Positions(at.starts, images.ahead, images.size - 1)
+        x = images.fill(x)
+        at = Positions(at.starts, images.ahead, images.tokens_per_image - 1)
     return decoder(x, [None] * len(decoder.layers) if cache is None else cache.layers, at)
 
 
@@ -258,15 +262,20 @@ def _initialize(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array)
 
 @functools.cache
 def abstract_params(config: Config, dtype: jnp.dtype, quantize: str | None = None) -> PyTree:
-    """The shape and dtype of every weight, without allocating any."""
+    """The shape and dtype of every weight, without allocating any.
+
+    This is also what decides which weights are quantized: every matrix, and nothing else.
+    """
     # All layers have the same weights, and tracing one is quicker than tracing 62.
     shallow = dataclasses.replace(config, layer_types=config.layer_types[:1])
     shapes = jax.eval_shape(lambda: _initialize(shallow, dtype, None, jax.random.key(0)))
     flat = flatten_dict(shapes)
-    for path, weight in list(flat.items()):
-        if quantize and weight.ndim == 2:
-            flat[path] = jax.ShapeDtypeStruct(weight.shape, jnp.int8)
-            flat[(*path[:-1], "scale")] = jax.ShapeDtypeStruct(weight.shape[:1], dtype)
+    if quantize:
+        scheme = SCHEMES[quantize]
+        matrices = {path: weight.shape for path, weight in flat.items() if weight.ndim == 2}
+        for path, shape in matrices.items():
+            flat[path] = jax.ShapeDtypeStruct(shape, scheme.dtype)
+            flat[(*path[:-1], "scale")] = jax.ShapeDtypeStruct(scheme.scale_shape(shape), dtype)
     shapes = unflatten_dict(flat)
     return shapes | {f"layers_{i}": shapes["layers_0"] for i in range(config.num_hidden_layers)}
 

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxslide.core import quantization
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, LayerConfig, layer_configs
+from jaxslide.core.quantization import scheme_of
 from jaxslide.core.sharding import by_rows
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
@@ -27,7 +27,7 @@ _normal = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
-    """A matrix in the model's dtype, or in int8 with a `scale` per row. LoRA acts beside it."""
+    """A matrix in the model's dtype, or quantized with a `scale` per row. LoRA acts beside it."""
 
     inputs: int
     outputs: int
@@ -50,7 +50,7 @@ class Linear(nn.Module):
         rows = take_rows(self.weight, ids)
         if self.scale is None:
             return rows.astype(jnp.float32)
-        return quantization.expand(rows, jnp.take(self.scale, ids, mode="clip"))
+        return scheme_of(rows).expand(rows, jnp.take(self.scale, ids, mode="clip"))
 
 
 class RMSNorm(nn.Module):
@@ -80,8 +80,7 @@ def rotate(
 
 
 class Attention(nn.Module):
-    config: Config
-    window: int | None
+    config: LayerConfig
     attend: Attend
 
     @nn.compact
@@ -91,9 +90,7 @@ class Attention(nn.Module):
         config = self.config
         batch, time, hidden = x.shape
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        rope = (config.rope_local_base_freq, config.rope_local_scaling_factor)
-        if self.window is None:
-            rope = (config.rope_theta, config.rope_scaling_factor)
+        rope = (config.rope_theta, config.rope_scaling_factor)
         positions = at.starts[:, None] + jnp.arange(time)
 
         def to_heads(name: str, count: int) -> Array:
@@ -108,13 +105,13 @@ class Attention(nn.Module):
         dtype = self.variables["params"]["k_norm"]["weight"].dtype
         chunk = KV(k.swapaxes(1, 2).astype(dtype), v.swapaxes(1, 2).astype(dtype))
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, config.head_dim)
-        y = self.attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, at, self.window)
+        y = self.attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, at, config.window)
         y = jnp.moveaxis(y, 3, 1).reshape(batch, time, -1)
         return Linear(heads * config.head_dim, hidden, name="o_proj")(y), chunk
 
 
 class MLP(nn.Module):
-    config: Config
+    config: LayerConfig
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
@@ -125,8 +122,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    config: Config
-    window: int | None
+    config: LayerConfig
     attend: Attend
 
     @nn.compact
@@ -134,7 +130,7 @@ class Block(nn.Module):
         self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions
     ) -> tuple[Float[Array, "batch time hidden"], KV]:
         norm = partial(RMSNorm, self.config.rms_norm_eps)
-        attention = Attention(self.config, self.window, self.attend, name="self_attn")
+        attention = Attention(self.config, self.attend, name="self_attn")
         y, chunk = attention(norm(name="input_layernorm")(x), past, at)
         x += norm(name="post_attention_layernorm")(by_rows(y, self.attend.mesh))
         y = MLP(self.config, name="mlp")(norm(name="pre_feedforward_layernorm")(x))
@@ -161,7 +157,7 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         config = self.config
         self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        self.layers = [Block(config, window, self.attend) for window in config.windows]
+        self.layers = [Block(layer, self.attend) for layer in layer_configs(config)]
         self.norm = RMSNorm(config.rms_norm_eps)
         if not config.tie_word_embeddings:
             self.lm_head = Linear(config.hidden_size, config.vocab_size)

@@ -1,64 +1,153 @@
-"""Token ids as callers give them, checked and brought to one form."""
+"""`Prompt`: the ids, mask and images that a caller gives, checked and brought to one form.
+
+An image is a run of image tokens that all see each other, so it has to be read in one piece. This
+module owns that rule: it checks that images are whole, and says where a sequence may be cut.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core.buckets import resize_columns
-from jaxslide.core.checks import is_traced
-from jaxslide.core.errors import CacheError
-from jaxslide.model.cache import KVCache, require
+from jaxslide.core.buckets import bucket, resize_columns
+from jaxslide.core.checks import array_module, as_array, require
+from jaxslide.core.config import VisionConfig
+from jaxslide.model.vision.encoder import Features
+from jaxslide.model.vision.placement import PlacedImages
 
 Ids = Array | np.ndarray | Sequence[Any]
 """An integer array [batch, time], or one list of ids for each row."""
 
 
-class Padded(NamedTuple):
-    """Ids with padding anywhere. The arrays are NumPy's unless the caller is tracing."""
+class Prompt(struct.PyTreeNode):
+    """A batch of checked ids. The arrays are NumPy's unless the caller is tracing.
+
+    Attributes:
+        ids: The ids, with padding anywhere.
+        mask: False on padding.
+        valid: False for a row that failed a check under a trace, where nothing can raise.
+        images: The encoded images in order of appearance, if there are any.
+        image_token: The id that images fill, if the model takes them.
+    """
 
     ids: Int[Array | np.ndarray, "batch time"]
     mask: Bool[Array | np.ndarray, "batch time"]
+    valid: Bool[Array | np.ndarray, " batch"]
+    images: Float[Array, "images tokens hidden"] | None = None
+    image_token: int | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def create(
+        cls,
+        ids: Ids,
+        mask: Ids | None,
+        vocab_size: int,
+        vision: VisionConfig | None = None,
+        images: Sequence[Features] = (),
+    ) -> "Prompt":
+        ids, mask = _as_padded_arrays(ids, mask)
+        image_token = None if vision is None else vision.image_token_index
+        valid = _check_vocabulary(ids, mask, vocab_size, image_token)
+        if vision is not None:
+            valid = valid & _check_images(ids, mask, vision, len(images))
+        return cls(ids.astype(np.int32), mask, valid, _stack(images), image_token)
 
     @property
-    def counts(self) -> Int[Array | np.ndarray, " batch"]:
+    def batch_size(self) -> int:
+        return self.ids.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.ids.shape[1]
+
+    @property
+    def lengths(self) -> Int[Array | np.ndarray, " batch"]:
+        """How many tokens each row has, without its padding."""
         return self.mask.sum(axis=1, dtype=np.int32)
 
-    def widen(self, width: int) -> "Padded":
-        return Padded(resize_columns(self.ids, width), resize_columns(self.mask, width))
+    def resized(self, width: int) -> "Prompt":
+        ids, mask = resize_columns(self.ids, width), resize_columns(self.mask, width)
+        return self.replace(ids=ids, mask=mask)
 
-    def packed(self) -> Int[Array, "batch time"]:
-        """Each row's real tokens, moved to the front. A sort would take a TPU long to compile."""
-        batch, time = self.ids.shape
-        places = jnp.where(self.mask, jnp.cumsum(self.mask, axis=1) - 1, time)
-        zeros = jnp.zeros_like(self.ids)
-        return zeros.at[jnp.arange(batch)[:, None], places].set(self.ids, mode="drop")
+    def followed_by(self, other: "Prompt") -> "Prompt":
+        """The text of both prompts, row by row, with all the padding at the end."""
+        xp = array_module(self, other)
+        ids = xp.concatenate([self.ids, other.ids], axis=1)
+        mask = xp.concatenate([self.mask, other.mask], axis=1)
+        valid = self.valid & other.valid
+        return Prompt(_padding_last(ids, mask), _padding_last(mask, mask), valid)
 
-    def in_vocabulary(
-        self, vocab_size: int, image_token: int | None = None
-    ) -> Bool[Array | np.ndarray, " batch"]:
-        return (_is_known(self.ids, vocab_size, image_token) | ~self.mask).all(axis=1)
+    def packed_ids(self) -> Int[Array, "batch time"]:
+        return pack(self.ids, self.mask)
+
+    def placed_images(self) -> PlacedImages | None:
+        """The images, laid out like `packed_ids`."""
+        if self.images is None or self.image_token is None:
+            return None
+        is_image = self.packed_ids() == self.image_token
+        index = jnp.cumsum(is_image, dtype=jnp.int32).reshape(is_image.shape) - 1
+        return PlacedImages(self.images, jnp.where(is_image, index, -1))
 
 
-def _is_known(ids: Any, vocab_size: int, image_token: int | None) -> Any:
-    """The image token is never looked up, so it may lie beyond the embedding."""
-    return (ids >= 0) & ((ids < vocab_size) | (ids == (image_token or 0)))
+def pack(
+    values: Int[Array | np.ndarray, "batch time"], mask: Bool[Array | np.ndarray, "batch time"]
+) -> Int[Array, "batch time"]:
+    """Each row's values under `mask`, then zeros. A sort would take a TPU long to compile."""
+    batch, time = values.shape
+    places = jnp.where(mask, jnp.cumsum(mask, axis=1) - 1, time)
+    return jnp.zeros_like(values).at[jnp.arange(batch)[:, None], places].set(values, mode="drop")
 
 
-def as_padded(
-    ids: Ids, mask: Ids | None, vocab_size: int, image_token: int | None = None
-) -> Padded:
-    """Check the shape, the dtype and, where they are concrete, the values of `ids`."""
-    xp: Any = jnp if is_traced(ids, mask) else np
-    if isinstance(ids, str) or any(isinstance(leaf, str) for leaf in jax.tree.leaves(ids)):
+@partial(jax.jit, static_argnames="image_token")
+def cut_outside_images(
+    tokens: Int[Array, "batch capacity"],
+    lengths: Int[Array, " batch"],
+    cuts: Int[Array, " batch"],
+    image_token: int | None,
+) -> Int[Array, " batch"]:
+    """Where to cut rows of `lengths`: at `cuts`, or else before the image that this would split."""
+    positions = jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32)
+    is_image = jnp.pad(tokens == image_token, ((0, 0), (1, 1)))
+    splits_image = is_image[:, :-1] & is_image[:, 1:] & (positions < lengths[:, None])
+    return jnp.where(~splits_image & (positions <= cuts[:, None]), positions, 0).max(axis=1)
+
+
+def has_image(
+    tokens: Int[Array, "batch capacity"],
+    starts: Int[Array, " batch"],
+    ends: Int[Array, " batch"],
+    image_token: int | None,
+) -> Bool[Array, " batch"]:
+    """Whether each row has part of an image in `tokens[start:end]`."""
+    positions = jnp.arange(tokens.shape[1])
+    is_inside = (positions >= starts[:, None]) & (positions < ends[:, None])
+    return (is_inside & (tokens == image_token)).any(axis=1)
+
+
+def image_starts(ids: Sequence[int], image_token: int | None) -> list[int]:
+    """The position of each image's first token."""
+    pairs = zip([-1, *ids], ids, strict=False)
+    return [
+        position
+        for position, (previous, token) in enumerate(pairs)
+        if token == image_token and previous != image_token
+    ]
+
+
+def _as_padded_arrays(ids: Ids, mask: Ids | None) -> tuple[Any, Any]:
+    """The ids and their mask, as two arrays of shape [batch, time]."""
+    if any(isinstance(leaf, str) for leaf in jax.tree.leaves(ids)):
         raise ValueError("Expected token ids, not text. For text, use jaxslide.complete.")
-    real = None
     if isinstance(ids, Sequence):
-        ids, real = _pad_rows([xp.asarray(row) for row in ids], xp)
-    array = xp.asarray(ids)
+        array, is_real = _pad_rows([as_array(row) for row in ids])
+    else:
+        array = as_array(ids)
+        is_real = np.ones(array.shape, bool)
     if array.ndim != 2 or not len(array):
         raise ValueError(
             f"Token ids must have shape [batch, time], not {list(array.shape)}. "
@@ -66,57 +155,81 @@ def as_padded(
         )
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"Token ids must be integers, not {array.dtype}.")
+    if mask is None:
+        return array, is_real
 
-    real = xp.ones(array.shape, bool) if real is None else real
-    if mask is not None:
-        given = xp.asarray(mask)
-        if given.shape != array.shape or given.dtype.kind not in "biu":
-            raise ValueError(
-                f"mask must be boolean with the ids' shape {list(array.shape)}, False on padding, "
-                f"not {given.dtype}{list(given.shape)}."
-            )
-        real = real & (given != 0)
-    if xp is np:
-        for row, column in np.argwhere(real & ~_is_known(array, vocab_size, image_token))[:1]:
-            raise ValueError(
-                f"Token id {array[row, column]} (row {row}, column {column}) is outside the "
-                f"vocabulary of {vocab_size}. Check that the tokenizer belongs to this model."
-            )
-    return Padded(array.astype(np.int32), real)
+    given = as_array(mask)
+    if given.shape != array.shape or given.dtype.kind not in "biu":
+        raise ValueError(
+            f"mask must be boolean with the ids' shape {list(array.shape)}, False on padding, "
+            f"not {given.dtype}{list(given.shape)}."
+        )
+    return array, is_real & (given != 0)
 
 
-def _pad_rows(rows: list[Any], xp: Any) -> tuple[Any, Any]:
+def _pad_rows(rows: list[Any]) -> tuple[Any, Bool[np.ndarray, "batch time"]]:
     if not rows or any(row.ndim != 1 for row in rows):
         raise ValueError(
             "Token ids must have shape [batch, time]: a list of ids for each row. "
             "For one sequence, pass [ids]."
         )
     lengths = np.array([len(row) for row in rows])
-    width = lengths.max()
-    # An empty list has no integer dtype of its own.
-    padded = [xp.pad(row if len(row) else row.astype(int), (0, width - len(row))) for row in rows]
-    return xp.stack(padded), np.arange(width) < lengths[:, None]
+    width = int(lengths.max())
+    rows = [row if len(row) else row.astype(int) for row in rows]  # NumPy makes floats of []
+    padded = as_array([resize_columns(row[None], width)[0] for row in rows])
+    return padded, np.arange(width) < lengths[:, None]
 
 
-def admit(cache: KVCache, tokens: Padded) -> KVCache:
-    """Check that `cache` has a row, and room, for each row of `tokens`."""
-    if len(tokens.ids) != cache.batch_size:
-        raise CacheError(
-            f"The cache has {cache.batch_size} rows and the tokens have {len(tokens.ids)}. "
-            "cache.take forks or drops rows."
-        )
-    needed = cache.lengths + tokens.counts
-    limit = cache.config.max_position_embeddings
+def _check_vocabulary(ids: Any, mask: Any, vocab_size: int, image_token: int | None) -> Any:
+    is_known = (ids >= 0) & (ids < vocab_size)
+    if image_token is not None:  # it is never looked up, so it may lie beyond the embedding
+        is_known = is_known | (ids == image_token)
+    is_unknown = mask & ~is_known
 
-    def overflow(row: int) -> str:
-        advice = f"Use cache.grow({needed[row]}), or more to leave room for a reply."
-        if needed[row] > limit:
-            advice = f"That is also beyond this model's limit of {limit}; use a shorter context."
-        return (
-            f"The tokens do not fit the cache: row {row} would hold {needed[row]}, and max_length "
-            f"is {cache.max_length}. {advice}"
+    def unknown_id(row: int) -> ValueError:
+        column = is_unknown[row].argmax()
+        return ValueError(
+            f"Token id {ids[row, column]} (row {row}, column {column}) is outside the "
+            f"vocabulary of {vocab_size}. Check that the tokenizer belongs to this model."
         )
 
-    cache = require(cache, needed <= cache.max_length, overflow)
-    known = tokens.in_vocabulary(cache.config.vocab_size, cache.image_token)
-    return cache.replace(valid=cache.valid & known)
+    return require(~is_unknown.any(axis=1), unknown_id)
+
+
+def _check_images(ids: Any, mask: Any, config: VisionConfig, num_images: int) -> Any:
+    """Whether the ids hold `num_images` whole images.
+
+    If not, no row can be trusted to have its own images, so there is one answer for the batch.
+    """
+    size, token = config.mm_tokens_per_image, config.image_token_index
+    is_image = _padding_last(mask & (ids == token), mask)
+    next_is_image = resize_columns(is_image[:, 1:], is_image.shape[1])
+    image_is_unfinished = is_image.cumsum(axis=1) % size > 0
+    are_whole = require(
+        (~is_image | (next_is_image == image_is_unfinished)).all(axis=1),
+        lambda row: ValueError(
+            f"Row {row} cuts an image, or joins two: each is exactly {size} tokens of "
+            f"id {token} in a row, given in one call. End the chunk before or after the image."
+        ),
+    )
+    count_matches = require(
+        is_image.sum() == num_images * size,
+        lambda _: ValueError(
+            f"The tokens have room for {is_image.sum() // size} images, and {num_images} were "
+            "given. Pass one for each run of image tokens, in order of appearance."
+        ),
+    )
+    return are_whole.all() & count_matches
+
+
+def _padding_last(values: Any, mask: Any) -> Any:
+    xp = array_module(values, mask)
+    return xp.take_along_axis(values, xp.argsort(~mask, axis=1, stable=True), axis=1)
+
+
+def _stack(images: Sequence[Features]) -> Float[Array, "images tokens hidden"] | None:
+    """The images in one array, filled up to a power of two so that few counts compile."""
+    if not images:
+        return None
+    filling = [images[0]] * (bucket(len(images)) - len(images))
+    return jnp.stack([*images, *filling])

@@ -8,7 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxslide.core import quantization
+from jaxslide.core.quantization import INT8
 
 # The rows of a TPU tile. A TPU keeps a buffer of any other capacity in another layout than the
 # loops need, and copies an int8 buffer to take a block that may begin inside a tile.
@@ -32,16 +32,15 @@ class KV(NamedTuple):
         return self.keys.shape[2]
 
     def quantized(self) -> "KV":
-        (keys, values), scales = zip(
-            *map(quantization.quantize, (self.keys, self.values)), strict=True
-        )
-        return KV(keys, values, *(scale.astype(self.dtype) for scale in scales))
+        keys, key_scales = INT8.quantize(self.keys)
+        values, value_scales = INT8.quantize(self.values)
+        return KV(keys, values, key_scales.astype(self.dtype), value_scales.astype(self.dtype))
 
     def expanded(self) -> "KV":
         if self.key_scales is None or self.value_scales is None:
             return self
-        keys = quantization.expand(self.keys, self.key_scales)
-        values = quantization.expand(self.values, self.value_scales)
+        keys = INT8.expand(self.keys, self.key_scales)
+        values = INT8.expand(self.values, self.value_scales)
         return KV(keys.astype(self.dtype), values.astype(self.dtype))
 
     def span(self, first: Int[Array, ""] | int, size: int) -> "KV":
@@ -62,7 +61,10 @@ class Positions(struct.PyTreeNode):
 
 
 def as_stored(chunk: KV, past: KV | None) -> KV:
-    """Rounded as an int8 cache will round it, so that it does not matter where a chunk ends."""
+    """Rounded as an int8 cache will round it, so that it does not matter where a chunk ends.
+
+    Gradients pass through the rounding unchanged: this is a straight-through estimator.
+    """
     if past is None or past.key_scales is None:
         return chunk
     rounded = lax.stop_gradient(chunk).quantized().expanded()

@@ -24,21 +24,24 @@ def _control_tokens(tokenizer: Tokenizer, named: tuple[str, ...]) -> dict[str, i
     return {token.content: index for index, token in added.items() if token.special}
 
 
-def turn_stop_tokens(tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> tuple[int, ...]:
+def with_end_of_turn(tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> list[int]:
     """`stop_tokens` and the end-of-turn marker, which some checkpoints forget to list."""
     marker = control_tokens(tokenizer).get(END_OF_TURN)
-    return (*stop_tokens, *([] if marker is None or marker in stop_tokens else [marker]))
+    if marker is None or marker in stop_tokens:
+        return list(stop_tokens)
+    return [*stop_tokens, marker]
 
 
 def escaped(tokenizer: Tokenizer, prompt: TextPrompt) -> Any:
+    """The prompt with `ESCAPE` after every character that could begin a control token."""
     openers = {token[0] for token in control_tokens(tokenizer)}
-    breaks = str.maketrans({opener: opener + ESCAPE for opener in openers})
+    table = str.maketrans({opener: opener + ESCAPE for opener in openers})
 
-    def broken(value: Any) -> Any:
+    def escape(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: broken(item) for key, item in value.items()}
+            return {key: escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [broken(item) for item in value]
-        return value.translate(breaks) if isinstance(value, str) else value
+            return [escape(item) for item in value]
+        return value.translate(table) if isinstance(value, str) else value
 
-    return broken(prompt)
+    return escape(prompt)

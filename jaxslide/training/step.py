@@ -16,7 +16,7 @@ from jaxslide.core.sharding import constrain
 from jaxslide.decoding.score import target_logprobs
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.prompt import Padded, as_padded
+from jaxslide.model.prompt import Prompt
 from jaxslide.training.state import TrainState
 
 
@@ -37,7 +37,7 @@ class Batch(struct.PyTreeNode):
 def loss(model: Gemma, batch: Batch) -> Float[Array, ""]:
     """The mean cross-entropy over the batch's targets, in nats."""
     tokens, targets = _checked(model.config, batch)
-    return -target_logprobs(model, tokens, targets).sum() / _count(tokens, targets)
+    return -target_logprobs(model, tokens, targets).sum() / _count_targets(tokens, targets)
 
 
 def train_step(
@@ -63,17 +63,18 @@ def train_step(
     tokens, targets = _checked(state.frozen.config, batch)
     if len(targets) % check_count("microbatches", microbatches, 1):
         raise ValueError(f"{microbatches} microbatches do not divide {len(targets)} rows evenly.")
-    # The frozen weights travel apart, so that they are neither donated nor copied.
-    changing, value = (_donating_step if donate else _copying_step)(
+    # The frozen weights are passed apart, so that they are neither donated nor copied.
+    step = _donating_step if donate else _copying_step
+    changing, value = step(
         state.replace(frozen=None), state.frozen, tokens, targets, microbatches, remat
     )
     return changing.replace(frozen=state.frozen), value
 
 
-def _checked(config: Config, batch: Batch) -> tuple[Padded, Any]:
+def _checked(config: Config, batch: Batch) -> tuple[Prompt, Any]:
     if not isinstance(batch, Batch):
         raise ValueError(f"Expected a Batch, as from make_batch, not a {type(batch).__name__}.")
-    tokens = as_padded(batch.tokens, batch.mask, config.vocab_size)
+    tokens = Prompt.create(batch.tokens, batch.mask, config.vocab_size)
     targets = jnp.asarray(batch.targets)
     if targets.shape != tokens.ids.shape or targets.dtype != bool:
         raise ValueError(f"targets must be boolean, with the tokens' shape {tokens.ids.shape}.")
@@ -81,7 +82,7 @@ def _checked(config: Config, batch: Batch) -> tuple[Padded, Any]:
     return tokens, targets
 
 
-def _count(tokens: Padded, targets: Bool[Array, "batch time"]) -> Int[Array, ""]:
+def _count_targets(tokens: Prompt, targets: Bool[Array, "batch time"]) -> Int[Array, ""]:
     follows_a_token = jnp.cumsum(tokens.mask, axis=1) > 1
     return jnp.maximum((targets & tokens.mask & follows_a_token).sum(), 1)
 
@@ -89,26 +90,28 @@ def _count(tokens: Padded, targets: Bool[Array, "batch time"]) -> Int[Array, ""]
 def _step(
     state: TrainState,
     frozen: Gemma,
-    tokens: Padded,
+    tokens: Prompt,
     targets: Bool[Array, "batch time"],
     microbatches: int,
     remat: bool,
 ) -> tuple[TrainState, Float[Array, ""]]:
-    count = _count(tokens, targets)  # of the whole batch, so that slicing it cannot reweight rows
+    count = _count_targets(
+        tokens, targets
+    )  # of the whole batch, so that slicing it cannot reweight rows
 
     @jax.value_and_grad
-    def share_of_loss(weights: PyTree, tokens: Padded, targets: Array) -> Array:
+    def share_of_loss(weights: PyTree, tokens: Prompt, targets: Array) -> Array:
         model = state.replace(weights=weights, frozen=frozen).model
         return -target_logprobs(model, tokens, targets, remat=remat).sum() / count
 
-    def accumulate(total: PyTree, rows: tuple[Padded, Array]) -> tuple[PyTree, None]:
+    def accumulate(total: PyTree, rows: tuple[Prompt, Array]) -> tuple[PyTree, None]:
         return optax.tree.add(total, share_of_loss(state.weights, *rows)), None
 
     if microbatches == 1:
         value, grads = share_of_loss(state.weights, tokens, targets)
     else:
         slices = jax.tree.map(
-            lambda x: x.reshape(-1, microbatches, x.shape[1]).swapaxes(0, 1), (tokens, targets)
+            lambda x: x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1), (tokens, targets)
         )
         zero = (jnp.float32(0), optax.tree.zeros_like(state.weights))
         (value, grads), _ = lax.scan(accumulate, zero, slices)

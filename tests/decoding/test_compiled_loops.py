@@ -3,10 +3,10 @@ import pytest
 
 import jaxslide
 from jaxslide import Sampler, generate
-from jaxslide.decoding.generate import Run
 from jaxslide.decoding.loop import decode
-from jaxslide.decoding.prefill import prefill
-from tests.support.checks import compilations, large_copies
+from jaxslide.decoding.prefill import chunked_prefill
+from jaxslide.decoding.step import step
+from tests.support.checks import compilations, large_copies, lowered_loop, started
 from tests.support.tiny import SHALLOW, ids
 
 
@@ -56,10 +56,10 @@ def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
     model, _ = build(layer_types=SHALLOW, sliding_window=1500, head_dim=128, num_key_value_heads=1)
     drafts = {"lookup": jaxslide.LookupDraft(), "model": jaxslide.ModelDraft(model)}
     cache = model.init_cache(batch, 2048)
-    run = Run(model, [[5]] * batch, cache=cache, draft=drafts.get(draft))
+    state = started(model, [[5]] * batch, cache=cache, draft=drafts.get(draft))
     programs = [
-        decode.lower(run.rules, run.state, 9),
-        prefill.lower(model, cache, cache.lengths, 16),
+        lowered_loop(model, state),
+        chunked_prefill.lower(model, cache, cache.lengths, 16),
     ]
     for program in programs:
         compiled = program.compile()
@@ -72,7 +72,7 @@ def test_prefill_needs_no_logits_and_no_more_memory_for_longer_prompts(build):
 
     def compiled(capacity):
         cache = model.init_cache(1, capacity)
-        return prefill.lower(model, cache, cache.lengths, 256).compile()
+        return chunked_prefill.lower(model, cache, cache.lengths, 256).compile()
 
     short, long = compiled(2048), compiled(2**16)
     assert (
@@ -82,15 +82,13 @@ def test_prefill_needs_no_logits_and_no_more_memory_for_longer_prompts(build):
 
 
 def test_the_loop_exits_as_soon_as_every_row_has_stopped(model, spec, monkeypatch):
-    from jaxslide.decoding import loop
+    steps = []
 
-    steps, step = [], loop._step
-
-    def counted(rules, state):
+    def counted(*arguments):
         jax.debug.callback(lambda: steps.append(1))
-        return step(rules, state)
+        return step(*arguments)
 
-    monkeypatch.setattr(loop, "_step", counted)
-    run = Run(model, [ids(5)], stop_tokens=spec.greedy(ids(5), 3)[2:])
-    jax.block_until_ready(jax.jit(lambda: decode.__wrapped__(run.rules, run.state, 256))())
+    monkeypatch.setattr("jaxslide.decoding.loop.step", counted)
+    state = started(model, [ids(5)], stop_tokens=spec.greedy(ids(5), 3)[2:])
+    jax.block_until_ready(jax.jit(lambda: decode.__wrapped__(model, None, state, 256))())
     assert len(steps) == 4  # three choices, and reading the stop token into the cache

@@ -5,8 +5,7 @@ import pytest
 
 import jaxslide
 from jaxslide import LookupDraft, ModelDraft, Sampler, generate
-from jaxslide.decoding import drafts
-from tests.support.checks import close, compilations, rows
+from tests.support.checks import close, compilations, rows, started
 from tests.support.tiny import LOCAL, SHALLOW, VOCAB, Spec, ids
 
 PROMPTS = [ids(3, 1), ids(8, 2), ids(19, 3)]
@@ -142,10 +141,9 @@ def test_speculation_inside_a_callers_jit(build):
         ([0, 0], []),
     ],
 )
-def test_lookup_guesses(history, expected):
-    tokens = jnp.array([history + [0] * (16 - len(history))])
-    context = drafts.Context(tokens, jnp.array([len(history) - 1]), jnp.array([4]))
-    guess, _ = LookupDraft()._guess(None, context, None)
+def test_lookup_guesses(model, history, expected):
+    state = started(model, [history])
+    guess, _ = LookupDraft().guess(None, state.cache, jnp.array([4]), state.settings)
     assert guess.tokens[0, : guess.counts[0]].tolist() == expected
 
 

@@ -8,13 +8,27 @@ from scipy.stats import chisquare
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.decoding.sampling import Chooser, top_k
+from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.sampling import filtered_scores, sample, top_k, top_k_candidates
 from tests.support.checks import close, rows, transformers_model
 from tests.support.tiny import SHALLOW, ids, log_softmax
 
 
+def row_settings(sampler, batch_size, seed=0):
+    no_stops = np.zeros((1, 0), np.int32)
+    return RowSettings.create(batch_size, [1], no_stops, [sampler], jax.random.key(seed))
+
+
 def distribution(sampler, logits):
-    scores, candidates = map(np.asarray, Chooser.create(sampler, None).filter(jnp.asarray(logits)))
+    settings, scores = row_settings(sampler, len(logits)), jnp.asarray(logits)[:, None]
+    candidates = np.broadcast_to(np.arange(logits.shape[-1]), scores.shape)
+    if sampler.top_k:
+        scores, candidates = top_k_candidates(settings, scores)
+    options = {name: jnp.reshape(values, (-1, 1, 1)) for name, values in settings.sampler.items()}
+    scores, candidates = (
+        np.asarray(filtered_scores(scores, options))[:, 0],
+        np.asarray(candidates)[:, 0],
+    )
     dense = np.full(logits.shape, -np.inf)
     np.put_along_axis(dense, candidates, scores, axis=-1)
     return np.exp(log_softmax(dense))
@@ -89,13 +103,14 @@ def test_noise_depends_on_row_position_and_id_alone():
     positions, history = jnp.tile(jnp.arange(50), (2, 1)), jnp.zeros((2, 1), jnp.int32)
 
     def draw(logits, positions, key=0, **options):
-        return Chooser.create(Sampler(**options), jax.random.key(key))(logits, positions, history)
+        return sample(row_settings(Sampler(**options), 2, key), logits, positions, history)
 
     tokens = draw(logits, positions)
     assert (draw(logits, positions, top_k=100) == tokens).all()
     assert (draw(logits[:, 20:, :200], positions[:, 20:]) == tokens[:, 20:]).all()
     assert len(set(tokens[0].tolist())) > 25
-    assert (tokens[0] != tokens[1]).mean() > 0.9 < (draw(logits, positions, key=1) != tokens).mean()
+    assert (tokens[0] != tokens[1]).mean() > 0.9
+    assert (draw(logits, positions, key=1) != tokens).mean() > 0.9
 
 
 @pytest.mark.parametrize("vocab", [262144, 262208, 40001])

@@ -7,10 +7,16 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
-from jaxslide.decoding.generate import Run
-from jaxslide.decoding.loop import decode
 from tests.support import tiny
-from tests.support.checks import close, rows, same_tree, torch_logits, transformers_model
+from tests.support.checks import (
+    close,
+    lowered_loop,
+    rows,
+    same_tree,
+    started,
+    torch_logits,
+    transformers_model,
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +59,8 @@ def test_weights_match_the_rounded_reference_in_a_quarter_of_the_memory(small, m
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}], ids=str)
 def test_decoding_makes_no_wide_copy_of_narrow_weights(options, tmp_path):
     spec = tiny.Spec.create(layer_types=[tiny.LOCAL], vocab_size=8192, hidden_size=256)
-    run = Run(jaxslide.load(spec.write(tmp_path), **options), [[2]])
-    compiled = decode.lower(run.rules, run.state, 9).compile()
+    model = jaxslide.load(spec.write(tmp_path), **options)
+    compiled = lowered_loop(model, started(model, [[2]])).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192 * 256
 
 

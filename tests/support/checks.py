@@ -11,6 +11,10 @@ import numpy as np
 import pytest
 
 import jaxslide
+from jaxslide.decoding.loop import decode
+from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.start import start
+from jaxslide.model.gemma import make_prompt
 from tests.support import tiny
 
 
@@ -129,3 +133,12 @@ def scripted(build, successors):
     params |= {"embed_tokens": {"weight": np.eye(tiny.VOCAB, dtype=np.float32)}}
     config = jaxslide.Config(**vars(model.config) | {"tie_word_embeddings": False})
     return model.replace(params=params | {"lm_head": {"weight": head}}, config=config)
+
+
+def started(model, prompts, cache=None, **settings):
+    """The `DecodeState` of a request, for tests of the loop itself."""
+    return start(model, make_prompt(model, prompts), Settings(**settings), cache=cache)
+
+
+def lowered_loop(model, state):
+    return decode.lower(model, state.draft, state.replace(draft=None), 9)

@@ -16,9 +16,10 @@ import jaxslide
 from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
 from jaxslide.decoding import loop, prefill
-from jaxslide.decoding.sampling import Chooser
+from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.state import DecodeState
 from jaxslide.model.gemma import abstract_params
-from jaxslide.model.prompt import Padded
+from jaxslide.model.prompt import Prompt
 from jaxslide.ops import backend
 from jaxslide.training import step
 
@@ -61,7 +62,7 @@ class Target:
 
     def prefill(self, model, cache):
         return Program(
-            prefill.prefill, self.placed((model, cache, cache.lengths)), {"chunk": CHUNK}
+            prefill.chunked_prefill, self.placed((model, cache, cache.lengths)), {"chunk": CHUNK}
         )
 
     def prefill_with_image(self, model, cache):
@@ -79,15 +80,18 @@ class Target:
 
     def decode(self, model, cache, draft=None):
         sampler = jaxslide.Sampler(top_k=64, top_p=0.95)
-        choose = jax.eval_shape(lambda: Chooser.create(sampler, None))
+        settings = jax.eval_shape(
+            lambda: Settings(sampler=sampler).for_rows(model, cache.batch_size)
+        )
         draft_cache = None
         if isinstance(draft, jaxslide.ModelDraft):
             draft_cache = cache_of(draft.model, cache.batch_size, cache.max_length, cache.quantize)
             draft = draft.replace(min_confidence=np.float32(0.4))
-        rules = loop.Rules(model, choose, np.zeros(8, np.int32), draft)
         rows, logprobs = cache.lengths, cache.tokens.update(dtype=jnp.float32)
-        state = loop.State(cache, draft_cache, rows, rows, logprobs, rows, rows)
-        return Program(loop.decode, self.placed((rules, state, np.int32(0))), {})
+        state = DecodeState(
+            cache, settings, rows, rows, logprobs, rows, rows, draft_cache=draft_cache
+        )
+        return Program(loop.decode, self.placed((model, draft, state, np.int32(0))), {})
 
     def train(self, model, rows, length):
         def create(model):
@@ -96,7 +100,7 @@ class Target:
         state = jax.eval_shape(create, model.replace(mesh=None))
         flags = np.zeros((rows, length), bool)
         changing, frozen = state.replace(frozen=None), state.frozen.replace(mesh=self.mesh)
-        inputs = changing, frozen, Padded(flags.astype(np.int32), flags), flags
+        inputs = changing, frozen, Prompt(flags.astype(np.int32), flags, flags[:, 0]), flags
         return Program(step._donating_step, self.placed(inputs), {"microbatches": 1, "remat": True})
 
 

@@ -4,7 +4,7 @@ import pytest
 import jaxslide
 from jaxslide import CacheError, Chat, FinishReason, ModelDraft, Sampler
 from jaxslide.decoding import prefill
-from jaxslide.decoding.generate import Run
+from jaxslide.decoding.loop import advance
 from tests.support.checks import is_greedy, rows, scripted
 from tests.support.tiny import BOS, END_OF_TURN, NEWLINE, SHALLOW, START_OF_TURN
 
@@ -12,13 +12,13 @@ from tests.support.tiny import BOS, END_OF_TURN, NEWLINE, SHALLOW, START_OF_TURN
 @pytest.fixture
 def prefilled(monkeypatch):
     """How many tokens each prefill reads."""
-    counts, real = [], prefill.prefill
+    counts, real = [], prefill.chunked_prefill
 
     def spy(model, cache, lengths, *rest):
         counts.append(int((lengths - cache.lengths).max()))
         return real(model, cache, lengths, *rest)
 
-    monkeypatch.setattr(prefill, "prefill", spy)
+    monkeypatch.setattr(prefill, "chunked_prefill", spy)
     return counts
 
 
@@ -147,16 +147,16 @@ def test_a_typed_control_token_stays_text(chat):
 @pytest.mark.parametrize("steps", [0, 1, 6])
 def test_ctrl_c_leaves_the_conversation_consistent(chat, spec, monkeypatch, steps):
     chat.send("First")
-    before, advance = chat.messages, Run.advance
-    countdown = iter(range(steps, -1, -1))
+    before, countdown = chat.messages, iter(range(steps, -1, -1))
 
-    def interrupted(run, *arguments):
-        advance(run, *arguments)
+    def interrupted(*arguments):
+        state = advance(*arguments)
         if not next(countdown):
             raise KeyboardInterrupt
+        return state
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Run, "advance", interrupted)
+        patch.setattr("jaxslide.text.replies.advance", interrupted)
         chat.send("Second")
     assert chat.messages == before
     chat.send("Third")

@@ -87,7 +87,8 @@ def _hf_name(name: str) -> str:
     match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", name)
     if not match or match[2] not in _NAMES:
         return name
-    return f"{f'layers.{match[1]}.' if match[1] else ''}{_NAMES[match[2]]}.weight"
+    layer, module = match[1], _NAMES[match[2]]
+    return f"{module}.weight" if layer is None else f"layers.{layer}.{module}.weight"
 
 
 def _tensor(path: Path, stored: Any) -> Tensor:
@@ -107,10 +108,10 @@ def _tensor(path: Path, stored: Any) -> Tensor:
         try:
             if len(shape) == 1:
                 values[:] = dequantize(data, kind)
-            for row in range(0, shape[0] * (len(shape) > 1), _ROWS_AT_ONCE):
-                values[row : row + _ROWS_AT_ONCE] = dequantize(
-                    data[row : row + _ROWS_AT_ONCE], kind
-                )
+            else:
+                for first in range(0, shape[0], _ROWS_AT_ONCE):
+                    rows = slice(first, first + _ROWS_AT_ONCE)
+                    values[rows] = dequantize(data[rows], kind)
         except NotImplementedError:
             raise CheckpointError(
                 f"{path} uses {kind.name}, which the gguf package cannot expand. Use another "
@@ -127,8 +128,9 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
         return next(found, None)
 
     settings = {name: get(key) for name, key in _REQUIRED.items()}
-    for name in (name for name, value in settings.items() if not isinstance(value, int)):
-        raise CheckpointError(f"It lacks gemma3.{_REQUIRED[name]}. Convert it again.")
+    for name, key in _REQUIRED.items():
+        if not isinstance(settings[name], int):
+            raise CheckpointError(f"It lacks gemma3.{key}. Convert it again.")
     layers, width = settings["num_hidden_layers"], settings["hidden_size"]
 
     # Files leave out what llama.cpp and Ollama know about the published sizes.

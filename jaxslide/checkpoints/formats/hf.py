@@ -121,7 +121,9 @@ def write_safetensors(path: Path, tensors: Tensors) -> None:
 def _published_name(name: str, multimodal: bool) -> str:
     if name.startswith(VISION):
         return name.replace("vision_tower.", "vision_tower.vision_model.")
-    return "language_model." * multimodal + "model." * (name != "lm_head.weight") + name
+    if name != "lm_head.weight":
+        name = f"model.{name}"
+    return f"language_model.{name}" if multimodal else name
 
 
 def write_weights(folder: Path, tensors: Tensors) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxslide.core.config import GLOBAL, LOCAL, Config, interleave
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sampler import Sampler
+from jaxslide.core.sampler import OPTIONS, Sampler
 
 Json = dict[str, Any]
 
@@ -140,14 +140,16 @@ def parse_stop_tokens(top: Json, generation: Json) -> tuple[int, ...]:
 
 
 def parse_sampler(generation: Json) -> Sampler:
-    names = ["repetition_penalty"]
-    if generation.get("do_sample"):
-        names += ["top_k", "top_p", "min_p"]
-    temperature = generation.get("temperature")
-    return Sampler(
-        temperature=(1.0 if temperature is None else temperature) if names[1:] else 0.0,
-        **{name: generation.get(name) or None for name in names},
-    )
+    """The file has `Sampler`'s names, and switches an option off with 0 or null."""
+    samples = bool(generation.get("do_sample"))
+    options: Json = {
+        name: generation.get(name) or None
+        for name, option in OPTIONS.items()
+        if samples or option.affects_greedy
+    }
+    temperature = generation.get("temperature") if samples else 0.0
+    options["temperature"] = 1.0 if temperature is None else temperature
+    return Sampler(**options)
 
 
 def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Json:
@@ -185,8 +187,9 @@ def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Jso
 
 
 def generation_json(stop_tokens: tuple[int, ...], sampler: Sampler) -> Json:
-    settings = {"repetition_penalty": sampler.repetition_penalty}
+    settings = {name: getattr(sampler, name) for name in OPTIONS if OPTIONS[name].affects_greedy}
     if sampler.temperature > 0:
+        # Left out, top_k would be transformers' default of 50.
         settings |= {"do_sample": True, **vars(sampler), "top_k": sampler.top_k or 0}
     present = {name: value for name, value in settings.items() if value is not None}
     return {"eos_token_id": list(stop_tokens), **present}

@@ -51,7 +51,8 @@ def validated(config: VisionConfig, hidden_size: int, tensors: Tensors, where: s
     tensors = {name: each for name, each in tensors.items() if "vision_tower.head." not in name}
     expected = named_leaves(abstract_vision(config, hidden_size, jnp.dtype("float32")).params)
     patches, shape = tensors.get(_PATCHES), expected[_PATCHES].shape
-    if patches and shape != patches.shape == (shape[0], *shape[2:], 3):  # as MLX stores it
+    channels_last = (shape[0], *shape[2:], 3)  # as MLX stores it
+    if patches and patches.shape != shape and patches.shape == channels_last:
         tensors[_PATCHES] = Tensor(shape, patches.dtype, partial(_channels_first, patches))
     return StoredVision(config, checked_tensors(tensors, expected, where))
 

@@ -1,7 +1,6 @@
 """The vision half of a model as a value, and pixels to the embeddings of an image's tokens."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
-from jaxslide.core.checks import is_traced
+from jaxslide.core.checks import as_array
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import place
 from jaxslide.model.vision.layers import ImageEncoder
@@ -43,8 +42,7 @@ def encode_images(
     if pixels is None:
         return []
     vision = require_vision(vision)
-    xp: Any = jnp if is_traced(pixels) else np
-    array, size = xp.asarray(pixels), vision.config.image_size
+    array, size = as_array(pixels), vision.config.image_size
     if array.shape[1:] != (3, size, size) or not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(
             f"images must be preprocessed floats of shape [images, 3, {size}, {size}], not "

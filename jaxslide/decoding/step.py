@@ -1,0 +1,97 @@
+"""One step of decoding. Plain decoding is speculation with nothing guessed.
+
+A step reads each row's pending token together with any guesses, and chooses a token after each of
+them. It appends to the cache only what those choices confirm, and the last choice that it keeps is
+the next pending token.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxslide.core import ring
+from jaxslide.core.buckets import pad_axis
+from jaxslide.decoding.drafts import Draft, Guess
+from jaxslide.decoding.sampling import log_probability, sample
+from jaxslide.decoding.state import DecodeState
+from jaxslide.model.cache import append, keep_valid, truncate, write_tokens
+from jaxslide.model.gemma import Gemma, forward, to_logits
+from jaxslide.ops.backend import wide_if
+from jaxslide.ops.kv import KV
+from jaxslide.ops.writes import write
+
+
+class _Choices(NamedTuple):
+    """For each token that was read: the token chosen after it, and its own keys and values."""
+
+    tokens: Int[Array, "batch time"]
+    logprobs: Float[Array, "batch time"]
+    chunks: tuple[KV, ...]
+
+
+def step(model: Gemma, draft: Draft | None, state: DecodeState) -> DecodeState:
+    cache = state.cache
+    if draft is None:
+        guess = Guess(cache.tokens[:, :0], jnp.zeros_like(cache.lengths))
+        return _accept(state, guess, _verify(model, state, guess))
+
+    room = jnp.clip(state.ends - cache.lengths - 1, 0, draft.num_tokens)
+    guess, draft_cache = draft.guess(state.draft_cache, cache, room, state.settings)
+    state = _accept(state, guess, _verify(model, state, guess, not draft.always_guesses))
+    if draft_cache is not None:  # the draft forgets its rejected guesses
+        draft_cache = truncate(draft_cache, jnp.minimum(draft_cache.lengths, state.cache.lengths))
+    return state.replace(draft_cache=draft_cache)
+
+
+def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool = False) -> _Choices:
+    """Read the pending token and the guesses, and choose a token after each. Nothing is written."""
+    cache, history = state.cache, state.cache.tokens
+    width = 1 + guess.tokens.shape[1]
+    if width > 1:
+        history = write(history, guess.tokens, cache.lengths + 1, guess.counts)
+
+    def read(num_tokens: int) -> _Choices:
+        hidden, chunks = forward(model, ring.read(history, cache.lengths, num_tokens), cache)
+        logits = to_logits(model, hidden)
+        positions = cache.lengths[:, None] + 1 + jnp.arange(num_tokens)
+        tokens = sample(state.settings, logits, positions, history)
+        return _Choices(
+            pad_axis(tokens, width, axis=1),
+            pad_axis(log_probability(logits, tokens), width, axis=1),
+            jax.tree.map(partial(pad_axis, size=width, axis=2), chunks),
+        )
+
+    if may_be_empty:  # without a guess, a step should cost no more than a plain one
+        return wide_if(guess.counts.any(), partial(read, width), partial(read, 1))
+    return read(width)
+
+
+def _accept(state: DecodeState, guess: Guess, choices: _Choices) -> DecodeState:
+    """Keep the choices up to the first wrong guess, a stop token, or the end of the reply."""
+    cache, pending = state.cache, state.cache.lengths
+    offsets = jnp.arange(choices.tokens.shape[1], dtype=jnp.int32)
+    positions = pending[:, None] + 1 + offsets
+
+    # A guess is accepted when it and all before it equal the model's own choices.
+    is_right = (guess.tokens == choices.tokens[:, :-1]) & (offsets[:-1] < guess.counts[:, None])
+    num_accepted = jnp.cumprod(is_right, axis=1).sum(axis=1, dtype=jnp.int32)
+    is_kept = (offsets <= num_accepted[:, None]) & (positions < state.ends[:, None])
+
+    is_stop = (choices.tokens[:, :, None] == state.settings.stop_tokens[:, None]).any(axis=-1)
+    ends = jnp.where(is_kept & is_stop, positions + 1, state.ends[:, None]).min(axis=1)
+    is_kept &= positions < ends[:, None]
+    num_kept = is_kept.sum(axis=1, dtype=jnp.int32)
+
+    cache = keep_valid(cache, ~(is_kept & jnp.isnan(choices.logprobs)).any(axis=1))
+    cache = write_tokens(cache, choices.tokens, pending + 1, num_kept)
+    num_read = jnp.minimum(1 + num_accepted, ends - pending)
+    return state.replace(
+        cache=append(cache, choices.chunks, num_read),
+        ends=ends,
+        logprobs=write(state.logprobs, choices.logprobs, pending + 1, num_kept),
+        drafted=state.drafted + guess.counts,
+        accepted=state.accepted + jnp.minimum(num_accepted, num_kept),
+    )

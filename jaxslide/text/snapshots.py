@@ -1,0 +1,68 @@
+"""Snapshots of a conversation's cache, and how much of one a later prompt can reuse."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxslide.core.buckets import resize_columns
+from jaxslide.decoding.drafts import Draft
+from jaxslide.decoding.generate import to_generation
+from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.start import capacity_for, start
+from jaxslide.model.cache import KVCache, reusable_lengths
+from jaxslide.model.gemma import Gemma, make_prompt
+from jaxslide.model.prompt import image_starts
+from jaxslide.model.vision.encoder import Features
+
+
+class Snapshot(NamedTuple):
+    """A cache of one row.
+
+    Attributes:
+        cache: The cache, which is never donated.
+        draft: The draft, with its own cache for the same tokens.
+        images: The encoded images that it has read. Its ids cannot tell one from another.
+    """
+
+    cache: KVCache
+    draft: Draft | None
+    images: Sequence[Features] = ()
+
+    def num_shared_images(self, images: Sequence[Features]) -> int:
+        """How many of its images are the first of `images`."""
+        count = 0
+        for ours, theirs in zip(self.images, images, strict=False):
+            if ours is not theirs:
+                break
+            count += 1
+        return count
+
+    def reusable_length(self, ids: list[int], images: Sequence[Features]) -> int:
+        """How many of the first `ids` need not be read again."""
+        shared = self.num_shared_images(images)
+        if shared < len(images):
+            limit = image_starts(ids, self.cache.image_token)[shared]
+        elif images:
+            # A reply rewinds by one token. That is sure to work only if the token was just read,
+            # and otherwise the reply would have to read the images again, which it does not have.
+            limit = len(ids) - 1
+        else:
+            limit = len(ids)
+        tokens = resize_columns(np.array([ids], np.int32), self.cache.max_length)
+        return int(reusable_lengths(self.cache, tokens, np.array([limit], np.int32))[0])
+
+    def prefilled(
+        self, model: Gemma, ids: list[int], images: Sequence[Features], reused: int, room: int
+    ) -> "Snapshot":
+        """A snapshot of `ids` that keeps `reused` tokens of this one, with `room` for a reply."""
+        cache, capacity = self.cache, capacity_for(model, len(ids) + room)
+        if capacity > cache.max_length:
+            cache = cache.grow(capacity)
+        cache = cache.rewind(cache.lengths - reused)
+
+        reused_images = len(image_starts(ids[:reused], model.image_token))
+        prompt = make_prompt(model, [ids[reused:]], images=images[reused_images:])
+        state = start(model, prompt, Settings(max_new_tokens=0, draft=self.draft), cache=cache)
+        out = to_generation(state, width=0)
+        return Snapshot(out.cache, out.draft, images)
