@@ -18,8 +18,13 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["TPU_ACCELERATOR_TYPE"] = "v5litepod-4"
 
 import jax
+import jaxtyping
 import pytest
 from hypothesis import settings
+
+from tests.support import shapes
+
+jaxtyping.install_import_hook("jaxslide", f"{shapes.__name__}.check_shapes")
 
 import jaxslide
 from tests.support import tiny

@@ -67,8 +67,11 @@ class Checkpoint:
         return dataclasses.replace(self.map_tensors(cast), adapter=self.adapter)
 
     def map_tensors(self, change: Callable[[Tensors], Tensors]) -> "Checkpoint":
-        adapter = self.adapter and self.adapter._replace(tensors=change(self.adapter.tensors))
-        vision = self.vision and self.vision._replace(tensors=change(self.vision.tensors))
+        adapter, vision = self.adapter, self.vision
+        if adapter:
+            adapter = adapter._replace(tensors=change(adapter.tensors))
+        if vision:
+            vision = vision._replace(tensors=change(vision.tensors))
         return dataclasses.replace(
             self, tensors=change(self.tensors), adapter=adapter, vision=vision
         )

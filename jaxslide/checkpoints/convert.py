@@ -15,7 +15,7 @@ from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.writing import (
     OWNED,
     Format,
-    check_spares_sources,
+    check_sources_are_outside,
     checked_destination,
     for_format,
     write_checkpoint,
@@ -43,7 +43,7 @@ def convert(
     if check_quantize(quantize) and format != "orbax":
         raise ValueError(f"Only the orbax format stores {quantize}. Leave out --quantize, or --to.")
     folder = checked_destination(path, format, overwrite)
-    check_spares_sources(folder, source, adapter)
+    check_sources_are_outside(folder, source, adapter)
     checkpoint = for_format(open_checkpoint(locate(source), adapter, vision=None), format)
     if quantize:
         checkpoint = quantized(checkpoint, quantize)

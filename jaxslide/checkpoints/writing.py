@@ -31,10 +31,13 @@ def checked_destination(path: PathLike, format: Format, overwrite: bool) -> Path
     return check_destination(path, KIND, overwrite, is_checkpoint)
 
 
-def check_spares_sources(folder: Path, source: PathLike, adapter: PathLike | None) -> None:
+def check_sources_are_outside(folder: Path, source: PathLike, adapter: PathLike | None) -> None:
     location = locate(source)
-    for used in (location, peft.base_of(location), adapter and locate(adapter)):
-        if used and not isinstance(used, HubSource) and Path(used.name).is_relative_to(folder):
+    sources = [location, peft.base_of(location)]
+    if adapter:
+        sources.append(locate(adapter))
+    for used in sources:
+        if not isinstance(used, HubSource) and Path(used.name).is_relative_to(folder):
             raise CheckpointError(
                 f"{folder} holds the source, which is never replaced. Choose another folder."
             )
@@ -76,7 +79,7 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, format: Format) -> No
         peft.write(folder, adapter, multimodal=_is_multimodal(adapter.base, checkpoint.config))
         return
     if format == "orbax":
-        details = adapter and {"alpha": adapter.alpha, "base": adapter.base}
+        details = {"alpha": adapter.alpha, "base": adapter.base} if adapter else None
         orbax.write(folder, KIND, VERSION, checkpoint.all_tensors, lora=details)
     else:
         hf.write_weights(folder, checkpoint.weights)

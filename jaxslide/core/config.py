@@ -126,12 +126,12 @@ def interleave(num_layers: int, period: int = 6) -> tuple[str, ...]:
     return tuple(LOCAL if (i + 1) % period else GLOBAL for i in range(num_layers))
 
 
-def _published(hidden: int, wide: int, layers: int, heads: int, kv_heads: int) -> Config:
+def _published(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> Config:
     is_small, is_largest = layers < 34, layers == 62
     return Config(
         vocab_size=262144 if is_small else 262208,
         hidden_size=hidden,
-        intermediate_size=wide,
+        intermediate_size=intermediate,
         layer_types=interleave(layers),
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,

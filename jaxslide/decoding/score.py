@@ -88,7 +88,7 @@ def _join(model: Gemma, before: Prompt, after: Prompt, cache: KVCache | None) ->
     cached = 0 if cache is None else as_array(cache.lengths)
     for lengths in (rows.lengths, cached + rows.lengths):  # under a trace, only one may be known
         check_max_length(model.config, known_max(lengths, default=1))
-    return rows.replace(valid=rows.valid & has_no_image & has_prompt)
+    return Prompt(rows.ids, rows.mask, rows.valid & has_no_image & has_prompt)
 
 
 @partial(jax.jit, static_argnames="remat")

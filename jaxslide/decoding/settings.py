@@ -136,6 +136,6 @@ def _check_draft(draft: Draft | None, model: Gemma) -> None:
         return
     if isinstance(draft, type) or not isinstance(draft, Draft):
         raise ValueError(
-            f"draft must be a ModelDraft or a LookupDraft, not a {type(draft).__name__}."
+            f"draft must be a ModelDraft, a LookupDraft or another Draft, not {draft!r:.60}."
         )
     draft.check(model)

@@ -98,7 +98,7 @@ class Gemma(struct.PyTreeNode):
     def merged(self) -> "Gemma":
         """The same model with its adapter added into the weights, rounded to its dtype.
 
-        An adapted int8 matrix is expanded, since rounding it again would lose most of an adapter.
+        A quantized matrix is expanded, since rounding it again would lose most of the adapter.
         """
         if self.adapter is None:
             return self

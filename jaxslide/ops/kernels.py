@@ -105,7 +105,7 @@ def splash(
     sizes: dict[str, Any] = {f"block_{name}": block for name in names}
     blocks = library.BlockSizes(**sizes)
 
-    def run(q: Array, k: Array, v: Array, is_real: Bool[Array, "b k"], interpret: bool) -> Array:
+    def run(q: Array, k: Array, v: Array, is_real: Int[Array, "b k"], interpret: bool) -> Array:
         kernel = library.make_splash_mqa_single_device(
             library.MultiHeadMask([band] * group), block_sizes=blocks, interpret=interpret
         )

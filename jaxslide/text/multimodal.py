@@ -13,7 +13,7 @@ from jaxslide.model.vision.encoder import require_vision
 from jaxslide.text.control_tokens import control_tokens
 from jaxslide.text.encoding import encode_rendered
 from jaxslide.text.images import Picture, preprocess
-from jaxslide.text.messages import TextPrompt, check_messages
+from jaxslide.text.messages import Message, TextPrompt, check_messages
 from jaxslide.text.templates import is_rendered, render
 
 Pictures = Picture | Sequence[Picture]
@@ -55,9 +55,11 @@ def as_list(images: Any) -> list[Any]:
     return [] if images is None else [images]
 
 
-def _image_parts(messages: Sequence[Any]) -> list[Mapping[str, Any]]:
-    contents = (each.get("content") for each in messages if isinstance(each, Mapping))
-    parts = (part for each in contents if isinstance(each, list | tuple) for part in each)
+def _image_parts(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
+    parts: list[Any] = []
+    for message in messages:
+        if isinstance(content := message.get("content"), list | tuple):
+            parts += content
     return [part for part in parts if isinstance(part, Mapping) and part.get("type") == "image"]
 
 
@@ -77,21 +79,27 @@ def _with_places(
         return f"{tokenizer.bos_token}{IMAGE * len(given)}{plain}", given
 
     check_messages(prompt)
-    if given and not _image_parts(prompt[-1:]) and all(map(_own_picture, _image_parts(prompt))):
-        content = prompt[-1].get("content")
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
-        prompt = [
-            *prompt[:-1],
-            {**prompt[-1], "content": [*[{"type": "image"}] * len(given), *parts]},
-        ]
-    own = [_own_picture(part) for part in _image_parts(prompt)]
-    _check_count(sum(not each for each in own), len(given))
-    rest = iter(given)
-    return prompt, [each[0] if each else next(rest) for each in own]
+    has_empty_place = any(_own_picture(part) is None for part in _image_parts(prompt))
+    if given and not has_empty_place and not _image_parts(prompt[-1:]):
+        prompt = [*prompt[:-1], _with_images_first(prompt[-1], len(given))]
+    own_pictures = [_own_picture(part) for part in _image_parts(prompt)]
+    _check_count(sum(own is None for own in own_pictures), len(given))
+    unplaced = iter(given)
+    return prompt, [next(unplaced) if own is None else own for own in own_pictures]
 
 
-def _own_picture(part: Mapping[str, Any]) -> list[Any]:
-    return [part[key] for key in ("image", "path", "url") if part.get(key) is not None]
+def _with_images_first(message: Message, num_images: int) -> Message:
+    content = message.get("content")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    return {**message, "content": [{"type": "image"}] * num_images + list(parts)}
+
+
+def _own_picture(part: Mapping[str, Any]) -> Any:
+    """The picture that an image part brings with it, or None."""
+    for key in ("image", "path", "url"):
+        if part.get(key) is not None:
+            return part[key]
+    return None
 
 
 def _check_count(places: int, images: int) -> None:

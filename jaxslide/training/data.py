@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.storage.files import PathLike
 from jaxslide.text.control_tokens import control_tokens
@@ -59,6 +61,15 @@ def read_dataset(path: PathLike, tokenizer: Tokenizer, max_length: int, vocab_si
     if not dataset.examples:
         raise ValueError(f"{path} has no examples.")
     return dataset
+
+
+def hold_out(examples: list[Example], seed: int) -> tuple[list[Example], list[Example]]:
+    """The examples to train on, and a tenth of them, up to 64, for validation. That may be none."""
+    count = min(len(examples) // 10, 64)
+    if count == 0:
+        return examples, []
+    shuffled = [examples[i] for i in np.random.default_rng(seed).permutation(len(examples))]
+    return shuffled[count:], shuffled[:count]
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:

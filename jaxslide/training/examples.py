@@ -22,6 +22,10 @@ class Example(NamedTuple):
     targets: list[bool]
 
 
+def count_targets(examples: Iterable[Example]) -> int:
+    return sum(sum(example.targets) for example in examples)
+
+
 def make_batch(
     tokenizer: Tokenizer, records: Iterable[Record], *, length: int | None = None
 ) -> Batch:
@@ -107,7 +111,10 @@ def _ended(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """`ids` with a token to stop at, unless rendered text brings its own."""
     controls = control_tokens(tokenizer)
     end = controls.get("<eos>", tokenizer.eos_token_id)
-    return ids if end is None or set(ids[1:][-2:]) & set(controls.values()) else [*ids, end]
+    last_two_after_bos = ids[1:][-2:]  # a newline may follow the marker
+    if end is None or any(token in controls.values() for token in last_two_after_bos):
+        return ids
+    return [*ids, end]
 
 
 def _messages(value: Any) -> list[Message]:

@@ -42,8 +42,8 @@ class TrainState(struct.PyTreeNode):
         if model.adapter is None:
             if model.quantize:
                 raise ValueError(
-                    "int8 weights cannot be trained. Train an adapter on them (with_lora, "
-                    "--lora-rank), or load the model without quantizing it."
+                    f"{model.quantize} weights cannot be trained. Train an adapter on them "
+                    "(with_lora, --lora-rank), or load the model without quantizing it."
                 )
             weights, frozen = model.params, model.replace(params=None)
         else:

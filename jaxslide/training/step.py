@@ -95,9 +95,8 @@ def _step(
     microbatches: int,
     remat: bool,
 ) -> tuple[TrainState, Float[Array, ""]]:
-    count = _count_targets(
-        tokens, targets
-    )  # of the whole batch, so that slicing it cannot reweight rows
+    # Counted over the whole batch, so that slicing it cannot change the weight of a row.
+    count = _count_targets(tokens, targets)
 
     @jax.value_and_grad
     def share_of_loss(weights: PyTree, tokens: Prompt, targets: Array) -> Array:

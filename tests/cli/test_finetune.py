@@ -5,18 +5,20 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
+from jaxslide.training import loop
 from tests.support import tiny
 from tests.support.checks import python, same_tree
 
 KILLED = """
 import os, signal, sys
-from jaxslide.cli import finetune, main
-step = finetune.train_step
+from jaxslide.cli import main
+from jaxslide.training import loop
+step = loop.train_step
 def train_step(state, *arguments, **options):
     if state.step == 14:
         os.kill(os.getpid(), signal.SIGKILL)
     return step(state, *arguments, **options)
-finetune.train_step = train_step
+loop.train_step = train_step
 main.main(sys.argv[1:])
 """
 
@@ -64,9 +66,7 @@ def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
     command, tmp_path, capsys, monkeypatch
 ):
-    from jaxslide.cli import finetune
-
-    step, kept = finetune.train_step, []
+    step, kept = loop.train_step, []
 
     def diverging(state, batch, **options):
         if state.step == 10:
@@ -74,7 +74,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
         state, loss = step(state, batch, **options | {"donate": False})
         return state, float("nan") if state.step == 14 else loss
 
-    monkeypatch.setattr(finetune, "train_step", diverging)
+    monkeypatch.setattr(loop, "train_step", diverging)
     assert main(command(tmp_path, "--lora-rank=4")) == 1
     assert "not finite at step 14" in capsys.readouterr().err
     same_tree(jaxslide.load(tmp_path, dtype="float32"), kept[0])

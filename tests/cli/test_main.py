@@ -1,3 +1,5 @@
+import jaxslide
+from jaxslide.core.quantization import SCHEMES
 from tests.support.checks import python
 
 
@@ -17,8 +19,12 @@ assert dict(jax.config.values) == before
 print(*sys.modules)
 """
     imported = set(python("-c", program).stdout.split())
-    assert "jaxslide.text.chat" in imported and not imported & {"transformers", "torch"}
+    assert jaxslide.Chat.__module__ in imported and not imported & {"transformers", "torch"}
 
 
 def test_an_unknown_flag_is_two_lines(cli):
     assert cli("generate", "--top-q=1", status=2).err.count("\n") == 2
+
+
+def test_the_flags_offer_every_quantization_scheme(cli):
+    assert f"--quantize {{{','.join(SCHEMES)}}}" in cli("generate", "--help").out

@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 
 import jaxslide
 from jaxslide import LookupDraft, ModelDraft, Sampler, generate
+from jaxslide.decoding.drafts import Guess
 from tests.support.checks import close, compilations, rows, started
 from tests.support.tiny import LOCAL, SHALLOW, VOCAB, Spec, ids
 
@@ -151,6 +153,34 @@ def test_lookup_on_a_wrapped_ring_with_more_guesses_than_the_window(model, spec)
     prompts = [ids(5) * 4, ids(8), [VOCAB - 1]]
     out = same_as_plain(model, prompts, LookupDraft(12, min_match=1), max_new_tokens=60)
     assert out.accepted.sum() > 0 and rows(out)[0] == spec.greedy(prompts[0], 60)
+
+
+class Oracle(struct.PyTreeNode):
+    """A draft of one's own, which guesses from a known text."""
+
+    text: jax.Array
+    num_tokens = 3
+    always_guesses = True
+
+    def check(self, model):
+        pass
+
+    def start(self, target, prompt_length, donate):
+        return self, None
+
+    def guess(self, cache, target, room, settings):
+        following = target.lengths[:, None] + 1 + jnp.arange(self.num_tokens)
+        return Guess(self.text[following], room), None
+
+    def finish(self, cache):
+        return self
+
+
+def test_any_pytree_with_the_protocol_is_a_draft(shallow):
+    prompt = ids(9)
+    text = jnp.array(prompt + shallow.spec.greedy(prompt, 30))
+    assert same_as_plain(shallow.model, [prompt], Oracle(text)).acceptance_rate == 1
+    assert same_as_plain(shallow.model, [prompt], Oracle(text[::-1])).acceptance_rate < 0.5
 
 
 @pytest.mark.parametrize(

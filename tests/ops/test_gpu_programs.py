@@ -4,6 +4,7 @@ With `-m "" -n0 -s`, pytest also compiles the slow sizes, and prints the figures
 """
 
 import importlib.util
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import pytest
 import jaxslide
 from jaxslide.core.config import SIZES, VisionConfig
 from jaxslide.model.vision.encoder import abstract_vision
-from jaxslide.ops import backend
+from jaxslide.ops import backend, cpu
 from tests.support import gpus
 from tests.support.hlo import Module
 from tests.support.programs import (
@@ -123,6 +124,11 @@ def test_prefill_waits_once_more_for_each_doubling_of_the_context(card):
     assert 0 < long - middle <= middle - short
 
 
+def has_cpu_trick(module):
+    """An exported module names the file that each of its operations came from."""
+    return Path(cpu.__file__).name in module or "xi16>" in module
+
+
 @pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)
 def test_every_program_lowers_for_cuda_without_a_cpu_trick(quantize, mesh):
     target = Target(jax.devices(), mesh)
@@ -139,7 +145,8 @@ def test_every_program_lowers_for_cuda_without_a_cpu_trick(quantize, mesh):
         target.train(model, 2, 4096),
     ):
         text = program.export("cuda").mlir_module()
-        assert "stablehlo.dot_general" in text and "cpu.py" not in text and "xi16>" not in text
+        assert "stablehlo.dot_general" in text and not has_cpu_trick(text)
+    assert has_cpu_trick(target.decode(model, cache).export("cpu").mlir_module())
 
 
 @pytest.mark.parametrize("mesh", [(1, 1), (2, 4)], ids=str)

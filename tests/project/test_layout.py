@@ -1,17 +1,96 @@
+"""The rules of docs/development.md about what may go where."""
+
 import ast
+import re
 from pathlib import Path
 
+import jax.numpy as jnp
+import jaxtyping
+import pytest
+
 import jaxslide
+from jaxslide.core import ring
 
-ORDER = "core ops model decoding storage checkpoints text training bench cli".split()  # noqa: SIM905
+ROOT = Path(jaxslide.__file__).parent
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in ROOT.glob("*/**/*.py")
+}
+ORDER = [
+    "core",
+    "ops",
+    "model",
+    "decoding",
+    "storage",
+    "checkpoints",
+    "text",
+    "training",
+    "bench",
+    "cli",
+]
 
 
-def test_imports_point_one_way():
-    root = Path(jaxslide.__file__).parent
-    for rank, folder in enumerate(ORDER):
-        for path in (root / folder).rglob("*.py"):
-            imports = (
-                n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom)
-            )
-            used = {n.module.split(".")[1] for n in imports if n.module.startswith("jaxslide.")}
-            assert used <= set(ORDER[: rank + 1]), path
+def nodes(file, kind):
+    return [node for node in ast.walk(ast.parse(SOURCES[file])) if isinstance(node, kind)]
+
+
+def imported(file):
+    """The full name of everything that a file imports from the package."""
+    names = [alias.name for node in nodes(file, ast.Import) for alias in node.names]
+    for node in nodes(file, ast.ImportFrom):
+        assert node.level == 0, f"{file} has a relative import"
+        names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return [name for name in names if name.startswith("jaxslide") and "__version__" not in name]
+
+
+def files_matching(pattern):
+    return {file for file, text in SOURCES.items() if re.search(pattern, text)}
+
+
+def test_every_folder_has_its_place_in_the_order_and_its_tests():
+    assert {file.split("/")[0] for file in SOURCES} == set(ORDER)
+    for folder in ORDER:
+        assert list((Path(__file__).parents[1] / folder).glob("test_*.py")), folder
+
+
+def test_a_folder_imports_only_those_before_it():
+    for file in SOURCES:
+        allowed = ORDER[: ORDER.index(file.split("/")[0]) + 1]
+        for name in imported(file):
+            assert name.partition(".")[2].partition(".")[0] in allowed, f"{file} imports {name}"
+
+
+def test_no_file_uses_a_private_name_of_another():
+    for file in SOURCES:
+        assert not [name for name in imported(file) if "._" in name], file
+        for node in nodes(file, ast.Attribute):
+            is_private = re.fullmatch(r"_[a-z]\w*", node.attr)
+            if is_private and node.attr not in ("_replace", "_asdict", "_fields"):
+                assert re.search(rf"(self\.|def ){node.attr}\b", SOURCES[file]), (file, node.attr)
+
+
+def test_only_the_cache_writes_its_tokens_and_validity():
+    def replaces_them(call):
+        is_replace = isinstance(call.func, ast.Attribute) and call.func.attr == "replace"
+        return is_replace and {"tokens", "valid"} & {keyword.arg for keyword in call.keywords}
+
+    writers = {file for file in SOURCES if any(map(replaces_them, nodes(file, ast.Call)))}
+    assert writers == {"model/cache.py"}
+    assert files_matching(r"(?<!class )\bKVCache\(") == {"model/cache.py"}
+
+
+def test_only_the_checks_ask_whether_a_value_is_traced():
+    assert files_matching(r"Tracer|is_traced|jnp if") == {"core/checks.py"}
+
+
+@pytest.mark.parametrize("option", ["top_p", "min_p", "repetition_penalty"])
+def test_a_sampler_option_is_declared_applied_and_given_a_flag(option):
+    assert files_matching(rf"\b{option}\b") == {"core/sampler.py", "decoding/sampling.py"}
+    assert files_matching(f"--{option.replace('_', '-')}") == {"cli/main.py"}
+
+
+def test_shapes_are_checked_while_the_tests_run():
+    buffer = jnp.zeros((2, 8), jnp.int32)
+    assert ring.read(buffer, jnp.zeros(2, jnp.int32), 3).shape == (2, 3)
+    with pytest.raises(jaxtyping.TypeCheckError, match="starts"):
+        ring.read(buffer, jnp.zeros(1, jnp.int32), 3)  # which would broadcast without a word

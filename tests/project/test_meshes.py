@@ -15,6 +15,8 @@ import pytest
 import jaxslide
 from jaxslide.cli.main import main
 from jaxslide.core.sharding import suggested_shape
+from jaxslide.decoding.loop import decode
+from jaxslide.decoding.prefill import chunked_prefill
 from tests.support import tiny
 from tests.support.checks import close, compilations, is_greedy, rows
 
@@ -73,8 +75,13 @@ def test_a_cache_by_hand_stays_sharded(spread, shallow):
 
 
 @pytest.mark.newest
-def test_sampled_speculation_with_an_int8_draft(spread, shallow):
-    options = {"max_new_tokens": 16, "stop_tokens": (), "sampler": jaxslide.Sampler(top_k=5)}
+def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
+    options = {
+        "max_new_tokens": 16,
+        "stop_tokens": (),
+        "sampler": [jaxslide.Sampler(top_k=5), None],
+    }
+    options["key"] = jax.random.split(jax.random.key(0))
     prompts = [tiny.ids(4) * 3, tiny.ids(3)]
     expected = rows(jaxslide.generate(shallow.model, prompts, **options))
     small = jaxslide.load(shallow.folder, mesh=spread.mesh, quantize="int8")
@@ -89,9 +96,12 @@ def test_a_conversation_moves_between_meshes(spread, shallow, tmp_path):
     tokenizer = jaxslide.load_tokenizer(shallow.folder)
     options = {"max_new_tokens": 6, "quantize_cache": "int8"}
     ours, theirs = (jaxslide.Chat(m, tokenizer, **options) for m in (spread, shallow.model))
-    assert [ours.send("Hi"), ours.send("Go")] == [theirs.send("Hi"), theirs.send("Go")]
+    loops = {f"jit({loop.__name__})" for loop in (decode, chunked_prefill)}
     with compilations() as compiled:
-        assert ours.send("On") and not {"jit(decode)", "jit(prefill)"} & set(compiled)
+        replies = [ours.send("Hi"), ours.send("Go")]
+    assert replies == [theirs.send("Hi"), theirs.send("Go")] and loops <= set(compiled)
+    with compilations() as compiled:
+        assert ours.send("On") and not loops & set(compiled)
     theirs.save(tmp_path / "chat")
     resumed = jaxslide.Chat.load(spread, tokenizer, tmp_path / "chat", **options)
     assert shard(resumed.cache.layers[0].key_scales)[1] == 1

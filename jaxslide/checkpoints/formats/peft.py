@@ -71,8 +71,8 @@ def read(source: Source, modules: list[str]) -> StoredAdapter:
     tensors: Tensors = {}
     for name, tensor in hf.read_safetensors(weights).items():
         match = _FACTOR.fullmatch(name.removeprefix(_PREFIX))
-        module = match and hf.bare_name(match["module"])
-        if not match or not (module in modules or str(module).startswith(VISION)):
+        module = hf.bare_name(match["module"]) if match else ""
+        if match is None or not (module in modules or module.startswith(VISION)):
             raise CheckpointError(
                 f"{source.name} has {name}, which is not LoRA on one of this model's attention or "
                 f"MLP projections. Check the base model; or else: {_MERGE_FIRST}"
@@ -88,11 +88,9 @@ def read(source: Source, modules: list[str]) -> StoredAdapter:
     targets = settings.get("target_modules")
     is_partial = settings.get("layers_to_transform") is not None or settings.get("exclude_modules")
     if isinstance(targets, list) and not is_partial:
+        endings = tuple(f".{target}" for target in targets)
         for module in modules:
-            if (
-                module.endswith(tuple(f".{t}" for t in targets))
-                and f"{module}.lora_A" not in tensors
-            ):
+            if module.endswith(endings) and f"{module}.lora_A" not in tensors:
                 raise CheckpointError(f"{source.name} is missing {module}.lora_A. Fetch it again.")
     return StoredAdapter(tensors, alpha, settings.get("base_model_name_or_path"))
 
@@ -110,8 +108,10 @@ def _refuse_unsupported(settings: dict[str, Any], where: str) -> None:
 
 def _lookup(patterns: dict[str, Any] | None, module: str, default: float) -> Any:
     """PEFT's rule: the first pattern that matches the end of the module's path."""
-    matching = (key for key in patterns or {} if re.fullmatch(rf"(.*\.)?({key})", module))
-    return (patterns or {}).get(next(matching, ""), default)
+    for pattern, value in (patterns or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return value
+    return default
 
 
 def _positive(alpha: Any, where: str) -> float:

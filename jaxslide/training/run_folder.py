@@ -1,0 +1,78 @@
+"""The folder of a fine-tune: its latest checkpoint, and in the end the trained model."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.checkpoints.save import write_model
+from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.checkpoints.writing import is_checkpoint
+from jaxslide.model.gemma import Gemma
+from jaxslide.storage.folders import check_destination
+from jaxslide.storage.manifest import holds, read_manifest
+from jaxslide.training.examples import Example
+from jaxslide.training.recipe import Recipe
+from jaxslide.training.state import KIND, VERSION, TrainState, load_state, write_state
+
+STATE = "training-state"
+
+
+def holds_run(folder: Path) -> bool:
+    return holds(folder / STATE, KIND)
+
+
+def check_run_destination(folder: Path, overwrite: bool) -> None:
+    """Raise unless a run may write to `folder`. One that holds a run can always be resumed."""
+
+    def is_ours(path: Path) -> bool:
+        return is_checkpoint(path) or holds_run(path)
+
+    check_destination(folder, "checkpoint", overwrite or holds_run(folder), is_ours)
+
+
+def run_identity(recipe: Recipe, model: Gemma, examples: Sequence[Example]) -> dict[str, Any]:
+    """Everything that decides the result of a run."""
+    data = hashlib.sha256(repr(list(examples)).encode()).hexdigest()
+    return dataclasses.asdict(recipe) | {"model": fingerprint(model), "data": data}
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """Where one run keeps its work.
+
+    Attributes:
+        path: The folder.
+        identity: From `run_identity`. Only a run with the same one may resume.
+        tokenizer: To store beside the trained model.
+        base: The name of the model that the adapter is trained on, if it has one.
+    """
+
+    path: Path
+    identity: dict[str, Any]
+    tokenizer: Tokenizer
+    base: str | None
+
+    def save(self, state: TrainState) -> None:
+        write_state(state, self.path / STATE, overwrite=True, settings=self.identity)
+
+    def restore(self, state: TrainState) -> TrainState:
+        """The latest checkpoint, given any state of the same run."""
+        saved = read_manifest(self.path / STATE, KIND, VERSION).get("settings", {})
+        for name, value in self.identity.items():
+            if saved.get(name) != value:
+                raise ValueError(
+                    f"{self.path} holds a run with a different --{name.replace('_', '-')}. Repeat "
+                    "its flags to resume it, choose another --out, or start afresh with "
+                    "--overwrite."
+                )
+        return load_state(state, self.path / STATE)
+
+    def export(self, state: TrainState) -> None:
+        """Write the model. Fully trained weights stay in the float32 that they were trained in."""
+        model = state.model
+        if model.adapter is None:
+            model = model.replace(params=state.weights)
+        write_model(model, self.path, "orbax", self.tokenizer, self.base)
