@@ -35,6 +35,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if not any(map(item.get_closest_marker, ("medium", "long", "slow", "trained"))):
+        item.add_marker("quick")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory):
     """Workers and subprocesses compile each program once between them, and not into ~/.cache."""

@@ -14,6 +14,8 @@ from jaxslide.core.config import SIZES
 from jaxslide.model.gemma import Gemma, abstract_params
 from jaxslide.ops import backend
 
+pytestmark = pytest.mark.medium
+
 
 @pytest.fixture
 def bench(shallow, capsys, monkeypatch):
@@ -34,6 +36,7 @@ def pretend(monkeypatch, platform, dtype, cudnn=0):
     monkeypatch.setattr(backend, "cudnn_head_limit", lambda: cudnn)
 
 
+@pytest.mark.long
 def test_every_case_is_checked_and_timed_and_the_fastest_flags_run(bench, shallow):
     status, out, err = bench("--json")
     report = json.loads(out)
@@ -70,6 +73,7 @@ def test_trouble_in_one_variant_spares_the_others(bench, monkeypatch):
     assert "int8" not in out.partition("Fastest")[2] != ""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("variant", [Variant("float32"), Variant("bfloat16", "int8", "int8")])
 def test_the_probe_catches_one_wrong_key_in_the_ring(shallow, variant, monkeypatch):
     assert exactness.check_probe(shallow.model.config, variant, None).passed

@@ -41,6 +41,7 @@ def test_there_and_back_is_bit_identical_in_shards(tmp_path, monkeypatch, dtype)
     close(torch_logits(transformers_model(tmp_path / "c"), ids(20)), spec.logits(ids(20)))
 
 
+@pytest.mark.medium
 def test_the_scripts_convert_each_way_without_torch(folder, model, tokenizer, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(SCRIPTS.parent)])}

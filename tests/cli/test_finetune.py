@@ -9,6 +9,7 @@ from jaxslide.training import loop
 from tests.support import tiny
 from tests.support.checks import python, same_tree
 
+pytestmark = pytest.mark.medium
 KILLED = """
 import os, signal, sys
 from jaxslide.cli import main

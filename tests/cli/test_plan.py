@@ -7,6 +7,8 @@ import pytest
 import jaxslide
 from jaxslide.cli.main import main
 
+pytestmark = pytest.mark.medium
+
 
 @pytest.fixture
 def plan(capsys):

@@ -9,6 +9,8 @@ from jaxslide.decoding.step import step
 from tests.support.checks import compilations, large_copies, lowered_loop, started
 from tests.support.tiny import SHALLOW, ids
 
+pytestmark = pytest.mark.medium
+
 
 def test_new_values_compile_nothing(model, other):
     def run(model, length, limit, seed, stop_tokens, **sampler):

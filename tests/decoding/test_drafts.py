@@ -35,6 +35,7 @@ def guessers(model):
     }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("quality", ["right", "wrong", "mixed"])
 @pytest.mark.parametrize("num_tokens", [1, 4, 12])
 def test_rollback_after_a_wrap_without_any_slack(model, guessers, num_tokens, quality):
@@ -59,6 +60,7 @@ def test_limits_and_a_full_cache_shorten_the_draft(model, limit):
     assert out.lengths.tolist() == [limit, limit, min(limit, 45)]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "sampler",
     [
@@ -87,6 +89,7 @@ def test_an_unsure_draft_ends_its_burst(model):
     assert not compiled
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("target_width, draft_width", [(262208, 262144), (262144, 262208)])
 def test_vocabulary_widths_and_windows_may_differ(tmp_path, target_width, draft_width):
     def load(width, window):
@@ -123,6 +126,7 @@ def test_a_draft_with_broken_weights_changes_nothing(model):
     assert same_as_plain(model, PROMPTS, ModelDraft(broken), cache=cache).acceptance_rate == 0
 
 
+@pytest.mark.medium
 def test_speculation_inside_a_callers_jit(build):
     model, spec = build(layer_types=SHALLOW)
     run = jax.jit(
@@ -149,6 +153,7 @@ def test_lookup_guesses(model, history, expected):
     assert guess.tokens[0, : guess.counts[0]].tolist() == expected
 
 
+@pytest.mark.medium
 def test_lookup_on_a_wrapped_ring_with_more_guesses_than_the_window(model, spec):
     prompts = [ids(5) * 4, ids(8), [VOCAB - 1]]
     out = same_as_plain(model, prompts, LookupDraft(12, min_match=1), max_new_tokens=60)

@@ -57,6 +57,7 @@ def test_ties_with_the_kth_token_are_kept():
     assert (distribution(Sampler(top_k=2), logits) > 0).tolist() == [[True] * 4 + [False]]
 
 
+@pytest.mark.medium
 def test_the_repetition_penalty_matches_transformers(model, folder):
     theirs = transformers_model(folder)
     import torch
@@ -70,6 +71,7 @@ def test_the_repetition_penalty_matches_transformers(model, folder):
     assert rows(jaxslide.generate(model, [prompt], **options)) != [expected]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("speculate", [False, True])
 def test_two_sampled_tokens_follow_the_models_joint_distribution(build, speculate):
     shape = {"vocab_size": 8, "layer_types": SHALLOW}

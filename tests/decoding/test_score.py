@@ -28,6 +28,7 @@ def test_scores_match_the_reference_in_several_passes_and_chunks(model, spec, mo
         assert not row[len(continuation) :].any()
 
 
+@pytest.mark.medium
 def test_a_rollout_scores_as_it_was_generated(model):
     prompts = np.array([ids(12, seed) for seed in range(3)])
     sampler, stops = Sampler(temperature=0.6), range(0, 384, 20)

@@ -53,6 +53,7 @@ def together(model, order, **options):
     )
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("draft", [None, "lookup", "model"])
 def test_a_row_with_its_own_key_is_the_same_at_any_index(model, alone, draft):
     drafts = {"lookup": LookupDraft(min_match=1), "model": ModelDraft(model, min_confidence=0)}
@@ -99,6 +100,7 @@ def test_keys_of_every_kind(model, make_key, join):
     assert rows(out)[3] == rows(last)[0]
 
 
+@pytest.mark.medium
 def test_ties_do_not_depend_on_the_top_k_of_another_row(build):
     model = scripted(build, {})  # every token but one has the same logit
     options = {"max_new_tokens": 30, "stop_tokens": ()}
@@ -120,6 +122,7 @@ def test_a_row_may_only_prefill_and_stop_tokens_may_differ(model, shallow):
     assert out.finish_reason.tolist()[2:] == [FinishReason.STOP, FinishReason.LENGTH]
 
 
+@pytest.mark.medium
 def test_inside_a_callers_jit(model, alone):
     def run(model, prompts, samplers, keys):
         return generate(model, prompts, sampler=samplers, key=keys, max_new_tokens=LIMITS[:2])

@@ -71,10 +71,12 @@ def test_a_cache_without_rings_rewinds_any_distance(build):
     close(model([[7]], cache.rewind(35))[0][0, 0], spec.logits([*ids(40)[:5], 7])[-1])
 
 
+@pytest.mark.medium
 def test_random_sequences_of_operations(build):
     run_random_operations(*build(layer_types=SHALLOW))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("max_length", [5, 21, 531])
 def test_any_max_length_is_kept_and_stored_without_spare_slots(shallow, max_length, tmp_path):
     model, tokens = shallow.model, ids(max_length)
@@ -145,6 +147,7 @@ def test_a_cache_of_another_model_is_refused(model, build, change):
             call([[5]], foreign)
 
 
+@pytest.mark.medium
 def test_misuse_under_a_trace_poisons_only_that_row_for_good(build):
     model, spec = build(layer_types=SHALLOW)
     _, cache = model([ids(20), ids(20), ids(20), ids(24)], model.init_cache(4, 24, max_rewind=0))

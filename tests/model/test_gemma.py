@@ -47,6 +47,7 @@ def test_logits_match_transformers(tmp_path, changes):
     close(spec.logits(ids(37)), expected)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("window", [8, 300])
 def test_sequences_longer_than_the_attention_blocks(build, window):
     model, spec = build(layer_types=SHALLOW, sliding_window=window)
@@ -86,6 +87,7 @@ def test_short_and_empty_rows_are_as_when_alone_with_finite_gradients(build):
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(grads))
 
 
+@pytest.mark.medium
 def test_gradients_through_a_long_cache_equal_those_without(build):
     model, _ = build(layer_types=SHALLOW)
     tokens = np.array([ids(24)])

@@ -1,5 +1,6 @@
 """Pixels and ids in, against `Gemma3ForConditionalGeneration`. The window is 8."""
 
+import inspect
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxslide
 from jaxslide.checkpoints.convert import convert
+from jaxslide.model.vision.encoder import encode_images
 from jaxslide.ops import attention, backend
 from tests.support import tiny
 from tests.support.checks import (
@@ -21,6 +23,7 @@ from tests.support.checks import (
     transformers_model,
 )
 
+pytestmark = pytest.mark.medium
 PIXELS = np.random.default_rng(0).uniform(-1, 1, (3, 3, 8, 8)).astype(np.float32)
 
 
@@ -97,6 +100,7 @@ def test_under_jit_a_wrong_count_gives_no_tokens(seeing):
     assert rows(out) == [[]] and out.finish_reason[0] == jaxslide.FinishReason.INVALID
 
 
+@pytest.mark.long
 def test_speculation_on_a_mesh_after_images(seeing, shallow):
     mesh = jax.make_mesh((1, 2), ("data", "model"), devices=jax.devices()[:2])
     model = jaxslide.load(seeing.folder, vision=True, mesh=mesh)
@@ -154,11 +158,12 @@ def test_a_damaged_tower_is_named_and_spares_the_text(seeing, tmp_path):
 
 
 def test_misuse_is_explained(seeing, shallow):
-    model = seeing.model
+    model, without_shape_check = seeing.model, inspect.unwrap(encode_images)
     for call, message in [
         (lambda: model([TWO], images=PIXELS), "room for 2 images, and 3 were given"),
         (lambda: jaxslide.generate(model, [ONE]), "room for 1 images, and 0"),
-        (lambda: model([ONE], images=PIXELS[0]), r"shape \[images, 3, 8, 8\]"),
+        (lambda: model([ONE], images=PIXELS[:1, :, :4, :4]), r"shape \[images, 3, 8, 8\]"),
+        (lambda: without_shape_check(model.vision, PIXELS[0], None), r"shape \[images, 3, 8, 8\]"),
         (lambda: model([[tiny.SOFT] * 8], images=PIXELS[:2]), "joins two"),
         (lambda: jaxslide.generate(model, [ONE[:5]], images=PIXELS[:1]), "token of text"),
         (lambda: shallow.model([ONE], images=PIXELS[:1]), "vision=True"),

@@ -17,6 +17,7 @@ from tests.support.checks import close, is_greedy, rows
 from tests.support.machine import run_random_operations
 from tests.support.rings import check_attention
 
+pytestmark = pytest.mark.medium
 accelerators = pytest.mark.parametrize("forms", ["gpu", "tpu"], indirect=True)
 every_platform = pytest.mark.parametrize("forms", ["cpu", "gpu", "tpu"], indirect=True)
 
@@ -72,6 +73,7 @@ def test_attention_at_every_length(forms, time, group, quantize, window):
         check_attention(attention.attend, lengths, capacity, window, time, group, quantize)
 
 
+@pytest.mark.long
 @accelerators
 def test_random_sequences_of_operations(forms, shallow):
     run_random_operations(shallow.model, shallow.spec, examples=20, roomy=601)
@@ -119,6 +121,7 @@ def test_bfloat16_stays_within_its_tolerance(forms, shallow):
     close(out.logprobs[0], shallow.spec.logprobs(prompt, rows(out)[0]), atol=0.1)
 
 
+@pytest.mark.long
 @accelerators
 def test_gradients_through_a_cache_equal_those_without_one(forms, shallow):
     ids = np.array([tiny.ids(40)])
@@ -134,6 +137,7 @@ def test_gradients_through_a_cache_equal_those_without_one(forms, shallow):
     jax.tree.map(partial(close, atol=2e-3), ours, theirs)
 
 
+@pytest.mark.long
 @accelerators
 def test_on_a_mesh(forms, shallow):
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
@@ -146,6 +150,7 @@ def test_on_a_mesh(forms, shallow):
         is_greedy(shallow.spec, prompt, out, row)
 
 
+@pytest.mark.long
 @accelerators
 def test_the_demo_samples_the_released_tokens(forms):
     released = json.loads((Path(__file__).parents[1] / "releases" / "5be7929.json").read_text())

@@ -26,6 +26,7 @@ from tests.support.programs import (
     two_layers,
 )
 
+pytestmark = pytest.mark.long
 needs_compiler = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]"
 )

@@ -14,6 +14,7 @@ from jaxslide.ops.kv import KV, Positions
 from tests.support import tiny
 from tests.support.checks import close
 
+pytestmark = pytest.mark.medium
 KERNELS = {"splash": kernels.splash, "cudnn": partial(kernels.cudnn, implementation="xla")}
 
 

@@ -18,6 +18,7 @@ from tests.support.checks import close, is_greedy
 from tests.support.machine import run_random_operations
 from tests.support.rings import check_attention
 
+pytestmark = pytest.mark.medium
 with_kernel = partial(attend, absorb_ring=ragged.absorb_ring)
 
 
@@ -62,10 +63,12 @@ def test_a_row_reads_no_block_beyond_its_own_length(tpu_interpreter):
     assert np.isnan(attend(*inputs)[:3]).all()
 
 
+@pytest.mark.long
 def test_random_sequences_of_operations(tpu_interpreter, model, shallow):
     run_random_operations(model, shallow.spec, examples=15, roomy=601)
 
 
+@pytest.mark.long
 def test_prefill_and_speculation_on_a_mesh(shallow):
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
     model = jaxslide.load(shallow.folder, dtype="float32", attention="ragged", mesh=mesh)
@@ -75,6 +78,7 @@ def test_prefill_and_speculation_on_a_mesh(shallow):
         is_greedy(shallow.spec, prompt, out, row)
 
 
+@pytest.mark.long
 def test_gradients_take_the_portable_path(model, shallow):
     _, cache = shallow.model([tiny.ids(20)], model.init_cache(1, 600))
     gradient = jax.jit(jax.grad(lambda m: m([[5, 6]], cache)[0][0, -1, 7]))

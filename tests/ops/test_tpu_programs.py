@@ -27,7 +27,10 @@ from tests.support.programs import (
     two_layers,
 )
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]"),
+]
 slow = pytest.mark.slow
 V5E_BYTES = 16e9
 V5E_FLOPS_PER_CYCLE = 197e12 / 1.5e9

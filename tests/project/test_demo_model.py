@@ -1,9 +1,12 @@
 import jax
+import pytest
 
 import jaxslide
 from jaxslide.checkpoints.sources import DEMO
 from jaxslide.cli.main import main
 from jaxslide.core.config import LOCAL
+
+pytestmark = pytest.mark.medium
 
 
 def test_the_command_line_uses_it_by_default_and_says_so(capsys):

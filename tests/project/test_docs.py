@@ -15,7 +15,14 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def in_its_tier(page):
+    is_long = page.stem in ("chat", "generation", "hardware", "int8", "training")
+    return pytest.param(
+        page, id=page.name, marks=pytest.mark.long if is_long else pytest.mark.medium
+    )
+
+
+@pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES])
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, request):
     source = request.getfixturevalue("seeing").folder if page.stem == "images" else "demo"
     text = re.sub(r"google/gemma-3-[\w-]+", str(source), page.read_text(encoding="utf-8"))

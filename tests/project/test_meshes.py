@@ -20,7 +20,10 @@ from jaxslide.decoding.prefill import chunked_prefill
 from tests.support import tiny
 from tests.support.checks import close, compilations, is_greedy, rows
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [
+    pytest.mark.medium,
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+]
 
 
 def mesh(data, model):
@@ -45,6 +48,7 @@ def test_weights_go_straight_to_their_shards(shallow, monkeypatch):
     assert shard(model.params["embed_tokens"]["weight"]) == (96, 32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("shape", "kv_heads", "batch", "expected"),
     [
@@ -74,7 +78,7 @@ def test_a_cache_by_hand_stays_sharded(spread, shallow):
     close(jaxslide.score(spread, [ids[:5]], [ids[5:]])[0], shallow.spec.logprobs(ids[:5], ids[5:]))
 
 
-@pytest.mark.newest
+@pytest.mark.long
 def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
     options = {
         "max_new_tokens": 16,
@@ -91,7 +95,7 @@ def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
     assert out.accepted.sum() > 4
 
 
-@pytest.mark.newest
+@pytest.mark.long
 def test_a_conversation_moves_between_meshes(spread, shallow, tmp_path):
     tokenizer = jaxslide.load_tokenizer(shallow.folder)
     options = {"max_new_tokens": 6, "quantize_cache": "int8"}
@@ -145,7 +149,7 @@ def test_the_command_line_picks_a_mesh(shallow, capsys):
     assert shapes == [(4, 2), (2, 4), (1, 8)]
 
 
-@pytest.mark.newest
+@pytest.mark.long
 def test_finetune_on_the_mesh_that_it_picks(shallow, tmp_path, capsys):
     (tmp_path / "data.txt").write_text("one two\n\nthree four five")
     flags = {"model": shallow.folder, "data": tmp_path / "data.txt", "out": tmp_path / "out"}
@@ -164,7 +168,7 @@ def test_misuse_is_explained(spread, shallow):
         jaxslide.generate(spread, [[2]], draft=jaxslide.ModelDraft(shallow.model))
 
 
-@pytest.mark.newest
+@pytest.mark.long
 def test_two_hosts(shallow, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -20,6 +20,7 @@ def code_cells(path):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name, expected, plots",
     [
@@ -37,6 +38,7 @@ def test_every_cell_runs_on_the_demo_model(name, expected, plots, tmp_path):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == plots
 
 
+@pytest.mark.medium
 def test_the_image_cell_runs_on_a_model_with_vision(seeing, tmp_path):
     Image.new("RGB", (20, 10), "teal").save(tmp_path / "teal.png")
     (cell,) = (cell for cell in code_cells(NOTEBOOKS[0]) if "vision=True" in cell)

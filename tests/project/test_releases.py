@@ -51,6 +51,7 @@ def test_every_released_command_line_still_means_the_same(released):
     assert not [f for f, new in today.items() if new["required"] and f.split()[0] in commands]
 
 
+@pytest.mark.medium
 def test_the_demo_samples_the_released_tokens(released):
     model, tokenizer = jaxslide.load("demo", dtype="float32"), jaxslide.load_tokenizer("demo")
     for case, tokens in released["tokens"].items():

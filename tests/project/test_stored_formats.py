@@ -34,6 +34,7 @@ def test_every_stored_format_opens_whole(version):
     close(jaxslide.loss(state.model, batch), expected["loss after another step"], atol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("version", ["v1"])
 def test_int8_and_images_open_whole(version):
     folder = Path(__file__).parents[1] / "samples" / version / "int8_with_images"

@@ -4,6 +4,7 @@ import jaxslide
 from jaxslide import CheckpointError
 from tests.support.checks import python, same_tree
 
+pytestmark = pytest.mark.medium
 SHARDED = """
 import sys, jax, numpy as np, jaxslide
 source, out, count = sys.argv[1:]

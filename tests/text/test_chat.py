@@ -50,6 +50,7 @@ def test_five_turns_keep_every_marker_even_when_one_is_cut_off(build, tokenizer)
         assert (held.count(BOS), held.count(END_OF_TURN)) == (1, 2 * turn + 1)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("speculate", [False, True])
 def test_a_turn_prefills_at_most_the_last_reply_and_the_message(
     model, tokenizer, spec, prefilled, speculate
@@ -87,6 +88,7 @@ def test_undo_at_any_depth_after_the_rings_have_wrapped(chat, spec, depth):
         chat.undo(9)
 
 
+@pytest.mark.medium
 def test_a_shallow_undo_rewinds(model, tokenizer, spec, prefilled):
     chat = Chat(model, tokenizer, max_new_tokens=12)
     chat.send("A first message that is long enough to wrap the rings. " * 2)
@@ -120,6 +122,7 @@ def test_regenerate_draws_again_without_prefilling(model, tokenizer, prefilled):
     assert [message["content"] for message in chat.messages] == ["Hello", replies[-1]]
 
 
+@pytest.mark.medium
 def test_the_cache_grows_up_to_the_limit_and_the_conversation_survives(build, tokenizer):
     model, spec = build(layer_types=SHALLOW, max_position_embeddings=700)
     chat = Chat(model, tokenizer, max_new_tokens=5)

@@ -13,6 +13,8 @@ from tests.support import tiny
 from tests.support.checks import close, image_logits
 from tests.support.pictures import PAN_AND_SCAN, A, B, C, picture, processor
 
+pytestmark = pytest.mark.medium
+
 
 def user(text, count=0):
     return {

@@ -8,6 +8,7 @@ from jaxslide import CacheError, Chat, CheckpointError
 from tests.support.checks import close, python, same_tree
 from tests.support.tiny import ids
 
+pytestmark = pytest.mark.medium
 RESUME = """
 import json, sys, jaxslide
 source, saved = sys.argv[1:]

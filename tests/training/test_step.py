@@ -46,6 +46,7 @@ def test_loss_and_gradients_match_transformers(model, folder):
         close(grads[name], weight.grad, atol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("options", [{"microbatches": 4}, {"remat": False}], ids=str)
 def test_saving_memory_does_not_change_the_update(model, options):
     state = TrainState.create(model, SGD)
@@ -77,6 +78,7 @@ def test_lora_learns_and_leaves_the_callers_model_alone(model):
     close(jaxslide.loss(state.model.merged(), BATCH), jaxslide.loss(state.model, BATCH))
 
 
+@pytest.mark.medium
 def test_float32_masters_keep_updates_that_bfloat16_would_round_away(folder):
     model = jaxslide.load(folder, dtype="bfloat16")
     state, _ = train_step(TrainState.create(model, optax.adam(1e-6)), BATCH)
@@ -107,6 +109,7 @@ def test_saved_state_resumes_exactly_and_only_where_it_fits(model, tmp_path):
             jaxslide.load_state(TrainState.create(adapted, optimizer), tmp_path)
 
 
+@pytest.mark.medium
 def test_the_logits_of_a_whole_batch_never_exist(build):
     model, _ = build(layer_types=SHALLOW, vocab_size=50_000)
     batch = Batch(np.zeros((2, 2048), np.int32), np.ones((2, 2048), bool))
