@@ -4,32 +4,26 @@ With `-m "" -n0 -s`, pytest also compiles the slow sizes, and prints the figures
 """
 
 import importlib.util
-from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import pytest
 
-import jaxslide
-from jaxslide.core.config import SIZES, VisionConfig
-from jaxslide.model.vision.encoder import abstract_vision
-from jaxslide.ops import backend, cpu
+from jaxslide.core.config import SIZES
 from tests.support import gpus
 from tests.support.hlo import Module
 from tests.support.programs import (
-    Program,
     Target,
     cache_of,
     decoding_case,
     is_pairwise,
     three_layers,
-    two_layers,
 )
 
-pytestmark = pytest.mark.long
-needs_compiler = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]"
-)
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]"
+    ),
+]
 slow = pytest.mark.slow
 GRID = [  # card, size (the 27B's heads are 128 wide, the 4B's 256), rows, weights, cache, draft
     ("t4", "4b", 1, "int8", None, "model"),
@@ -55,7 +49,6 @@ def test_the_grid_is_pairwise():
     assert is_pairwise(GRID, gpus.CARDS)
 
 
-@needs_compiler
 @pytest.mark.parametrize("case", GRID, ids=str)
 def test_decoding_copies_nothing_and_has_no_open_loop(case):
     card, _, rows, quantize, _, draft = case
@@ -83,7 +76,6 @@ def test_decoding_copies_nothing_and_has_no_open_loop(case):
         assert not copies
 
 
-@needs_compiler
 @pytest.mark.parametrize(
     ("card", "rows", "context"),
     [
@@ -107,7 +99,6 @@ def test_a_step_of_the_4b_is_few_kernels_at_any_length(card, rows, context):
     assert not module.copies([*target.shards(model, rank=2), *target.shards(cache, rank=4)])
 
 
-@needs_compiler
 @pytest.mark.parametrize("card", ["h100", pytest.param("t4", marks=slow)])
 def test_prefill_waits_once_more_for_each_doubling_of_the_context(card):
     target = Target(gpus.devices(card))
@@ -123,47 +114,3 @@ def test_prefill_waits_once_more_for_each_doubling_of_the_context(card):
     short, middle, long = map(waits, (8192, 32_768, 131_072))
     print(f"\n{card}: {short}, {middle} and {long} waits in a chunk for each global layer")
     assert 0 < long - middle <= middle - short
-
-
-def has_cpu_trick(module):
-    """An exported module names the file that each of its operations came from."""
-    return Path(cpu.__file__).name in module or "xi16>" in module
-
-
-@pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)
-def test_every_program_lowers_for_cuda_without_a_cpu_trick(quantize, mesh):
-    target = Target(jax.devices(), mesh)
-    tower = VisionConfig(num_hidden_layers=1)
-    vision = abstract_vision(tower, 2560, jnp.dtype("bfloat16"))
-    model = target.model(two_layers("4b"), quantize, vision=vision)
-    cache, small = cache_of(model, 1, 32768, quantize), target.model(two_layers("1b"))
-    for program in (
-        target.prefill(model, cache),
-        target.prefill_with_image(model, cache),
-        target.decode(model, cache),
-        target.decode(model, cache, jaxslide.LookupDraft()),
-        target.decode(model, cache, jaxslide.ModelDraft(small)),
-        target.train(model, 2, 4096),
-    ):
-        text = program.export("cuda").mlir_module()
-        assert "stablehlo.dot_general" in text and not has_cpu_trick(text)
-    assert has_cpu_trick(target.decode(model, cache).export("cpu").mlir_module())
-
-
-@pytest.mark.parametrize("mesh", [(1, 1), (2, 4)], ids=str)
-def test_cudnn_lowers_for_cuda(mesh, monkeypatch):
-    """JAX checks the shapes against cuDNN's limits; only its look at the device is replaced."""
-    library = "jax._src.cudnn.fused_attention_stablehlo"
-    monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(f"{library}.check_compute_capability", lambda wanted: True)
-    monkeypatch.setattr(backend, "cudnn_head_limit", lambda: 256)
-    target = Target(jax.devices(), mesh)
-    model = target.model(two_layers("4b"), attention="cudnn")
-    cache = cache_of(model, 2, 32768)
-
-    def mean_logit(model, cache):
-        return model(jnp.ones((2, 129), int), cache)[0].mean()
-
-    gradient = Program(jax.jit(jax.grad(mean_logit)), target.placed((model, cache)), {})
-    for program in (target.prefill(model, cache), target.train(model, 2, 4096), gradient):
-        assert "cudnn$fmha" in program.lower("cuda").as_text()

@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
+from transformers.image_transforms import convert_to_rgb
 
 from jaxslide.core.config import VisionConfig
 from jaxslide.text.images import preprocess, read_image
@@ -28,6 +29,9 @@ def test_pixels_and_crops_match_transformers(size, views):
     [("L", "png"), ("1", "png"), ("P", "gif"), ("RGBA", "png"), ("LA", "png"), ("CMYK", "jpg")],
 )
 def test_files_in_every_colour_mode(mode, suffix, tmp_path):
+    clear = Image.new("RGBA", (1, 1))
+    if "A" in mode and convert_to_rgb(clear).getpixel((0, 0)) != (255, 255, 255):
+        pytest.skip("this transformers drops transparency, where later ones put white behind it")
     picture().convert(mode).save(path := tmp_path / f"é x.{suffix}")
     with Image.open(path) as image:
         expected = np.array(processor(64)(image)["pixel_values"])
