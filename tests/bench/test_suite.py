@@ -59,6 +59,7 @@ def test_what_there_is_no_time_for_is_named(bench):
     assert bench("--minutes=0")[0] == 1
 
 
+@pytest.mark.long
 def test_trouble_in_one_variant_spares_the_others(bench, monkeypatch):
     def time_it(model, case, quantize_cache):
         if case.rows > 1:

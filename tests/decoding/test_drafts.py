@@ -45,6 +45,7 @@ def test_rollback_after_a_wrap_without_any_slack(model, guessers, num_tokens, qu
     assert {"right": rate == 1, "wrong": rate == 0, "mixed": 0.05 < rate < 0.95}[quality]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("place", range(6))
 def test_a_stop_token_anywhere_in_an_accepted_block(model, spec, place):
     stop = spec.greedy(PROMPTS[1], 6)[place]

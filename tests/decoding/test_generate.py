@@ -162,7 +162,7 @@ def test_bad_input_names_the_cause_and_costs_nothing(model, spec, arguments, cau
     close(out.logprobs[0], spec.logprobs([*ids(8), 7], rows(out)[0]))
 
 
-@pytest.mark.medium
+@pytest.mark.long
 def test_64_bit_mode_changes_nothing(build):
     model, _ = build(layer_types=SHALLOW)
     sampler = Sampler(top_k=9, top_p=0.9, repetition_penalty=1.1)

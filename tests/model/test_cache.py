@@ -21,6 +21,7 @@ def feed(model, cache, tokens, chunk):
     return np.concatenate(pieces), cache
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("chunk", [1, 3, 8, 9, 16, 37])
 def test_any_chunk_size_then_decoding(model, spec, chunk):
     tokens = ids(53)

@@ -112,6 +112,7 @@ def test_a_conversation_moves_between_meshes(spread, shallow, tmp_path):
     assert resumed.send("On") == ours.messages[-1]["content"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [True, False])
 def test_training_with_sharded_optimizer_state(spread, shallow, lora, tmp_path):
     batch = jaxslide.Batch(np.reshape(tiny.ids(4 * 12), (4, 12)), np.ones((4, 12), bool))

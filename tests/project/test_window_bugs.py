@@ -66,6 +66,7 @@ def test_array_entry_points(model, spec, entry, length, count):
     assert entry(model, ids(length), count) == spec.greedy(ids(length), count)
 
 
+@pytest.mark.medium
 @REPORTS
 def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count):
     text = ("xy" * length)[: length - 1]

@@ -44,6 +44,7 @@ def test_overwrite_replaces_the_checkpoint_and_keeps_the_rest(
     assert list(out.parent.iterdir()) == [out]
 
 
+@pytest.mark.medium
 def test_a_full_disk_or_a_kill_leaves_the_old_checkpoint_whole(folder, model, other, tmp_path):
     out = tmp_path / "out"
     jaxslide.save(other, out)

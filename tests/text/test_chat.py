@@ -109,6 +109,7 @@ def test_forks_go_their_own_ways(chat, spec):
     assert fork.messages[:3] == chat.messages[:3] and fork.messages[3] != chat.messages[3]
 
 
+@pytest.mark.medium
 def test_regenerate_draws_again_without_prefilling(model, tokenizer, prefilled):
     options = {"max_new_tokens": 20, "sampler": Sampler(top_k=20), "key": jax.random.key(1)}
     chat = Chat(model, tokenizer, **options)
