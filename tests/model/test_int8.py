@@ -76,7 +76,6 @@ def test_saved_and_restored_as_int8(small, folder, tmp_path):
     close(narrow([[2, 5, 9]])[0], small([[2, 5, 9]])[0], atol=0.2)
 
 
-@pytest.mark.medium
 def test_lora_trains_on_int8_and_survives_merging_and_export(small, rounded, tmp_path):
     batch = jaxslide.Batch(np.array([tiny.ids(20)]), np.ones((1, 20), bool))
     floats = jaxslide.load(rounded.write(tmp_path / "floats"), dtype="float32")

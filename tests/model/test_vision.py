@@ -100,7 +100,6 @@ def test_under_jit_a_wrong_count_gives_no_tokens(seeing):
     assert rows(out) == [[]] and out.finish_reason[0] == jaxslide.FinishReason.INVALID
 
 
-@pytest.mark.medium
 def test_speculation_on_a_mesh_after_images(seeing, shallow):
     mesh = jax.make_mesh((1, 2), ("data", "model"), devices=jax.devices()[:2])
     model = jaxslide.load(seeing.folder, vision=True, mesh=mesh)

@@ -10,12 +10,7 @@ import jaxslide
 from jaxslide.core.config import VisionConfig
 from jaxslide.model.vision.encoder import abstract_vision
 from jaxslide.ops import backend, cpu
-from tests.support.programs import (
-    Program,
-    Target,
-    cache_of,
-    two_layers,
-)
+from tests.support.programs import Program, Target, cache_of, two_layers
 
 pytestmark = pytest.mark.long
 
