@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike
+from jaxslide.storage.files import PathLike, expand_path
 
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<gguf>[^@]+\.gguf))?(?:@(?P<revision>\S+))?"
@@ -103,7 +103,7 @@ def locate(source: PathLike) -> Source:
     """An existing path is local; any other `owner/name[/file.gguf][@revision]` is on the Hub."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(f"Expected a hub id or a path, not {source!r}.")
-    path = Path(source).expanduser()
+    path = expand_path(source)
     if source == "demo" and not any(path.glob("*config.json")):
         return Source(str(DEMO))
     if path.is_dir():

@@ -16,7 +16,7 @@ from jaxslide.storage.files import PathLike, check_not_lfs_pointer, read_json, w
 Tokenizer = Any
 """A fast tokenizer from transformers."""
 
-_MARKERS = (
+MARKERS = (
     "<start_of_turn>",
     "<end_of_turn>",
     "<start_of_image>",
@@ -67,9 +67,7 @@ def read_tokenizer(location: Source) -> Tokenizer:
     tokenizer.name_or_path = location.name
     # Only special tokens can be kept out of users' text, and some files do not flag the markers.
     added = tokenizer.added_tokens_decoder.values()
-    unflagged = [
-        token.content for token in added if token.content in _MARKERS and not token.special
-    ]
+    unflagged = [token.content for token in added if token.content in MARKERS and not token.special]
     tokenizer.backend_tokenizer.add_special_tokens(unflagged)
     if not tokenizer.chat_template and (path := location.file("chat_template.json")):
         tokenizer.chat_template = read_json(path).get("chat_template")

@@ -2,13 +2,19 @@
 
 import argparse
 import contextlib
+import shlex
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
+from jaxslide.cli.errors import explain
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
 from jaxslide.model.vision.encoder import require_vision
+from jaxslide.storage.files import expand_path
+from jaxslide.storage.manifest import holds
+from jaxslide.text import saved_chats
 from jaxslide.text.chat import Chat
 from jaxslide.text.images import Picture, read_image
 
@@ -24,28 +30,31 @@ def run(args: argparse.Namespace) -> None:
     model, tokenizer, options = prepare_decoding(args)
     if args.resume:
         chat = Chat.load(model, tokenizer, args.resume, **options)
-        notice(f"Resumed after {len(chat.messages) // 2} turns.")
+        notice(f"Resumed after {_count_turns(chat)} turns.")
     else:
         chat = Chat(model, tokenizer, system=args.system, **options)
     notice(_HELP)
 
+    own_folders = {expand_path(args.resume).resolve()} if args.resume else set()
     failed = False
     for line in _entries():
         if line.strip() in ("/quit", "/exit"):
             break
         try:
-            _handle_entry(chat, line, args.image, has_draft=args.draft is not None)
+            _handle_entry(chat, line, args.image, own_folders, has_draft=args.draft is not None)
         except KeyboardInterrupt:
             show("\n")
             notice("Stopped.")
-        except ValueError as error:
-            notice(f"jaxslide: {error}")
+        except Exception as error:
+            notice(f"jaxslide: {explain(error, 'chat')}")
             failed = True
     if failed and not sys.stdin.isatty():
         raise SystemExit(1)
 
 
-def _handle_entry(chat: Chat, line: str, images: list[Picture], has_draft: bool) -> None:
+def _handle_entry(
+    chat: Chat, line: str, images: list[Picture], own_folders: set[Path], has_draft: bool
+) -> None:
     """Carry out a command, or send a message with the `images` that are waiting for one."""
     command, _, argument = line.strip().partition(" ")
     argument = argument.strip()
@@ -56,18 +65,37 @@ def _handle_entry(chat: Chat, line: str, images: list[Picture], has_draft: bool)
         _show_reply(chat, pieces, report, has_draft)
     elif command == "/image" and argument:
         require_vision(chat.model.vision)
-        images.append(read_image(argument.strip("'\"")))
+        images.append(read_image(_unquoted(argument)))
         notice("The image goes with your next message.")
     elif command == "/regenerate":
         _show_reply(chat, chat.stream_again(), report, has_draft)
     elif command == "/undo" and (argument or "1").isdecimal():
         chat.undo(int(argument or 1))
-        notice(f"Turns left: {len(chat.messages) // 2}.")
+        notice(f"Turns left: {_count_turns(chat)}.")
     elif command == "/save" and argument:
-        chat.save(argument, overwrite=True)
-        notice(f"Saved. Continue with --resume {argument}")
+        _save(chat, _unquoted(argument), own_folders)
     else:
         notice(f"Commands: {_HELP}")
+
+
+def _save(chat: Chat, name: str, own_folders: set[Path]) -> None:
+    """Only a folder that this chat has saved to, or was resumed from, is replaced."""
+    folder = expand_path(name).resolve()
+    if folder not in own_folders and holds(folder, saved_chats.KIND):
+        raise ValueError(f"{name} already holds another conversation. Choose a new folder.")
+    chat.save(folder, overwrite=folder in own_folders)
+    own_folders.add(folder)
+    notice(f"Saved. Continue with --resume {shlex.quote(str(expand_path(name)))}")
+
+
+def _unquoted(path: str) -> str:
+    """Terminals quote a path that is dragged in, and people do from habit."""
+    is_quoted = len(path) > 2 and path[0] == path[-1] and path[0] in "'\""
+    return path[1:-1] if is_quoted else path
+
+
+def _count_turns(chat: Chat) -> int:
+    return sum(message["role"] == "user" for message in chat.messages)
 
 
 def _show_reply(chat: Chat, pieces: Iterator[str], report: Report, has_draft: bool) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import math
-from pathlib import Path
 
 from tqdm.auto import tqdm
 
@@ -13,26 +12,27 @@ from jaxslide.checkpoints.writing import check_sources_are_outside
 from jaxslide.cli.setup import load_model
 from jaxslide.cli.terminal import notice, show
 from jaxslide.core.checks import check_count
-from jaxslide.training.data import hold_out, read_dataset
-from jaxslide.training.examples import Example, count_targets
+from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
+from jaxslide.storage.files import expand_path
+from jaxslide.training.dataset import Examples, hold_out, read_dataset, show_targets
 from jaxslide.training.loop import train
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import RunFolder, check_run_destination, holds_run, run_identity
 
-_MINIMUMS = {
-    "steps": 1,
-    "batch_size": 1,
-    "microbatches": 1,
-    "max_length": 2,
-    "save_every": 1,
-    "lora_rank": 0,
-    "seed": 0,
+_RANGES = {
+    "steps": (1, MAX_STEPS),
+    "batch_size": (1, MAX_ROWS),
+    "microbatches": (1, MAX_ROWS),
+    "max_length": (2, None),  # the model's context bounds it
+    "save_every": (1, None),
+    "lora_rank": (0, MAX_LORA_RANK),
+    "seed": (0, 2**63 - 1),
 }
 
 
 def run(args: argparse.Namespace) -> None:
     _check_flags(args)
-    out = Path(args.out).expanduser().resolve()
+    out = expand_path(args.out).resolve()
     check_sources_are_outside(out, DEMO if args.model is None else args.model, args.adapter)
     check_run_destination(out, args.overwrite)
 
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    for name, minimum in _MINIMUMS.items():
-        check_count(f"--{name.replace('_', '-')}", getattr(args, name), minimum)
+    for name, bounds in _RANGES.items():
+        check_count(f"--{name.replace('_', '-')}", getattr(args, name), *bounds)
     if args.batch_size % args.microbatches:
         raise ValueError("--batch-size must be a multiple of --microbatches.")
     if args.learning_rate is None:
@@ -72,42 +72,35 @@ def _check_flags(args: argparse.Namespace) -> None:
     if not 0 < args.learning_rate < math.inf:
         raise ValueError(f"--learning-rate must be above 0, not {args.learning_rate}.")
     for path in (args.data, args.validation):
-        if path and not Path(path).expanduser().exists():
+        if path and not expand_path(path).exists():
             raise ValueError(f"{path} does not exist.")
 
 
 def _read_examples(
     args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[Examples, Examples]:
     training = _read_file(args.data, tokenizer, args.max_length, vocab_size)
+    sample = show_targets(tokenizer, training[0]).rstrip()
+    notice(f"The first example, with what is learned in [[double brackets]]:\n\n{sample}\n")
+
+    validation: Examples | None
     if args.validation:
         validation = _read_file(args.validation, tokenizer, args.max_length, vocab_size)
     else:
         training, validation = hold_out(training, args.seed)
-    if not validation:
+    if validation is None:
         notice("Too few examples to hold any out, so the validation loss is on the training data.")
         validation = training
     notice(
-        f"{len(training)} examples with {count_targets(training)} target tokens; "
+        f"{len(training)} examples with {training.count_targets()} target tokens; "
         f"{len(validation)} for validation."
     )
     return training, validation
 
 
-def _read_file(path: str, tokenizer: Tokenizer, max_length: int, vocab_size: int) -> list[Example]:
+def _read_file(path: str, tokenizer: Tokenizer, max_length: int, vocab_size: int) -> Examples:
     """The file's examples, with a notice about any that are not learned as they were written."""
-    dataset = read_dataset(path, tokenizer, max_length, vocab_size)
-    too_long = {"split": dataset.split, "cut short": dataset.cut, "left out": dataset.dropped}
-    for treatment, lines in too_long.items():
-        if lines:
-            notice(
-                f"{path}: {len(lines)} longer than --max-length {max_length} and {treatment} "
-                f"(the first is on line {lines[0]})."
-            )
-    if dataset.spelled:
-        notice(
-            f"{path}: {len(dataset.spelled)} spell a token like <start_of_turn>, which "
-            f"is learned as plain text (the first is on line {dataset.spelled[0]}). For chats, "
-            "use `messages`, or begin each `text` with <bos>."
-        )
-    return dataset.examples
+    examples, notes = read_dataset(path, tokenizer, max_length, vocab_size)
+    for text, note in notes.items():
+        notice(f"{path}: {note.records} {text} (the first is on {note.first}).")
+    return examples

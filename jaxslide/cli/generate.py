@@ -2,19 +2,22 @@
 
 import argparse
 import json
+import os
 import sys
+from contextlib import nullcontext
 
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
+from jaxslide.storage.files import expand_path
 from jaxslide.text.completion import start_replies
-from jaxslide.text.files import decode_text
+from jaxslide.text.files import read_text
 from jaxslide.text.messages import TextPrompt
 from jaxslide.text.settings import TextSettings
 
 
 def run(args: argparse.Namespace) -> None:
-    text = _read_prompt(args.prompt)
+    text = _read_prompt(args)
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, so it cannot go with --raw.")
     model, tokenizer, options = prepare_decoding(args)
@@ -40,10 +43,38 @@ def run(args: argparse.Namespace) -> None:
     notice(summary(figures))
 
 
-def _read_prompt(argument: str | None) -> str:
-    text = argument or ""
-    if argument == "-" or (argument is None and not sys.stdin.isatty()):
-        text = decode_text(sys.stdin.buffer.read(), "Standard input")
+def _read_prompt(args: argparse.Namespace) -> str:
+    """The argument and then each file, with a blank line between them."""
+    argument, files = args.prompt, list(args.file)
+    if argument == "-" or (argument is None and not files and not sys.stdin.isatty()):
+        argument, files = None, ["-", *files]
+    if "-" not in files and _has_input():
+        notice("Standard input is not read. To add it to the prompt, use --file -")
+
+    texts = [argument] if argument else []
+    for name in dict.fromkeys(files):
+        with nullcontext(sys.stdin.buffer) if name == "-" else expand_path(name).open("rb") as file:
+            texts.append(read_text(file, "Standard input" if name == "-" else name))
+        if name in args.file and not texts[-1].strip():
+            raise ValueError(f"--file {name} is empty.")
+    if args.raw and len(texts) > 1 and texts[0].startswith("<bos>"):
+        raise ValueError(
+            "A prompt that begins with <bos> has real control tokens, and so would a --file that "
+            "is added to it. Leave out <bos>, or put all of the prompt in one file."
+        )
+    text = "".join(each.rstrip("\n") + "\n\n" for each in texts[:-1]) + "".join(texts[-1:])
     if not text.strip():
         raise ValueError("The prompt is empty. Give it as an argument or on standard input.")
     return text
+
+
+def _has_input() -> bool:
+    """Whether standard input is a pipe, or a file with more in it. It may be a shell loop's, so
+    nothing is taken from it."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    if not sys.stdin.seekable():
+        return True
+    position, end = sys.stdin.tell(), sys.stdin.seek(0, os.SEEK_END)
+    sys.stdin.seek(position)
+    return end > position

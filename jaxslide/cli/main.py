@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxslide import __version__
+from jaxslide.cli.errors import explain
 from jaxslide.cli.terminal import notice
 from jaxslide.core.devices import DEVICES
 
@@ -33,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError) as error:
-        notice(f"jaxslide: {error}")
+    except Exception as error:
+        notice(f"jaxslide: {explain(error, args.command)}")
         return 1
     return 0
 
@@ -59,6 +60,8 @@ def build_parser() -> argparse.ArgumentParser:
 def _generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="the prompt (default, or -: standard input)")
+    files = "add a file's text, or with - standard input, to the prompt; repeatable"
+    add("--file", action="append", default=[], metavar="FILE", help=files)
     add("--raw", action="store_true", help="continue the text, without the chat template")
     add("--json", action="store_true", help="print one JSON object instead of streaming")
     _model(parser)
@@ -85,7 +88,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 
 def _finetune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", metavar="FILE", required=True, help="JSON Lines, a JSON array or plain text")
+    add("--data", metavar="FILE", required=True, help="JSON Lines, JSON, CSV, Parquet or text")
     add("--out", metavar="DIR", required=True, help="the folder for the result and checkpoints")
     add("--validation", metavar="FILE", help="default: a tenth of the data, up to 64 examples")
     add("--overwrite", action="store_true", help="start afresh, replacing the run in DIR")

@@ -18,6 +18,7 @@ from jaxslide.core.devices import (
     gpu_memory_fraction,
     how_to_raise_fraction,
 )
+from jaxslide.core.limits import MAX_ROWS
 from jaxslide.model.footprint import Footprint, footprint
 from jaxslide.model.gemma import Gemma, abstract_params, resolve_dtype
 from jaxslide.model.vision.encoder import abstract_vision
@@ -27,7 +28,7 @@ _PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-
 
 def run(args: argparse.Namespace) -> None:
     check_count("--context", args.context, 1)
-    check_count("--batch-size", args.batch_size, 1)
+    check_count("--batch-size", args.batch_size, 1, MAX_ROWS)
     model, device = _abstract_model(args), DEVICES[args.device]
     fraction = gpu_memory_fraction() if device.platform == "gpu" else 1.0
     available = device.gigabytes * 1e9 * fraction

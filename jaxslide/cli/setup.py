@@ -16,6 +16,7 @@ from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.terminal import notice
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
+from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.core.sampler import OPTIONS, Sampler
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
@@ -70,7 +71,7 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
 def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:
     # Flags are checked first, because loading can take minutes.
     check_count("--max-new-tokens", args.max_new_tokens, 0)
-    check_count("--draft-tokens", args.draft_tokens, 1)
+    check_count("--draft-tokens", args.draft_tokens, 1, MAX_DRAFT_TOKENS)
     _sampler(args, Sampler())
     if args.seed is None:
         args.seed = secrets.randbits(31)

@@ -59,11 +59,13 @@ def require(
     return ok
 
 
-def check_count(name: str, value: object, minimum: int) -> int:
+def check_count(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
     """`value` as an int, or an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         hint = " Under jax.jit it must be static." if _is_traced(value) else ""
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.{hint}")
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(f"{name} is {int(value):,}, and the limit is {maximum:,}. Lower it.")
     return int(value)
 
 

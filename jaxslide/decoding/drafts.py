@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import ring
 from jaxslide.core.checks import check_count, is_deleted
+from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.decoding.prefill import prefill
 from jaxslide.decoding.row_settings import RowSettings
 from jaxslide.decoding.sampling import log_probability, sample
@@ -82,9 +83,9 @@ class LookupDraft(struct.PyTreeNode):
     always_guesses = False
 
     def __post_init__(self) -> None:
-        check_count("num_tokens", self.num_tokens, 1)
-        check_count("min_match", self.min_match, 1)
-        check_count("max_match", self.max_match, self.min_match)
+        check_count("num_tokens", self.num_tokens, 1, MAX_DRAFT_TOKENS)
+        check_count("min_match", self.min_match, 1, MAX_DRAFT_TOKENS)
+        check_count("max_match", self.max_match, self.min_match, MAX_DRAFT_TOKENS)
 
     def check(self, model: Gemma) -> None:
         """It suits every model."""
@@ -141,7 +142,7 @@ class ModelDraft(struct.PyTreeNode):
     always_guesses = True
 
     def __post_init__(self) -> None:
-        check_count("num_tokens", self.num_tokens, 1)
+        check_count("num_tokens", self.num_tokens, 1, MAX_DRAFT_TOKENS)
         if not isinstance(self.model, Gemma):
             raise ValueError("ModelDraft takes a model from jaxslide.load, not a name or a path.")
         if isinstance(self.min_confidence, int | float) and not 0 <= self.min_confidence <= 1:

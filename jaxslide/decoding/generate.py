@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.core.buckets import bucket, resize_columns
+from jaxslide.core.limits import MAX_CONTEXT, when_out_of_memory
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.loop import advance
@@ -57,6 +58,7 @@ class Generation(struct.PyTreeNode):
         return self.accepted.sum() / jnp.maximum(self.drafted.sum(), 1)
 
 
+@when_out_of_memory("Give fewer or shorter prompts, lower max_new_tokens, or quantize the cache.")
 def generate(
     model: Gemma,
     prompts: Ids,
@@ -105,7 +107,10 @@ def generate(
     )
     state = start(model, prompt, settings, cache=cache, donate=donate)
     state = advance(model, state)
-    return to_generation(state, settings.longest_reply)
+    width = settings.longest_reply
+    if width > MAX_CONTEXT:  # such a number means "no limit", and is no width to allocate
+        width = min(width, model.config.max_position_embeddings)
+    return to_generation(state, width)
 
 
 def to_generation(state: DecodeState, width: int) -> Generation:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError
+from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, when_out_of_memory
 from jaxslide.core.quantization import SCHEMES, check_quantize, quantization_of, scheme_of
 from jaxslide.core.sampler import GREEDY, Sampler
 from jaxslide.core.sharding import check_mesh, constrain, place
@@ -89,7 +90,7 @@ class Gemma(struct.PyTreeNode):
         """The same model with a fresh adapter on all seven projections; `alpha` is 2 x `rank`."""
         if self.adapter is not None:
             raise ValueError("This model has an adapter already. Train it on, or use .merged().")
-        rank = check_count("rank", rank, 1)
+        rank = check_count("rank", rank, 1, MAX_LORA_RANK)
         if alpha is not None and not alpha > 0:
             raise ValueError(f"alpha must be above 0, not {alpha}.")
         adapter = lora.Adapter.create(self.params, rank, float(alpha or 2 * rank), check_key(key))
@@ -109,6 +110,7 @@ class Gemma(struct.PyTreeNode):
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         return self.replace(params=place(unflatten_dict(weights), self.mesh), adapter=None)
 
+    @when_out_of_memory("Lower batch_size or max_length, or quantize the cache.")
     def init_cache(
         self,
         batch_size: int = 1,
@@ -125,13 +127,15 @@ class Gemma(struct.PyTreeNode):
             max_rewind: How far a row can always rewind. Each local layer grows by as many slots.
             quantize: "int8" rounds keys and values to 8 bits, for half the memory of bfloat16.
         """
+        _refuse_float16(self.dtype)
+        context = self.config.max_position_embeddings
         if max_length is None:
-            max_length = min(4096, self.config.max_position_embeddings)
+            max_length = min(4096, context)
         return empty_cache(
             self,
-            check_count("batch_size", batch_size, 1),
+            check_count("batch_size", batch_size, 1, MAX_ROWS),
             check_max_length(self.config, max_length),
-            ring_size_for(self.config, check_count("max_rewind", max_rewind, 0)),
+            ring_size_for(self.config, min(check_count("max_rewind", max_rewind, 0), context)),
             check_quantize(quantize),
         )
 
@@ -229,6 +233,7 @@ def forward(
 
     The caller then decides how many of them to `append`.
     """
+    _refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
     decoder = _bind(model, remat)
     x = decoder.embed(tokens, model.dtype)
     at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)
@@ -289,9 +294,13 @@ def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
         resolved = None
     if resolved is not None and resolved.name in ("float32", "bfloat16"):
         return resolved
-    if resolved is not None and resolved.name == "float16":
+    _refuse_float16(resolved)
+    raise ValueError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
+
+
+def _refuse_float16(dtype: jnp.dtype | None) -> None:
+    if dtype == jnp.float16:
         raise ValueError(
             "Gemma 3's activations overflow float16. Use bfloat16, which takes the same memory, "
             "or float32."
         )
-    raise ValueError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")

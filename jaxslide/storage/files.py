@@ -11,6 +11,17 @@ PathLike = str | os.PathLike[str]
 _MAX_JSON_BYTES = 64 << 20
 
 
+def expand_path(path: PathLike) -> Path:
+    """`path` with a leading `~` replaced by the home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise CheckpointError(
+            f"{path} begins with the home folder of a user who does not exist. For your own, "
+            "write ~/ with the slash."
+        ) from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_JSON_BYTES:

@@ -11,15 +11,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike
+from jaxslide.storage.files import PathLike, expand_path
 
 
 def check_destination(
     path: PathLike, kind: str, overwrite: bool, is_replaceable: Callable[[Path], bool]
 ) -> Path:
     """`path` in full, if it is new, or empty, or an earlier `kind` that may be overwritten."""
-    folder = Path(path).expanduser().resolve()
-    is_empty = folder.is_dir() and all(entry.match(".*.partial") for entry in folder.iterdir())
+    try:
+        folder = expand_path(path).resolve()
+        is_empty = folder.is_dir() and all(entry.match(".*.partial") for entry in folder.iterdir())
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Choose another.") from None
     if folder.exists() and not is_empty:
         if not (folder.is_dir() and is_replaceable(folder)):
             raise CheckpointError(

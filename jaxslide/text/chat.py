@@ -2,35 +2,48 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
-from typing import Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Unpack
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_count
+from jaxslide.core.checks import check_count, is_deleted
 from jaxslide.core.errors import CacheError
 from jaxslide.decoding.generate import Generation
-from jaxslide.decoding.settings import default_stop_tokens
 from jaxslide.decoding.start import capacity_for, start
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
+from jaxslide.model.vision.encoder import is_same_vision
 from jaxslide.storage.files import PathLike
-from jaxslide.text.control_tokens import with_end_of_turn
 from jaxslide.text.messages import Message
 from jaxslide.text.multimodal import Pictures
 from jaxslide.text.replies import Reply, ReplyStream
 from jaxslide.text.saved_chats import SavedChat, read_chat, write_chat
 from jaxslide.text.settings import Options, TextSettings
 from jaxslide.text.snapshots import Snapshot
-from jaxslide.text.turns import Turn, encode_turns, features_of, user_turn
+from jaxslide.text.turns import (
+    NewMessages,
+    Turn,
+    as_messages,
+    encode_turns,
+    features_of,
+    read_turns,
+    reply_turn,
+)
+from jaxslide.text.turnstile import Turnstile
+from jaxslide.text.values import to_plain
+from jaxslide.text.vocabulary import vocabulary_of
 
 
 class Chat:
     """A conversation whose context is always what the chat template gives for all its messages.
 
+    Threads may share one: while a reply is being written, the others wait.
+
     Args:
         model: The model.
         tokenizer: Its tokenizer, with a chat template.
         system: The system prompt.
+        messages: The conversation so far. A final assistant message is a finished turn.
         max_rewind: How far the cache can go back without reading the conversation again.
         **options: Those of `complete`, for every reply. A single reply can override them.
 
@@ -44,25 +57,45 @@ class Chat:
         tokenizer: Tokenizer,
         *,
         system: str | None = None,
+        messages: Sequence[Message] | None = None,
         max_rewind: int = 64,
         **options: Unpack[Options],
     ) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self._model, self.tokenizer = model, tokenizer
         self.last: Generation | None = None
         self._settings = settings = TextSettings().with_options(options)
-        self._turns: tuple[Turn, ...] = (Turn("system", system),) if system else ()
-        self._regenerations = 0
-        empty = model.init_cache(
-            1, capacity_for(model, 0), max_rewind=max_rewind, quantize=settings.quantize_cache
-        )
+        self._max_rewind, self._regenerations, self._turnstile = max_rewind, 0, Turnstile()
+
+        self._turns = read_turns(model, messages, (), settings.pan_and_scan) if messages else ()
+        if system:
+            if self._turns and self._turns[0].role in ("system", "developer"):
+                raise ValueError("These messages have a system prompt already. Leave out system=.")
+            first = read_turns(model, [{"role": "system", "content": system}], (), False)
+            self._turns = first + self._turns
         # The latest snapshot comes last. The one from before the latest reply is kept as well: a
         # reply's text can encode to other ids than were generated, further back than a rewind goes.
-        self._snapshots: tuple[Snapshot, ...] = (Snapshot(empty, settings.draft),)
+        self._snapshots: tuple[Snapshot, ...] = (self._empty(model, settings.quantize_cache),)
+
+    @property
+    def model(self) -> Gemma:
+        """The model. Assign another one, and it reads the conversation afresh."""
+        return self._model
+
+    @model.setter
+    def model(self, model: Gemma) -> None:
+        with self._turnstile.entered():
+            if features_of(self._turns) and not is_same_vision(model.vision, self._model.vision):
+                raise ValueError(
+                    "The conversation's images were encoded by another vision tower. Start a "
+                    "new one with Chat(model, tokenizer, messages=...), and give the images again."
+                )
+            self._snapshots = (self._empty(model, self.cache.quantize),)
+            self._model, self.last = model, None
 
     @property
     def messages(self) -> list[Message]:
         """A copy of the conversation so far, system prompt included. Images are bare parts."""
-        return [turn.as_message() for turn in self._turns]
+        return [to_plain(turn.message) for turn in self._turns]
 
     @property
     def reply(self) -> Reply | None:
@@ -71,49 +104,69 @@ class Chat:
 
     @property
     def cache(self) -> KVCache:
-        return self._snapshots[-1].cache
+        """The latest cache. If you donate it, the conversation is read again."""
+        return self._live_snapshots()[-1].cache
 
-    def send(self, message: str, *, images: Pictures = (), **options: Unpack[Options]) -> str:
+    def send(
+        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Options]
+    ) -> str:
         """The reply to `message`, which follows any `images`: files or PIL images.
 
+        `message` is the user's text, or one or more whole messages, such as the results of tools.
         After an error or Ctrl-C, the conversation is as it was.
         """
-        return self._read_all_or_nothing(self.stream(message, images=images, **options))
+        return self._read_all_or_nothing(lambda: self.stream(message, images=images, **options))
 
     def stream(
-        self, message: str, *, images: Pictures = (), **options: Unpack[Options]
+        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Options]
     ) -> Iterator[str]:
         """The reply, piece by piece. If you stop early, the conversation keeps what you read."""
         settings = self._settings.with_options(options)
-        turn = user_turn(self.model, message, images, settings.pan_and_scan)
-        return self._reply_to((*self._turns, turn), settings)
+        with self._turnstile.entered():
+            new = read_turns(self._model, as_messages(message), images, settings.pan_and_scan)
+            if new[-1].role == "assistant":
+                raise ValueError("A Chat does not continue an assistant message. Use `complete`.")
+            return self._reply_to(self._turns + new, settings)
 
     def regenerate(self, **options: Unpack[Options]) -> str:
-        """Replace the latest reply with one drawn with new noise."""
-        return self._read_all_or_nothing(self.stream_again(**options))
+        """Replace the latest reply with one drawn with new noise, or answer a final question."""
+        return self._read_all_or_nothing(lambda: self.stream_again(**options))
 
     def stream_again(self, **options: Unpack[Options]) -> Iterator[str]:
         """What `regenerate` gives, piece by piece."""
-        if len(self._turns) < 2:
-            raise ValueError("There is no reply to regenerate yet.")
-        self._regenerations += 1
-        return self._reply_to(self._turns[:-1], self._settings.with_options(options))
+        with self._turnstile.entered():
+            turns = self._turns
+            if not any(turn.role == "user" for turn in turns):
+                raise ValueError("There is no reply to regenerate yet.")
+            if turns[-1].role == "assistant":
+                turns = turns[:-1]
+                self._regenerations += 1
+            return self._reply_to(turns, self._settings.with_options(options))
 
     def undo(self, turns: int = 1) -> None:
-        """Forget the latest `turns` messages of the user, and their replies."""
-        held = len(self._turns) // 2
-        if check_count("turns", turns, 0) > held:
-            raise ValueError(f"Cannot undo {turns} of a conversation with {held} turns.")
-        self._turns = self._turns[: len(self._turns) - 2 * turns]
+        """Forget the latest `turns` messages of the user, and all that followed them."""
+        with self._turnstile.entered():
+            starts = [i for i, turn in enumerate(self._turns) if turn.role == "user"]
+            if check_count("turns", turns, 0) > len(starts):
+                raise ValueError(f"Cannot undo {turns} of a conversation with {len(starts)} turns.")
+            if turns:
+                self._turns = self._turns[: starts[-turns]]
 
     def fork(self) -> "Chat":
         """An independent conversation from this point on. Nothing is copied on the device."""
-        return copy.copy(self)
+        with self._turnstile.entered():
+            fork = copy.copy(self)
+        fork._turnstile = Turnstile()
+        return fork
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the messages, the encoded images and the cache to a folder, whole or not at all."""
-        saved = SavedChat(self._turns, self._snapshots[-1], self._regenerations)
-        write_chat(self.model, saved, path, overwrite)
+        """Write the messages, tools, encoded images and cache to a folder, whole or not at all."""
+        options = {
+            name: getattr(self._settings, name) for name in ("tools", "chat_template_kwargs")
+        }
+        with self._turnstile.entered():
+            saved = SavedChat(self._turns, self._live_snapshots()[-1], self._regenerations, options)
+            write_chat(self._model, saved, path, overwrite)
 
     @classmethod
     def load(
@@ -121,63 +174,79 @@ class Chat:
     ) -> "Chat":
         """Resume what `save` wrote. Raises `CacheError` if `model` is a different one."""
         saved = read_chat(model, path)
-        chat = cls(model, tokenizer, **options)
+        all_options: dict[str, Any] = {**saved.options, **options}
+        chat = cls(model, tokenizer, **all_options)
         chat._turns, chat._regenerations = saved.turns, saved.regenerations
         chat._snapshots = (saved.snapshot._replace(draft=chat._settings.draft),)
         return chat
 
-    def _read_all_or_nothing(self, pieces: Iterator[str]) -> str:
-        before = self._turns
-        try:
-            return "".join(pieces)
-        except BaseException:
-            self._turns = before
-            raise
+    def _read_all_or_nothing(self, start_stream: Callable[[], Iterator[str]]) -> str:
+        with self._turnstile.entered():
+            before = self._turns
+            try:
+                return "".join(start_stream())
+            except BaseException:
+                self._turns = before
+                raise
 
     def _reply_to(self, turns: tuple[Turn, ...], settings: TextSettings) -> Iterator[str]:
         """Prefill `turns` now. The conversation changes only as the pieces are read."""
-        model = self.model
-        if settings.stop_tokens is None:
-            stop_tokens = with_end_of_turn(self.tokenizer, default_stop_tokens(model))
-            settings = dataclasses.replace(settings, stop_tokens=stop_tokens)
+        model, vocabulary = self._model, vocabulary_of(self.tokenizer)
+        ids = encode_turns(model, vocabulary, turns, settings)
+        settings, stop_strings = settings.ending_turns(model, vocabulary, [True])
         if self._regenerations:
             settings = settings.with_new_noise(self._regenerations)
 
-        prefilled, cached_tokens = self._prefill(turns, settings.longest_reply)
+        prefilled, cached_tokens = self._prefill(ids, turns, settings.longest_reply)
         uses_own_draft = settings.draft is self._settings.draft
         if uses_own_draft:  # the snapshot's copy of it has read the conversation
             settings = dataclasses.replace(settings, draft=prefilled.draft)
         state = start(model, make_prompt(model, [[]]), settings, cache=prefilled.cache)
-        replies = ReplyStream(model, self.tokenizer, state, settings)
+        replies = ReplyStream(model, vocabulary, state, settings, stop_strings)
 
         def pieces(expected_turns: tuple[Turn, ...]) -> Iterator[str]:
+            def check_still_current() -> None:
+                if self._turns is not expected_turns or self._model is not model:
+                    raise ValueError("The conversation has moved on since this reply began.")
+
             text = ""
             for (piece,) in replies.pieces():
-                if self._turns is not expected_turns:
-                    raise ValueError("The conversation has moved on since this reply began.")
+                check_still_current()
                 if piece:
                     text += piece
-                    self._turns = expected_turns = (*turns, Turn("assistant", text))
+                    so_far = Turn({"role": "assistant", "content": text})
+                    self._turns = expected_turns = (*turns, so_far)
                     yield piece
+            check_still_current()
             (reply,), self.last = replies.finish(cached_tokens)
-            self._turns = (*turns, Turn("assistant", text, reply=reply))
+            self._turns = (*turns, reply_turn(vocabulary, reply))
             draft = self.last.draft if uses_own_draft else prefilled.draft
             self._snapshots = (prefilled, Snapshot(self.last.cache, draft, prefilled.images))
 
-        return pieces(self._turns)
+        return self._turnstile.held_for(pieces(self._turns))
 
-    def _prefill(self, turns: tuple[Turn, ...], room: int) -> tuple[Snapshot, int]:
-        """Bring the most useful snapshot up to `turns`. Also returns how many tokens it reused."""
-        ids, images = encode_turns(self.model, self.tokenizer, turns), features_of(turns)
-        limit = self.model.config.max_position_embeddings
+    def _prefill(self, ids: list[int], turns: Sequence[Turn], room: int) -> tuple[Snapshot, int]:
+        """Bring the most useful snapshot up to `ids`. Also returns how many tokens it reused."""
+        images, limit = features_of(turns), self._model.config.max_position_embeddings
         if len(ids) >= limit:
             raise CacheError(
                 f"With this message the conversation would be {len(ids)} tokens, and the model's "
                 f"limit is {limit}. It is kept as it was: shorten the message, undo some turns "
                 "or start a new one."
             )
-        best = max(self._snapshots, key=lambda snapshot: snapshot.reusable_length(ids, images))
+        best = max(self._live_snapshots(), key=lambda each: each.reusable_length(ids, images))
         self._snapshots, self.last = (best,), None  # frees the other cache before a copy is made
         reused = best.reusable_length(ids, images)
-        self._snapshots = (best.prefilled(self.model, ids, images, reused, room),)
+        self._snapshots = (best.prefilled(self._model, ids, images, reused, room),)
         return self._snapshots[0], reused
+
+    def _live_snapshots(self) -> tuple[Snapshot, ...]:
+        """Those whose cache the caller has not donated, or else an empty one."""
+        snapshots = self._snapshots
+        live = tuple(snapshot for snapshot in snapshots if not is_deleted(snapshot.cache))
+        return live or (self._empty(self._model, snapshots[-1].cache.quantize),)
+
+    def _empty(self, model: Gemma, quantize: str | None) -> Snapshot:
+        capacity = capacity_for(model, 0)
+        cache = model.init_cache(1, capacity, max_rewind=self._max_rewind, quantize=quantize)
+        return Snapshot(cache, self._settings.draft)

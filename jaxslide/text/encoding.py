@@ -1,56 +1,94 @@
-"""Text and conversations to ids. What a user wrote stays text, whatever it spells."""
+"""Prompts to ids. What a user wrote stays text, whatever it spells."""
 
-import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.text.control_tokens import ESCAPE, control_tokens
-from jaxslide.text.messages import Message, TextPrompt
-from jaxslide.text.templates import apply_template, render
+from jaxslide.text.messages import TextPrompt, read_messages
+from jaxslide.text.rendering import render_messages
+from jaxslide.text.templates import Ending
+from jaxslide.text.tools import Tools
+from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
 
 
-def encode(tokenizer: Tokenizer, prompt: TextPrompt) -> list[int]:
+def encode(
+    tokenizer: Tokenizer,
+    prompt: TextPrompt,
+    *,
+    tools: Tools | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> list[int]:
     """The ids of a prompt, with exactly one BOS.
 
-    A list of messages goes through the chat template, ready for the model's reply. A string is
-    plain text, unless it begins with the BOS token: then it counts as already rendered by a
-    template, and the control tokens in it are real.
+    Args:
+        tokenizer: The model's tokenizer.
+        prompt: A list of messages goes through the chat template, ready for the model's reply. A
+            final assistant message is left open, to be continued. A string is plain text, unless
+            it begins with the BOS token: then it counts as already rendered by a template, and
+            the control tokens in it are real.
+        tools: What the model may call: JSON schemas, or functions with type hints and a docstring.
+        chat_template_kwargs: Other arguments of the template, such as `documents`.
     """
-    return encode_rendered(tokenizer, render(tokenizer, prompt))
+    vocabulary = vocabulary_of(tokenizer)
+    return encode_rendered(vocabulary, render(vocabulary, prompt, tools, chat_template_kwargs))
 
 
-def encode_plain(tokenizer: Tokenizer, text: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"The text is not valid Unicode at character {error.start}. Give it as UTF-8."
-        ) from None
-    return tokenizer.encode(
-        text, add_special_tokens=False, split_special_tokens=True, verbose=False
-    )
+def render(
+    vocabulary: Vocabulary,
+    prompt: TextPrompt,
+    tools: Tools | None = None,
+    arguments: Mapping[str, Any] | None = None,
+) -> Rendered:
+    if isinstance(prompt, str):
+        if tools or arguments:
+            raise ValueError(
+                "tools and chat_template_kwargs need the chat template, which plain text does not "
+                "go through. Give the prompt as messages."
+            )
+        return (
+            Rendered(prompt, prompt)
+            if is_rendered(vocabulary, prompt)
+            else vocabulary.plain(prompt)
+        )
+
+    messages = read_messages(prompt)
+    if "tool_calls" in messages[-1]:
+        raise ValueError("The last message calls a tool. Add its result, with the role 'tool'.")
+    ending: Ending = "continued" if messages[-1]["role"] == "assistant" else "prompted"
+    return render_prompt(vocabulary, messages, ending, tools, arguments)
 
 
-def encode_chat(
-    tokenizer: Tokenizer, messages: Sequence[Message], *, add_generation_prompt: bool
-) -> list[int]:
-    return encode_rendered(tokenizer, apply_template(tokenizer, messages, add_generation_prompt))
+def render_prompt(
+    vocabulary: Vocabulary,
+    messages: list[dict[str, Any]],
+    ending: Ending,
+    tools: Tools | None,
+    arguments: Mapping[str, Any] | None,
+) -> Rendered:
+    """`render_messages`, with a warning for each field that plays no part."""
+    rendering = render_messages(vocabulary, messages, ending, tools, arguments)
+    for name in sorted(rendering.unused_fields):
+        warnings.warn(
+            f"The chat template has no use for the field `{name}` of a message, so the model does "
+            "not see it.",
+            stacklevel=2,
+        )
+    return rendering.rendered
 
 
-def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
-    controls = control_tokens(tokenizer)
-    longest_first = "|".join(map(re.escape, sorted(controls, key=len, reverse=True)))
-    ids = []
-    for piece in filter(None, re.split(f"({longest_first or '$^'})", text)):
-        if piece in controls:
-            ids.append(controls[piece])
-        else:
-            ids += encode_plain(tokenizer, piece.replace(ESCAPE, ""))
-    return _with_one_bos(tokenizer, ids)
+def is_rendered(vocabulary: Vocabulary, text: str) -> bool:
+    return bool(vocabulary.bos) and text.startswith(vocabulary.bos)
 
 
-def _with_one_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    if (bos := tokenizer.bos_token_id) is None:
-        return ids
-    leading = next((i for i, token in enumerate(ids) if token != bos), len(ids))
-    return [bos, *ids[leading:]]
+def encode_rendered(vocabulary: Vocabulary, rendered: Rendered) -> list[int]:
+    ids, _ = vocabulary.encode(rendered)
+    bos, skipped = leading_bos(vocabulary, ids)
+    return bos + ids[skipped:]
+
+
+def leading_bos(vocabulary: Vocabulary, ids: list[int]) -> tuple[list[int], int]:
+    """The one BOS to begin with, if the tokenizer has one, and how many `ids` begin with."""
+    if (bos := vocabulary.controls.get(vocabulary.bos)) is None:
+        return [], 0
+    return [bos], next((i for i, token in enumerate(ids) if token != bos), len(ids))

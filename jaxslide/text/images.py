@@ -1,20 +1,27 @@
 """Image files to pixels, as transformers' Pillow processor makes them."""
 
+import base64
+import io
 import math
 import os
+import re
 import warnings
-from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Shaped, UInt8
 from PIL import Image, ImageOps
 
 from jaxslide.core.config import VisionConfig
+from jaxslide.storage.files import expand_path
 
 Picture = str | os.PathLike[str] | Image.Image
-"""The path of an image file, or an image from Pillow."""
+"""The path of an image file, a data URL, or an image from Pillow."""
 
 MAX_PIXELS = 2**27
+_DATA_URL = re.compile(r"data:[\w/+.;=-]*;base64,")
 _MIN_CROP, _MAX_CROPS, _MIN_RATIO = 256, 4, 1.2  # pan-and-scan's published settings
 
 
@@ -38,10 +45,14 @@ def read_image(picture: Picture) -> Image.Image:
         name = os.fspath(picture)
     else:
         raise ValueError(f"An image is a path or a PIL image, not a {type(picture).__name__}.")
+    if isinstance(picture, str) and re.match(r"(?!file:)[a-z][a-z\d]+://", picture):
+        raise ValueError(f"{name:.80} is a URL, which is never fetched. Download it first.")
+    if _DATA_URL.match(name):
+        name = "The data URL"
     try:
         if isinstance(picture, Image.Image):
             return _as_rgb(picture)
-        with Path(picture).expanduser().open("rb") as file, warnings.catch_warnings():
+        with _open(os.fspath(picture)) as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # ours is the limit
             return _as_rgb(Image.open(file))
     except FileNotFoundError:
@@ -57,18 +68,42 @@ def read_image(picture: Picture) -> Image.Image:
         ) from None
 
 
+def _open(location: str) -> BinaryIO:
+    if header := _DATA_URL.match(location):
+        return io.BytesIO(base64.b64decode(location[header.end() :]))
+    if location.startswith("file://"):
+        location = url2pathname(urlsplit(location).path)
+    return expand_path(location).open("rb")
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:  # known from the header, before decoding
         raise Image.DecompressionBombError
     if not image.width * image.height:
         raise ValueError("it has no pixels")
+    has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip these to white
+    if has_16_bits:  # Pillow would clip these to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        image = Image.fromarray(_as_bytes(np.asarray(image)))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _as_bytes(grey: Shaped[np.ndarray, "height width"]) -> UInt8[np.ndarray, "height width"]:
+    """Files of floats and of 32-bit integers do not say which value is white."""
+    low, high = grey.min(), grey.max()
+    for white in (1, 255, 65535):
+        slack = 0.1 * white  # filters overshoot a little
+        is_too_dark = white == 255 and high < 8 and grey.dtype.kind == "f"  # likelier to be HDR
+        if -slack <= low and high <= white + slack:
+            if is_too_dark:
+                break
+            return np.rint(np.clip(grey / white, 0, 1) * 255).astype(np.uint8)
+    raise ValueError(f"its values run from {low:g} to {high:g}, and not from 0 to 1, 255 or 65535")
 
 
 def _crops(width: int, height: int) -> list[tuple[int, int, int, int]]:

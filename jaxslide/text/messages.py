@@ -1,19 +1,151 @@
-"""Messages, as callers give them."""
+"""The one reader of messages: from transformers', OpenAI's and similar forms to transformers'."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from jaxslide.text.tools import read_tool_call, signature_of
+from jaxslide.text.values import check_json, to_plain, without_nulls
 
 Message = Mapping[str, Any]
 TextPrompt = str | Sequence[Message]
 """Text to continue, or a conversation to reply to."""
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLE_ALIASES = {"model": "assistant", "gpt": "assistant", "human": "user", "function": "tool"}
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_PICTURE_FIELDS = ("image", "image_url", "url", "path", "base64")
 
-def check_messages(messages: Sequence[Message]) -> None:
-    if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
+
+def read_messages(messages: Any) -> list[dict[str, Any]]:
+    """A copy of `messages` in one form, or an error that names the message.
+
+    Content is a string, a list of text and image parts, or a tool's structured result. An image
+    part has its picture, if it brings one, under "image". Null fields are left out, and the other
+    fields are kept for the template.
+    """
+    given = to_plain(list(messages) if isinstance(messages, Sequence) else messages)
+    if not isinstance(given, list) or not given or not all(isinstance(m, dict) for m in given):
         raise ValueError(
             "A prompt is a string or a list of messages like {'role': 'user', 'content': 'Hi'}."
         )
+    read = []
+    for number, message in enumerate(given, 1):
+        try:
+            read.append(_read_message(without_nulls(message)))
+        except ValueError as error:
+            raise ValueError(f"Cannot read message {number}. {error}") from None
+    _name_tool_results(read)
+    return read
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and isinstance(message.get("role"), str)
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    """The text and image parts of a message that has been read, if its content is such a list."""
+    content = message.get("content")
+    return content if isinstance(content, list) and all(map(_is_part, content)) else []
+
+
+def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    return [part for message in messages for part in parts_of(message) if part["type"] == "image"]
+
+
+def _read_message(message: dict[str, Any]) -> dict[str, Any]:
+    role = message["role"] = _read_role(message.get("role"))
+    if "parts" in message and "content" not in message:
+        message["content"] = message.pop("parts")
+
+    calls = message.pop("tool_calls", [])
+    if "function_call" in message and not calls:  # OpenAI's older form
+        calls = [{"type": "function", "function": message.pop("function_call")}]
+    if calls:
+        if role != "assistant" or not isinstance(calls, list):
+            raise ValueError("`tool_calls` is a list, and only the assistant has one.")
+        message["tool_calls"] = [read_tool_call(call) for call in calls]
+
+    content = message.pop("content", None)
+    if role == "tool" and content is not None and _is_result(content):
+        message["content"] = _read_result(content)
+    elif content is not None and not (isinstance(content, list) and not content):
+        message["content"] = _read_content(content)
+    elif not calls:
+        raise ValueError(f"It has no `content`, only {', '.join(map(str, message))}.")
+    return message
+
+
+def _read_role(role: Any) -> str:
+    if not isinstance(role, str) or not re.fullmatch(r"[\w .-]+", role):
+        raise ValueError(f"Its `role` is {role!r:.40}. Use one of {', '.join(ROLES)}.")
+    usual = role.strip().lower()
+    return usual if usual in ROLES else _ROLE_ALIASES.get(usual, role)
+
+
+def _read_content(content: Any) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | dict):
+        raise ValueError(f"`content` is a string or a list of parts, not {content!r:.40}.")
+    return [_read_part(part) for part in (content if isinstance(content, list) else [content])]
+
+
+def _read_part(given: Any) -> dict[str, Any]:
+    if not isinstance(given, str | dict):
+        raise ValueError(f"A part is like {{'type': 'text', 'text': 'Hi'}}, not {given!r:.40}.")
+    part = {"text": given} if isinstance(given, str) else without_nulls(given)
+    pictures = [name for name in _PICTURE_FIELDS if name in part]
+    kind = part.pop("type", "image" if pictures else "text")
+
+    if kind in _TEXT_TYPES:
+        if pictures:
+            raise ValueError(f"A text part has `{pictures[0]}`. Give the image a part of its own.")
+        if not isinstance(part.get("text"), str):
+            raise ValueError(f"A text part needs a string as `text`, and this is {given!r:.60}.")
+        return {"type": "text", **part}
+    if kind not in _IMAGE_TYPES:
+        raise ValueError(f"A part has the type {kind!r:.40}, and Gemma 3 reads text and images.")
+    if part.pop("text", "") or len(pictures) > 1:
+        raise ValueError("An image part has text or a second picture. Give each a part of its own.")
+    for name in pictures:
+        part["image"] = _read_picture(name, part.pop(name))
+    return {"type": "image", **part}
+
+
+def _read_picture(field: str, value: Any) -> Any:
+    if field == "base64" and not str(value).startswith("data:"):
+        return f"data:;base64,{value}"
+    return value["url"] if isinstance(value, dict) and value.get("url") else value
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    kind = value.get("type")
+    return kind in _IMAGE_TYPES or (kind in _TEXT_TYPES and "text" in value)
+
+
+def _is_result(content: Any) -> bool:
+    """Whether a tool's content is data, such as {"celsius": 15}, and not text or parts."""
+    items = content if isinstance(content, list) else [content]
+    return not isinstance(content, str) and not any(map(_is_part, items))
+
+
+def _read_result(result: Any) -> Any:
+    """Templates take objects and lists of objects. Any other result becomes its JSON."""
+    items = result if isinstance(result, list) and result else [result]
+    check_json(result, "A tool's result")
+    is_structured = all(isinstance(item, dict) for item in items)
+    return result if is_structured else json.dumps(result, ensure_ascii=False)
+
+
+def _name_tool_results(messages: list[dict[str, Any]]) -> None:
+    """FunctionGemma's template needs a result's tool. OpenAI gives an id, and ShareGPT nothing."""
+    names_by_id, only_name = {}, None
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            names = [signature_of(call)["name"] for call in calls]
+            names_by_id |= {str(c["id"]): n for c, n in zip(calls, names, strict=True) if "id" in c}
+            only_name = names[0] if len(set(names)) == 1 else None
+        name = names_by_id.get(str(message.get("tool_call_id")), only_name)
+        if name and message["role"] == "tool":
+            message.setdefault("name", name)

@@ -1,12 +1,12 @@
 """Replies as text: piece by piece while they are decoded, and then as a `Reply` for each row."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.decoding.generate import Generation, to_generation
 from jaxslide.decoding.loop import advance
 from jaxslide.decoding.row_settings import NO_LIMIT
@@ -15,6 +15,8 @@ from jaxslide.model.gemma import Gemma
 from jaxslide.ops import backend
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.settings import TextSettings
+from jaxslide.text.tool_calls import split_tool_calls
+from jaxslide.text.vocabulary import Vocabulary
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,7 @@ class Reply:
     """One finished reply, in plain Python values.
 
     Attributes:
-        text: The new text, without a stop string or any control token.
+        text: The new text, without a stop string or a marker such as `<end_of_turn>`.
         tokens: The new ids, up to and including the one that stopped the reply.
         logprobs: The model's own log-probability of each of them, before the sampler.
         finish_reason: Why it ended. A stop string counts as `FinishReason.STOP`.
@@ -30,6 +32,8 @@ class Reply:
         cached_tokens: How many of those were in a cache already, and were not read again.
         drafted: How many tokens a draft guessed.
         accepted: How many of those were right.
+        tool_calls: The calls in `text`, if it has any in FunctionGemma's format. Each is like
+            `{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}`.
     """
 
     text: str
@@ -40,16 +44,23 @@ class Reply:
     cached_tokens: int
     drafted: int
     accepted: int
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 class ReplyStream:
     """Decodes from a `DecodeState`, which it consumes. Read all of `pieces`, and then `finish`."""
 
     def __init__(
-        self, model: Gemma, tokenizer: Tokenizer, state: DecodeState, settings: TextSettings
+        self,
+        model: Gemma,
+        vocabulary: Vocabulary,
+        state: DecodeState,
+        settings: TextSettings,
+        stop_strings: Sequence[Sequence[str]],
     ) -> None:
         self._model, self._state, self._settings = model, state, settings
-        self._rows = [Detokenizer(tokenizer, settings.stop) for _ in range(state.cache.batch_size)]
+        self._vocabulary = vocabulary
+        self._rows = [Detokenizer(vocabulary, strings) for strings in stop_strings]
         self._texts = [""] * len(self._rows)
 
     def pieces(self, *, at_once: bool = False) -> Iterator[list[str]]:
@@ -57,7 +68,8 @@ class ReplyStream:
 
         `at_once` saves the trips to the host, unless they are needed to look for stop strings.
         """
-        steps = NO_LIMIT if at_once and not self._settings.stop else backend.steps_per_piece()
+        has_stop_strings = any(detokenizer.stop for detokenizer in self._rows)
+        steps = NO_LIMIT if at_once and not has_stop_strings else backend.steps_per_piece()
         stop_tokens = np.array(self._state.settings.stop_tokens).tolist()
         shown, finished = np.array(self._state.starts), False
         while not finished:
@@ -94,15 +106,17 @@ class ReplyStream:
             length, reason = out.lengths[row], FinishReason(out.finish_reason[row])
             if detokenizer.stopped:  # the device may have been a few tokens ahead of the text
                 length, reason = detokenizer.num_tokens, FinishReason.STOP
+            tokens = out.tokens[row, :length].tolist()
             reply = Reply(
                 text=self._texts[row],
-                tokens=out.tokens[row, :length].tolist(),
+                tokens=tokens,
                 logprobs=out.logprobs[row, :length].tolist(),
                 finish_reason=reason,
                 prompt_tokens=int(starts[row]),
                 cached_tokens=cached_tokens,
                 drafted=int(out.drafted[row]),
                 accepted=int(out.accepted[row]),
+                tool_calls=split_tool_calls(self._vocabulary, tokens)[1],
             )
             replies.append(reply)
         return replies, generation

@@ -1,13 +1,24 @@
 """`TextSettings`: what the keywords of the text functions become."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Self, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypedDict
 
 from jaxslide.core.sampler import OPTIONS
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.settings import Keys, Samplers, Settings, StopTokens, TokenLimits
+from jaxslide.decoding.settings import (
+    Keys,
+    Samplers,
+    Settings,
+    StopTokens,
+    TokenLimits,
+    default_stop_tokens,
+)
+from jaxslide.model.gemma import Gemma
 from jaxslide.text.detokenizer import check_stop_strings
+from jaxslide.text.rendering import read_template_arguments
+from jaxslide.text.tools import Tools, read_tools
+from jaxslide.text.vocabulary import Vocabulary
 
 
 class Options(TypedDict, total=False):
@@ -21,6 +32,8 @@ class Options(TypedDict, total=False):
     draft: Draft | None
     quantize_cache: str | None
     pan_and_scan: bool
+    tools: Tools | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,10 +42,15 @@ class TextSettings(Settings):
 
     stop: str | Sequence[str] = ()
     pan_and_scan: bool = False
+    tools: Tools | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "stop", check_stop_strings(self.stop))
+        object.__setattr__(self, "tools", read_tools(self.tools))
+        arguments = read_template_arguments(self.chat_template_kwargs)
+        object.__setattr__(self, "chat_template_kwargs", arguments)
 
     def with_options(self, options: Options) -> Self:
         """These settings, overridden by a caller's keywords."""
@@ -42,3 +60,19 @@ class TextSettings(Settings):
                 hint = " Sampling settings go in sampler=Sampler(...)." if name in OPTIONS else ""
                 raise TypeError(f"Unknown option {name!r}; there are {', '.join(known)}.{hint}")
         return dataclasses.replace(self, **options)
+
+    def ending_turns(
+        self, model: Gemma, vocabulary: Vocabulary, is_turn: Sequence[bool]
+    ) -> tuple[Self, list[list[str]]]:
+        """Settings that stop each row that is a turn at its end, and each row's stop strings.
+
+        A checkpoint's list of stop tokens often lacks the template's. A caller's list is final.
+        """
+        if self.stop_tokens is not None:
+            return self, [list(self.stop) for _ in is_turn]
+        for_text = default_stop_tokens(model)
+        ends = [token for token in vocabulary.stop_tokens if token < model.config.vocab_size]
+        for_turns = list(dict.fromkeys(for_text + ends))
+        tokens = [for_turns if turn else for_text for turn in is_turn]
+        strings = [[*self.stop, *(vocabulary.stop_strings if turn else ())] for turn in is_turn]
+        return dataclasses.replace(self, stop_tokens=tokens), strings

@@ -20,7 +20,7 @@ class Snapshot(NamedTuple):
     """A cache of one row.
 
     Attributes:
-        cache: The cache, which is never donated.
+        cache: The cache, which a `Chat` never donates.
         draft: The draft, with its own cache for the same tokens.
         images: The encoded images that it has read. Its ids cannot tell one from another.
     """

@@ -1,39 +1,122 @@
-"""From a prompt to the text that the model reads, through the chat template."""
+"""A tokenizer's chat template, and what trial conversations show about it."""
 
-from collections.abc import Sequence
+import functools
+import os
+import re
+from typing import Any, Literal, NamedTuple
 
-from jinja2 import TemplateError
+import jinja2
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.text.control_tokens import escaped
-from jaxslide.text.messages import Message, TextPrompt, check_messages
+
+Ending = Literal["prompted", "continued", "closed"]
+"""After the last message: the start of a reply, nothing at all, or only that message's end."""
+
+_FIRST, _SECOND, _THIRD, _UNREAD = (f"739104826{n}" for n in range(4))  # the texts of the trials
 
 
-def render(tokenizer: Tokenizer, prompt: TextPrompt) -> str:
-    """The prompt as a text in which whatever spells a control token is one."""
-    if not isinstance(prompt, str):
-        return apply_template(tokenizer, prompt, add_generation_prompt=True)
-    return prompt if is_rendered(tokenizer, prompt) else escaped(tokenizer, prompt)
+class Conversation(NamedTuple):
+    """All that a template is given."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    arguments: dict[str, Any]
 
 
-def is_rendered(tokenizer: Tokenizer, text: str) -> bool:
-    return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+class ChatTemplate:
+    """Renders conversations with transformers.
+
+    Attributes:
+        words: Every name and every string in its source.
+        tags: Its strings that are more than a word, such as "</think>". It may look for these.
+        text: All the text in its source that it could write.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        sources = tokenizer.chat_template or ""
+        source = "".join(sources.values()) if isinstance(sources, dict) else sources
+        self.exists = bool(source)
+        try:
+            tokens = list(jinja2.Environment().lexer.tokenize(source))
+        except jinja2.TemplateError:
+            tokens = []  # `render` reports it, so that plain text still works
+        strings = {token.value for token in tokens if token.type == "string"}
+        self.words = strings | {token.value for token in tokens if token.type == "name"}
+        self.tags = {s for s in strings if len(s.strip()) > 1 and re.search(r"[^\w\s]", s)}
+        self.text = " ".join(token.value for token in tokens if token.type in ("string", "data"))
+        self.takes_parts = functools.cache(self._takes_parts)
+
+    def render(self, conversation: Conversation, ending: Ending) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                conversation.messages,
+                tools=conversation.tools or None,
+                tokenize=False,
+                add_generation_prompt=ending == "prompted",
+                continue_final_message=ending == "continued",
+                **conversation.arguments,
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ValueError(f"The chat template refuses these messages: {error}") from None
+
+    def try_render(self, conversation: Conversation, ending: Ending) -> str | None:
+        try:
+            return self.render(conversation, ending)
+        except ValueError:
+            return None
+
+    @functools.cached_property
+    def between_turns(self) -> str:
+        """What it writes between the text of a reply and the text of the next message."""
+        rendered = self._trial(user=_FIRST, assistant=_SECOND, last=_THIRD)
+        return rendered.partition(_SECOND)[2].rpartition(_THIRD)[0]
+
+    @functools.cached_property
+    def after_last_reply(self) -> str:
+        return self._trial(user=_FIRST, assistant=_SECOND).partition(_SECOND)[2]
+
+    @functools.cached_property
+    def end_of_reply(self) -> str:
+        """The marker that follows every reply, which may be plain text. "" if there is none."""
+        return shared_start(self.after_last_reply, self.between_turns).strip().partition("\n")[0]
+
+    @functools.cached_property
+    def sample(self) -> str:
+        """A conversation with every ordinary kind of turn, and so with all of their markers."""
+        turns = {"user": _FIRST, "assistant": _SECOND, "last": _THIRD}
+        return self._trial(system=_FIRST, **turns) or self._trial(**turns)
+
+    def _takes_parts(self, role: str) -> bool:
+        """Whether it writes out every part of a message with this role, and not as a list."""
+        parts = [{"type": "text", "text": text, "id": _UNREAD} for text in (_SECOND, _THIRD)]
+        call = {"id": "123456789", "function": {"name": "f", "arguments": {}}}
+        user = {"role": "user", "content": _FIRST}
+        message = {"role": role, "content": parts}
+        trials: dict[str, list[Any]] = {
+            "user": [message],
+            "assistant": [user, message],
+            "tool": [
+                user,
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                message | {"name": "f", "tool_call_id": call["id"]},
+            ],
+        }
+        messages = trials.get(role, [message, user])
+        rendered = self.try_render(Conversation(messages, [], {}), "closed") or ""
+        return _SECOND in rendered and _THIRD in rendered and _UNREAD not in rendered
+
+    def _trial(self, last: str | None = None, **texts: str) -> str:
+        messages = [{"role": role, "content": text} for role, text in texts.items()]
+        messages += [{"role": "user", "content": last}] if last else []
+        return self.try_render(Conversation(messages, [], {}), "closed") or ""
 
 
-def apply_template(
-    tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool
-) -> str:
-    check_messages(messages)
-    if not tokenizer.chat_template:
-        raise ValueError(
-            "This tokenizer has no chat template, as is usual for a base model. Give it plain "
-            "text (--raw), or use an instruction-tuned checkpoint."
-        )
-    try:
-        return tokenizer.apply_chat_template(
-            escaped(tokenizer, list(messages)),
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-        )
-    except TemplateError as error:
-        raise ValueError(f"The chat template refuses these messages: {error}") from None
+def shared_start(first: str, second: str) -> str:
+    """How both texts begin, without half of a tag or a word in which they then differ."""
+    shared = os.path.commonprefix([first, second])  # noqa: RUF071  these are no paths
+    if shared in (first, second):
+        return shared
+    return shared[: max(map(shared.rfind, " \n>]")) + 1]

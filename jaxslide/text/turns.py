@@ -1,15 +1,21 @@
 """The turns of a conversation, as a `Chat` keeps them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.vision.encoder import Features, encode_images, require_vision
-from jaxslide.text.images import preprocess
-from jaxslide.text.messages import Message
-from jaxslide.text.multimodal import Pictures, as_list, encode_with_views
+from jaxslide.model.vision.encoder import Features, encode_images
+from jaxslide.text.encoding import render_prompt
+from jaxslide.text.messages import Message, image_parts, read_messages
+from jaxslide.text.multimodal import Pictures, as_list, encode_with_views, views_of, with_pictures
 from jaxslide.text.replies import Reply
+from jaxslide.text.settings import TextSettings
+from jaxslide.text.tool_calls import split_tool_calls
+from jaxslide.text.vocabulary import Vocabulary
+
+NewMessages = str | Message | Sequence[Message]
+"""A user's text or content parts, or whole messages, such as the results of tools."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,40 +23,57 @@ class Turn:
     """One message.
 
     Attributes:
-        role: Who wrote it.
-        text: What they wrote.
+        message: As from `read_messages`, but with no pictures in its image parts.
         images: Each image, encoded, as a list of views: the whole of it, then any crops.
         reply: How it was generated, if the model wrote it to the end.
     """
 
-    role: str
-    text: str
+    message: Message
     images: Sequence[Sequence[Features]] = ()
     reply: Reply | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.text, str):
-            raise ValueError(f"A message is a string, not a {type(self.text).__name__}.")
-
-    def as_message(self) -> Message:
-        if not self.images:
-            return {"role": self.role, "content": self.text}
-        image_parts = [{"type": "image"} for _ in self.images]
-        return {"role": self.role, "content": [*image_parts, {"type": "text", "text": self.text}]}
+    @property
+    def role(self) -> str:
+        return self.message["role"]
 
 
-def user_turn(model: Gemma, text: str, pictures: Pictures, pan_and_scan: bool) -> Turn:
-    images = []
-    for picture in as_list(pictures):
-        views = preprocess(picture, require_vision(model.vision).config, pan_and_scan)
-        images.append(encode_images(model.vision, views, model.mesh))
-    return Turn("user", text, images)
+def as_messages(given: NewMessages) -> list[Any]:
+    items = as_list(given)
+    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
+        return items
+    return [{"role": "user", "content": given}]
 
 
-def encode_turns(model: Gemma, tokenizer: Tokenizer, turns: Sequence[Turn]) -> list[int]:
-    """The ids of the conversation, ready for the model's reply."""
+def read_turns(
+    model: Gemma, given: Sequence[Message], pictures: Pictures, pan_and_scan: bool
+) -> tuple[Turn, ...]:
+    turns = []
+    for message in with_pictures(read_messages(given), as_list(pictures)):
+        own_pictures = [part.pop("image") for part in image_parts([message])]
+        views = views_of(model, own_pictures, pan_and_scan)
+        turns.append(Turn(message, [encode_images(model.vision, v, model.mesh) for v in views]))
+    return tuple(turns)
+
+
+def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
+    """A finished reply, with its calls in the form in which the template takes them back."""
+    if not reply.tool_calls or "tool_calls" not in vocabulary.template.words:
+        return Turn({"role": "assistant", "content": reply.text}, reply=reply)
+    written = [token for token in reply.tokens if token not in vocabulary.stop_tokens]
+    text, calls = split_tool_calls(vocabulary, written)
+    return Turn({"role": "assistant", "content": text, "tool_calls": calls}, reply=reply)
+
+
+def encode_turns(
+    model: Gemma, vocabulary: Vocabulary, turns: Sequence[Turn], settings: TextSettings
+) -> list[int]:
+    """The ids of the conversation, ready for a new reply."""
+    messages = read_messages([turn.message for turn in turns])
+    rendered = render_prompt(
+        vocabulary, messages, "prompted", settings.tools, settings.chat_template_kwargs
+    )
     views = [len(image) for turn in turns for image in turn.images]
-    return encode_with_views(model, tokenizer, [turn.as_message() for turn in turns], views)
+    return encode_with_views(model, vocabulary, rendered, views)
 
 
 def features_of(turns: Sequence[Turn]) -> list[Features]:

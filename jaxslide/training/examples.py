@@ -1,5 +1,8 @@
 """Training records to ids, with the tokens to learn marked."""
 
+import bisect
+import collections
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +11,13 @@ import numpy as np
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import check_count
-from jaxslide.text.control_tokens import control_tokens
-from jaxslide.text.encoding import encode, encode_chat, encode_plain
-from jaxslide.text.messages import Message
+from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
+from jaxslide.text.encoding import encode_rendered, is_rendered, leading_bos, render
+from jaxslide.text.rendering import render_messages
+from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
+from jaxslide.training.records import Dialogue, Ids, LeftOut, Record, Text, read_record
 from jaxslide.training.step import Batch
-
-Record = Mapping[str, Any] | str
-_ROLES = {"system": "system", "user": "user", "assistant": "assistant", "model": "assistant"}
+from jaxslide.training.targets import reply_spans
 
 
 class Example(NamedTuple):
@@ -22,8 +25,18 @@ class Example(NamedTuple):
     targets: list[bool]
 
 
-def count_targets(examples: Iterable[Example]) -> int:
-    return sum(sum(example.targets) for example in examples)
+class Encoded(NamedTuple):
+    """A record's example, or None if it is left out, and what its owner should hear.
+
+    Attributes:
+        example: The example.
+        notes: Each reads well after a count of records, as in "3 with a false `label`, left out".
+        spells_control: Whether some of its text spells a control token, and is learned as text.
+    """
+
+    example: Example | None
+    notes: list[str]
+    spells_control: bool = False
 
 
 def make_batch(
@@ -31,15 +44,37 @@ def make_batch(
 ) -> Batch:
     """Encode records for `train_step` or `loss`.
 
+    Of a conversation, only the assistant's turns and their end markers are targets. A record that
+    is marked as not to be learned gets no row. A warning counts those, and names unused fields.
+
     Args:
         tokenizer: The model's tokenizer.
-        records: Each has `messages`, or `prompt` and `completion`, or `text`, or is a string. Of a
-            conversation, only the assistant's turns and their end-of-turn markers are targets.
+        records: Any iterable of strings or dicts, such as a `datasets.Dataset`. A dict has
+            `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`,
+            `text`, or `input_ids` and `labels`.
         length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
     """
     if isinstance(records, str | Mapping):
-        raise ValueError("make_batch takes a list of records. For one record, pass [record].")
-    return collate([encode_example(tokenizer, record) for record in records], length)
+        raise ValueError(
+            "make_batch takes a list of records. For one record, pass [record]; for some rows of "
+            "a Dataset, pass dataset.select(indices), since a slice of one is a dict of columns."
+        )
+    vocabulary, examples = vocabulary_of(tokenizer), []
+    counts: collections.Counter[str] = collections.Counter()
+    for index, record in enumerate(records):
+        check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
+        try:
+            example, notes, _ = encode_record(vocabulary, record)
+        except ValueError as error:
+            raise ValueError(f"Record {index}: {error}") from None
+        examples += [example] if example else []
+        counts.update(notes)
+    summary = "; ".join(f"{count} {note}" for note, count in counts.items())
+    if counts and not examples:
+        raise ValueError(f"No record is left to learn from: {summary}.")
+    if counts:
+        warnings.warn(f"Among these records: {summary}.", stacklevel=2)
+    return collate(examples, length)
 
 
 def collate(examples: Sequence[Example], length: int | None = None) -> Batch:
@@ -48,6 +83,7 @@ def collate(examples: Sequence[Example], length: int | None = None) -> Batch:
     if length is None:
         length = bucket(max(len(example.tokens) for example in examples), minimum=16)
     shape = (len(examples), check_count("length", length, 2))
+    check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
     tokens: Any = np.zeros(shape, np.int32)
     targets: Any = np.zeros(shape, bool)
     for row, example in enumerate(examples):
@@ -56,89 +92,66 @@ def collate(examples: Sequence[Example], length: int | None = None) -> Batch:
     return Batch(tokens, targets)
 
 
-def encode_example(tokenizer: Tokenizer, record: Record) -> Example:
-    record = {"text": record} if isinstance(record, str) else record
-    if not isinstance(record, Mapping):
-        raise ValueError(f"A record must be an object, not {record!r:.40}.")
-    given = {key for key, value in record.items() if value is not None}
-    if "messages" in given:
-        return _conversation(tokenizer, [], _messages(record["messages"]))
-    if {"prompt", "completion"} <= given:
-        return _completion(tokenizer, record["prompt"], record["completion"])
-    if "text" in given:
-        ids = _ended(tokenizer, encode(tokenizer, _text(record["text"], "text")))
-        return Example(ids, [i > 0 for i in range(len(ids))])
-    raise ValueError(
-        "A record needs `messages`, or `prompt` and `completion`, or `text`; this one has "
-        f"{sorted(given) or 'nothing'}."
-    )
+def encode_record(vocabulary: Vocabulary, record: Record) -> Encoded:
+    content, unused = read_record(record, vocabulary.template.exists)
+    match content:
+        case LeftOut(reason):
+            return Encoded(None, [f"{reason}, left out"])
+        case Ids(tokens, targets):
+            check_count("The largest of `input_ids`", max(tokens), 0, np.iinfo(np.int32).max)
+            encoded = Encoded(Example(tokens, targets), [])
+        case Text():
+            encoded = _encode_text(vocabulary, content)
+        case Dialogue():
+            encoded = _encode_dialogue(vocabulary, content)
+    encoded.notes.extend(f"with a field `{name}`, which is not used" for name in unused)
+    return encoded
 
 
-def _completion(tokenizer: Tokenizer, prompt: Any, completion: Any) -> Example:
-    if isinstance(prompt, list):
-        return _conversation(tokenizer, _messages(prompt), _messages(completion))
-    prompt, completion = _text(prompt, "prompt"), _text(completion, "completion")
-    if tokenizer.chat_template:
-        turns: list[Message] = [
-            {"role": "user", "content": prompt},
-            {"role": "assistant", "content": completion},
-        ]
-        return _conversation(tokenizer, [], turns)
-    context = encode(tokenizer, prompt)
-    ids = _ended(tokenizer, context + encode_plain(tokenizer, completion))
-    return Example(ids, [i >= len(context) for i in range(len(ids))])
-
-
-def _conversation(tokenizer: Tokenizer, context: list[Message], turns: list[Message]) -> Example:
-    """The targets are what the model itself would generate in the assistant's `turns`."""
-    messages = context + turns
-    replies = [i for i in range(len(context), len(messages)) if messages[i]["role"] == "assistant"]
-    if not replies:
-        raise ValueError("The conversation has no assistant turn to learn from.")
-    ids = encode_chat(tokenizer, messages, add_generation_prompt=False)
-    controls = set(control_tokens(tokenizer).values())
+def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> Encoded:
+    """A token is a target if any of its characters belongs to a reply."""
+    messages, learned, tools, arguments = dialogue
+    rendering = render_messages(vocabulary, messages, "closed", tools, arguments)
+    ids, spans = vocabulary.encode(rendering.rendered)
     targets = [False] * len(ids)
-    for turn in replies:
-        prompt = encode_chat(tokenizer, messages[:turn], add_generation_prompt=True)
-        shared = zip(prompt, ids, strict=False)
-        start = next((i for i, (ours, theirs) in enumerate(shared) if ours != theirs), len(prompt))
-        end = next((i + 1 for i in range(start, len(ids)) if ids[i] in controls), len(ids))
-        targets[start:end] = [True] * (end - start)
-    return Example(ids, targets)
+    for start, end in reply_spans(vocabulary, rendering, learned):
+        first = bisect.bisect_right(spans, start, key=lambda span: span[1])
+        last = bisect.bisect_left(spans, end, key=lambda span: span[0])
+        targets[first:last] = [True] * (last - first)
+
+    bos, skipped = leading_bos(vocabulary, ids)
+    example = Example(bos + ids[skipped:], [False] * len(bos) + targets[skipped:])
+    notes = [
+        f"with a field `{name}` in a message, which is not used"
+        for name in sorted(rendering.unused_fields)
+    ]
+    return Encoded(example, notes, _spells_control(vocabulary, rendering.rendered))
 
 
-def _ended(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+def _encode_text(vocabulary: Vocabulary, content: Text) -> Encoded:
+    written = vocabulary.plain(content.text, allowed=vocabulary.reply_tokens)
+    if content.context is None:
+        if is_rendered(vocabulary, content.text):
+            written = render(vocabulary, content.text)
+        ids, num_context = encode_rendered(vocabulary, written), 1
+    else:
+        context = encode_rendered(vocabulary, render(vocabulary, content.context))
+        ids, num_context = context + vocabulary.encode(written)[0], len(context)
+    ids = _ended(vocabulary, ids)
+    example = Example(ids, [i >= num_context for i in range(len(ids))])
+    return Encoded(example, [], _spells_control(vocabulary, written))
+
+
+def _ended(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
     """`ids` with a token to stop at, unless rendered text brings its own."""
-    controls = control_tokens(tokenizer)
-    end = controls.get("<eos>", tokenizer.eos_token_id)
+    end = vocabulary.controls.get("<eos>", vocabulary.controls.get(vocabulary.eos))
     last_two_after_bos = ids[1:][-2:]  # a newline may follow the marker
-    if end is None or any(token in controls.values() for token in last_two_after_bos):
+    if end is None or any(vocabulary.piece(t) in vocabulary.markers for t in last_two_after_bos):
         return ids
     return [*ids, end]
 
 
-def _messages(value: Any) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
-        raise ValueError("Messages must be a list of objects with `role` and `content`.")
-    messages: list[Message] = []
-    for number, message in enumerate(value, 1):
-        role, content = _ROLES.get(str(message.get("role")).lower()), message.get("content")
-        if role is None:
-            raise ValueError(
-                f"Message {number} has the role {message.get('role')!r}; use system, user or "
-                "assistant."
-            )
-        if isinstance(content, list):
-            texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-            parts = [_text(text, f"Each part of message {number}") for text in texts]
-            content = [{"type": "text", "text": text} for text in parts]
-        elif role != "system" or content != "":
-            content = _text(content, f"The content of message {number}")
-        messages += [{"role": role, "content": content}] if content else []
-    return messages
-
-
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{name} must be a non-empty string, not {value!r:.40}.")
-    return value
+def _spells_control(vocabulary: Vocabulary, rendered: Rendered) -> bool:
+    if rendered.text == rendered.guarded:
+        return False
+    return vocabulary.pattern.findall(rendered.text) != vocabulary.pattern.findall(rendered.guarded)

@@ -1,11 +1,12 @@
 """The training loop: steps, validation and checkpoints."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxslide.model.gemma import Gemma
-from jaxslide.training.examples import Example, count_targets
+from jaxslide.training.dataset import Examples
+from jaxslide.training.examples import Example
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import RunFolder
 from jaxslide.training.state import TrainState
@@ -23,8 +24,8 @@ class Progress(NamedTuple):
 def train(
     state: TrainState,
     recipe: Recipe,
-    training: Sequence[Example],
-    validation: Sequence[Example],
+    training: Examples,
+    validation: Examples,
     folder: RunFolder,
     save_every: int,
 ) -> Iterator[Progress]:
@@ -58,12 +59,12 @@ def train(
     folder.export(state)
 
 
-def validation_loss(model: Gemma, recipe: Recipe, examples: Sequence[Example]) -> float:
+def validation_loss(model: Gemma, recipe: Recipe, examples: Examples) -> float:
     """The mean over all targets, computed in batches that are no larger than a step's."""
     size, total = recipe.batch_size // recipe.microbatches, 0.0
     for first in range(0, len(examples), size):
-        rows = examples[first : first + size]
+        rows = [examples[i] for i in range(first, min(first + size, len(examples)))]
         empty_rows = [Example([], [])] * (size - len(rows))  # so that no new shape compiles
         batch = recipe.collate([*rows, *empty_rows])
         total += float(loss(model, batch)) * int(batch.targets.sum())
-    return total / count_targets(examples)
+    return total / examples.count_targets()

@@ -9,6 +9,7 @@ import optax
 
 from jaxslide.core.buckets import bucket
 from jaxslide.model.gemma import Gemma
+from jaxslide.training.dataset import Examples
 from jaxslide.training.examples import Example, collate
 from jaxslide.training.state import TrainState
 from jaxslide.training.step import Batch
@@ -51,7 +52,7 @@ class Recipe:
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
         return TrainState.create(model, optimizer)
 
-    def batch_for(self, step: int, examples: Sequence[Example]) -> Batch:
+    def batch_for(self, step: int, examples: Examples) -> Batch:
         """A function of the step alone, so that a resumed run sees the same batches."""
         orders, rows = {}, []
         for count in range(step * self.batch_size, (step + 1) * self.batch_size):

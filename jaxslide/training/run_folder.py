@@ -2,9 +2,10 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from jaxslide.checkpoints.identity import fingerprint
 from jaxslide.checkpoints.save import write_model
@@ -13,7 +14,7 @@ from jaxslide.checkpoints.writing import is_checkpoint
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.folders import check_destination
 from jaxslide.storage.manifest import holds, read_manifest
-from jaxslide.training.examples import Example
+from jaxslide.training.dataset import Examples
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.state import KIND, VERSION, TrainState, load_state, write_state
 
@@ -33,9 +34,14 @@ def check_run_destination(folder: Path, overwrite: bool) -> None:
     check_destination(folder, "checkpoint", overwrite or holds_run(folder), is_ours)
 
 
-def run_identity(recipe: Recipe, model: Gemma, examples: Sequence[Example]) -> dict[str, Any]:
+def run_identity(recipe: Recipe, model: Gemma, examples: Examples) -> dict[str, Any]:
     """Everything that decides the result of a run."""
-    data = hashlib.sha256(repr(list(examples)).encode()).hexdigest()
+    # The hash of `repr(list(examples))`, as runs have stored it, without holding that text.
+    digest = hashlib.sha256(b"[")
+    for index, example in enumerate(tqdm(examples, "Fingerprinting", delay=1, unit="example")):
+        digest.update(f"{', ' if index else ''}{example!r}".encode())
+    digest.update(b"]")
+    data = digest.hexdigest()
     return dataclasses.asdict(recipe) | {"model": fingerprint(model), "data": data}
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
+from jaxslide.core.limits import when_out_of_memory
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.score import target_logprobs
 from jaxslide.model.cache import check_max_length
@@ -40,6 +41,7 @@ def loss(model: Gemma, batch: Batch) -> Float[Array, ""]:
     return -target_logprobs(model, tokens, targets).sum() / _count_targets(tokens, targets)
 
 
+@when_out_of_memory("Raise microbatches, or use fewer or shorter rows, or LoRA.")
 def train_step(
     state: TrainState,
     batch: Batch,

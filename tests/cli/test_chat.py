@@ -19,3 +19,19 @@ def test_chat_outlives_a_mistake(cli):
     out, err = cli("chat", stdin=b"/undo\n" + b"x" * 3000 + b"\nHello\n", status=1)
     assert "Cannot undo" in err and "limit is 2048" in err
     assert out == cli("generate", "Hello").out
+
+
+def test_saving_loses_neither_this_conversation_nor_another(cli, tmp_path, model, tokenizer):
+    folder = tmp_path / "my chat"
+
+    def saved():
+        return jaxslide.Chat.load(model, tokenizer, folder).messages[::2]
+
+    cli("chat", stdin=f"/save '{folder}'\nMine\n/save {folder}\n".encode())
+    names = ["~nobody-here/a", tmp_path / ("x" * 300), folder]
+    script = "".join(f"/save {name}\n" for name in names) + "Other\n"
+    out, err = cli("chat", stdin=script.encode(), status=1)
+    assert "home folder" in err and "too long" in err and "another conversation" in err
+    assert out and saved() == [{"role": "user", "content": "Mine"}]
+    cli("chat", f"--resume={folder}", stdin=f'More\n/save "{folder}"'.encode())
+    assert len(saved()) == 2

@@ -48,6 +48,7 @@ def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
     assert main(whole) == 0
     err = capsys.readouterr().err
     assert "1 longer than --max-length 64 and left out (the first is on line 31)" in err
+    assert err.index("Item 0?<end_of_turn>\n<start_of_turn>model\n[[Noted.") < err.index("Training")
     assert "60/60" in err and "validation" in err
     assert main(["generate", "Item 99?", f"--model={tmp_path}/whole"]) == 0
     assert capsys.readouterr().out == "Noted.\n"
@@ -88,6 +89,9 @@ def test_mistakes_stop_it_before_training(command, tmp_path, capsys):
         ([f"--data={tmp_path}/bad.jsonl"], "line 2"),
         ([f"--data={tmp_path}/absent.jsonl"], "does not exist"),
         (["--steps=0"], "--steps"),
+        (["--lora-rank=1000000"], "--lora-rank is 1,000,000, and the limit"),
+        (["--batch-size=1000000"], "--batch-size is 1,000,000, and the limit"),
+        (["--out=~nobody-here/out"], "home folder"),
         (["--microbatches=3"], "multiple"),
         ([f"--out={tmp_path}", "--overwrite"], "never overwritten"),
         ([f"--out={base}", "--overwrite"], "never replaced"),

@@ -1,6 +1,8 @@
 import json
 import shutil
+import sys
 
+import jax.numpy as jnp
 import pytest
 
 import jaxslide
@@ -48,6 +50,9 @@ def test_a_draft_changes_only_the_report(cli, folder, draft):
         (["Hi", "--temperature=-1"], "temperature"),
         (["Hi", "--max-new-tokens=-1"], "--max-new-tokens"),
         (["Hi", "--seed=-1"], "--seed"),
+        (["Hi", "--draft=lookup", "--draft-tokens=100000"], "--draft-tokens"),
+        (["Hi", "--file=absent.txt"], "absent.txt"),
+        (["Hi", "--file=-"], "is empty"),
         (["Hi", "--dtype=float16"], "bfloat16"),
         (["Hi", "--model=./absent"], "does not exist"),
         (["Hi", "--model="], "hub id"),
@@ -59,3 +64,24 @@ def test_a_draft_changes_only_the_report(cli, folder, draft):
 def test_a_mistake_is_one_line(cli, flags, cause):
     out, err = cli("generate", *flags, status=1)
     assert not out and cause in err and err.count("\n") == 1
+
+
+def test_files_are_added_to_the_prompt_and_unread_input_is_pointed_out(cli, tmp_path):
+    (tmp_path / "doc.txt").write_bytes("Héllo\r\n".encode("utf-16"))
+
+    def run(*flags, **options):
+        out, err = cli("generate", "--json", *flags, **options)
+        return json.loads(out)["logprobs"], "--file" in err
+
+    expected = run("Summarize:\n\nHéllo\n\nmore")
+    flags = ["Summarize:", "--file", tmp_path / "doc.txt"]
+    assert run(*flags, "--file=-", stdin=b"more") == expected and not expected[1]
+    without_input, _ = run("Summarize:\n\nHéllo")
+    assert run(*flags, stdin=b"more") == (without_input, True)
+    assert sys.stdin.read() == "more"
+
+
+def test_running_out_of_memory_names_what_to_lower(cli, monkeypatch):
+    monkeypatch.setattr("jaxslide.model.gemma.allocate", lambda *_: jnp.zeros((2**30, 2**28)))
+    err = cli("generate", "Hi", status=1).err
+    assert "Out of memory" in err and "--max-new-tokens" in err and err.count("\n") == 1

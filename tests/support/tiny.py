@@ -165,15 +165,25 @@ TEMPLATE = r"""
 """.strip()
 
 
-def tokenizer():
-    """Like Gemma's, with its control ids: characters, a few merges and byte fallback."""
+def tokenizer(template=TEMPLATE, special=(), ordinary=()):
+    """Like Gemma's, with its control ids: characters, a few merges and byte fallback.
+
+    Added tokens, `special` or `ordinary`, take the ids of Greek letters, which the model has.
+    """
     from jaxslide.checkpoints.tokenizer import tokenizer_class
 
     merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("i", "n"), ("e", "r"), ("o", "n")]
     pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "▁", *map(chr, range(33, 127))]
     pieces += [a + b for a, b in merges]
     pieces += ["<start_of_turn>", "<end_of_turn>", "\n", *(f"<0x{b:02X}>" for b in range(256))]
-    pieces += [*"αβγδεζηθικλμνξοπρ", "<start_of_image>", "<end_of_image>", "<image_soft_token>"]
+    added = [*special, *ordinary]
+    pieces += [
+        *added,
+        *"αβγδεζηθικλμνξοπρ"[len(added) :],
+        "<start_of_image>",
+        "<end_of_image>",
+        "<image_soft_token>",
+    ]
     assert len(pieces) == VOCAB and pieces.index("<end_of_turn>") == END_OF_TURN
     vocab = {piece: i for i, piece in enumerate(pieces)}
     backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
@@ -182,9 +192,11 @@ def tokenizer():
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
-    backend.add_special_tokens([p for p in pieces if len(p) > 4 and not p.startswith("<0x")])
+    tags = [p for p in pieces if len(p) > 4 and not p.startswith("<0x") and p not in ordinary]
+    backend.add_special_tokens(tags)
+    backend.add_tokens(list(ordinary))
     named = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk")}
-    return tokenizer_class()(tokenizer_object=backend, chat_template=TEMPLATE, **named)
+    return tokenizer_class()(tokenizer_object=backend, chat_template=template, **named)
 
 
 TURNS = [

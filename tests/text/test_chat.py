@@ -1,3 +1,6 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import pytest
 
@@ -6,7 +9,7 @@ from jaxslide import CacheError, Chat, FinishReason, ModelDraft, Sampler
 from jaxslide.decoding import prefill
 from jaxslide.decoding.loop import advance
 from tests.support.checks import is_greedy, rows, scripted
-from tests.support.tiny import BOS, END_OF_TURN, NEWLINE, SHALLOW, START_OF_TURN
+from tests.support.tiny import BOS, END_OF_TURN, NEWLINE, SHALLOW, START_OF_TURN, Spec
 
 
 @pytest.fixture
@@ -179,3 +182,55 @@ def test_an_abandoned_stream_keeps_what_was_read(chat, spec):
     with pytest.raises(ValueError, match="moved on"):
         next(pieces)
     assert len(chat.messages) == 5
+
+
+def test_a_history_is_restored_with_its_last_reply_as_a_finished_turn(chat, model, tokenizer, spec):
+    chat.send("First")
+    options = {"max_new_tokens": 12, "max_rewind": 0}
+    restored = Chat(model, tokenizer, messages=chat.messages, **options)
+    assert restored.messages == chat.messages
+    assert restored.send("Second") == chat.send("Second")
+    check_latest_reply(restored, spec)
+
+    unanswered = Chat(model, tokenizer, system="Be brief.", messages=chat.messages[1:-1], **options)
+    assert unanswered.regenerate() == chat.messages[-1]["content"]
+    with pytest.raises(ValueError, match="system prompt already"):
+        Chat(model, tokenizer, system="Other", messages=chat.messages)
+    with pytest.raises(ValueError, match="does not continue"):
+        chat.send(chat.messages[1:3])
+
+
+@pytest.mark.parametrize("method", ["send", "stream"])
+def test_threads_take_turns(chat, spec, method):
+    def ask(number):
+        return "".join(getattr(chat, method)(f"Message {number}"))
+
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(ask, range(3)))
+    contents = [message["content"] for message in chat.messages[1:]]
+    exchanges = sorted(zip(contents[::2], contents[1::2], strict=True))
+    assert exchanges == [(f"Message {number}", replies[number]) for number in range(3)]
+    check_latest_reply(chat, spec)
+
+
+def test_an_abandoned_stream_holds_no_other_thread_up_for_good(chat, monkeypatch):
+    monkeypatch.setattr("jaxslide.text.turnstile._PATIENCE_SECONDS", 0.05)
+    pieces = chat.stream("First")
+    next(pieces)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(chat.send, "Second").result()
+    assert len(copy.deepcopy(chat).messages) == 5
+
+
+def test_another_model_or_a_donated_cache_reads_the_conversation_again(chat, other, tmp_path):
+    chat.send("First")
+    chat.model = other
+    chat.send("Second")
+    check_latest_reply(chat, Spec.create(seed=1))
+
+    for _ in range(2):  # the cache of the reply, and then the one from before it
+        jaxslide.generate(other, [[5]], cache=chat.cache, max_new_tokens=12, donate=True)
+    chat.save(tmp_path)
+    chat.send("Third")
+    check_latest_reply(chat, Spec.create(seed=1))
+    assert chat.reply.cached_tokens == 0

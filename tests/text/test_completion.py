@@ -5,6 +5,7 @@ import pytest
 
 import jaxslide
 from jaxslide import Sampler, complete, encode, stream
+from tests.support import chats, tiny
 from tests.support.checks import scripted
 from tests.support.tiny import END_OF_TURN, NEWLINE
 
@@ -64,3 +65,45 @@ def test_streamed_text_is_generates_text(model, tokenizer, monkeypatch, draft, s
 def test_bad_input_is_refused_before_the_first_piece(model, tokenizer, call, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         call(model, tokenizer)
+
+
+@pytest.mark.parametrize("kind", chats.KINDS_OF_MARKER)
+def test_a_turn_ends_at_its_marker_whatever_that_is(build, kind):
+    tokenizer = chats.with_markers(chats.turns(end="<fin>\n"), ["<fin>"], kind)
+    chain = tokenizer.encode("\na<fin>b", add_special_tokens=False)
+    model = scripted(build, dict(itertools.pairwise(chain)))
+    turn, text = complete(model, tokenizer, [HELLO, "\n"], details=True)
+    assert (turn.text, turn.finish_reason) == ("a", jaxslide.FinishReason.STOP)
+    assert text.text.endswith("b") and jaxslide.Chat(model, tokenizer).send("Hi") == "a"
+    assert complete(model, tokenizer, ["\n"], stop="<fin>") == ["a"]
+
+
+def test_a_turn_ends_at_the_tokenizers_eos_and_a_replys_own_tokens_are_shown(build):
+    tokenizer = tiny.tokenizer(special=["<plan>", "<|im_end|>"])
+    tokenizer.eos_token = "<|im_end|>"
+    chain = tokenizer.convert_tokens_to_ids(["\n", "<plan>", "a", "<|im_end|>", "b"])
+    model = scripted(build, dict(itertools.pairwise(chain)))
+    assert complete(model, tokenizer, [HELLO]) == ["<plan>a"]
+
+
+def test_a_stop_string_may_name_a_marker_that_has_no_text(build, tokenizer):
+    chain = tokenizer.convert_tokens_to_ids(["a", "b", "<end_of_turn>", "c", "d"])
+    model = scripted(build, dict(itertools.pairwise(chain)))
+    for stop, expected in [
+        ("<end_of_turn>", "b"),
+        ("b<end_of_turn>c", ""),
+        ("<end_of_turn>x", "bcd"),
+    ]:
+        assert "".join(stream(model, tokenizer, "a", stop=stop)) == expected
+
+
+def test_a_final_assistant_message_is_continued(build, tokenizer):
+    chain = tokenizer.convert_tokens_to_ids(list(",xy"))
+    model = scripted(build, dict(itertools.pairwise(chain)))
+    assert complete(model, tokenizer, [[*HELLO, chats.A("Long ago,")]]) == ["xy"]
+
+
+@pytest.mark.parametrize("length", [2047, 10**7])
+def test_a_prompt_with_no_room_for_a_reply_is_named(model, tokenizer, length):
+    with pytest.raises(jaxslide.CacheError, match="Prompt 1.*limit of 2048"):
+        complete(model, tokenizer, ["a", "x" * length])

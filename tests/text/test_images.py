@@ -1,3 +1,4 @@
+import base64
 import io
 import struct
 import zlib
@@ -66,3 +67,35 @@ def test_bad_files_are_explained(tmp_path):
             read_image(tmp_path / "bad.png")
     with pytest.raises(ValueError, match="does not exist"):
         read_image(tmp_path / "absent.png")
+
+
+@pytest.mark.parametrize(
+    "name, dtype, white",
+    [
+        ("a.pgm", "uint16", 65535),
+        ("a.tif", "float32", 1),
+        ("a.tif", "float32", 255),
+        ("a.tif", "int32", 65535),
+    ],
+)
+def test_deep_grey_is_scaled(tmp_path, name, dtype, white):
+    ramp = np.arange(256).reshape(16, 16)
+    Image.fromarray((ramp * (white / 255)).astype(dtype)).save(tmp_path / name)
+    assert (np.asarray(read_image(tmp_path / name))[..., 0] == ramp).all()
+
+
+@pytest.mark.parametrize("values", [(-1, 1), (0, 3.5), (0, np.nan), (0, 1e6)])
+def test_floats_of_no_usual_range_are_refused(values):
+    with pytest.raises(ValueError, match="its values run from"):
+        read_image(Image.fromarray(np.array([values], np.float32)))
+
+
+def test_urls(tmp_path):
+    Image.new("RGB", (2, 2), "red").save(tmp_path / "r d.png")
+    data = base64.b64encode((tmp_path / "r d.png").read_bytes()).decode()
+    for url in (f"data:image/png;base64,{data}", (tmp_path / "r d.png").as_uri()):
+        assert read_image(url).getpixel((0, 0)) == (255, 0, 0)
+    with pytest.raises(ValueError, match="^The data URL cannot be read"):
+        read_image(f"data:image/png;base64,{data[:20]}")
+    with pytest.raises(ValueError, match="never fetched"):
+        read_image("https://example.invalid/red.png")

@@ -9,7 +9,7 @@ import pytest
 import jaxslide
 from jaxslide.cli.main import main
 from jaxslide.text import turns
-from tests.support import tiny
+from tests.support import chats, tiny
 from tests.support.checks import close, image_logits
 from tests.support.pictures import PAN_AND_SCAN, A, B, C, picture, processor
 
@@ -135,3 +135,30 @@ def test_every_entry_point_gives_the_same_text(seeing, tokenizer, tmp_path, caps
     assert main(["chat", *flags]) == 0 and capsys.readouterr().out == expected[0] + "\n"
     assert main(["generate", "Hi", "--image", str(a)]) == 1
     assert "no vision tower" in capsys.readouterr().err
+
+
+def test_openais_image_parts_are_images_in_prompts_and_histories(
+    seeing, shallow, tokenizer, tmp_path
+):
+    A.save(path := str(tmp_path / "a.png"))
+    model, question = seeing.model, {"type": "text", "text": "What?"}
+    ids, pixels = jaxslide.encode_with_images(model, tokenizer, [chats.U("What?")], [path])
+    for part in (
+        {"type": "image_url", "image_url": {"url": path, "detail": "auto"}},
+        {"type": "input_image", "image_url": path},
+    ):
+        found = jaxslide.encode_with_images(model, tokenizer, [chats.U([part, question])])
+        assert found[0] == ids and (found[1] == pixels).all()
+        with pytest.raises(ValueError, match="text only"):
+            jaxslide.complete(shallow.model, tokenizer, [[chats.U([part, question])]])
+    begun, _ = jaxslide.encode_with_images(model, tokenizer, [chats.U("What?"), chats.A("a")], path)
+    assert begun[:-1] == ids
+
+    chat = jaxslide.Chat(model, tokenizer, messages=[chats.U([part, question])], max_new_tokens=5)
+    fresh = jaxslide.Chat(model, tokenizer, max_new_tokens=5)
+    assert chat.regenerate() == fresh.send("What?", images=path)
+    chat.model = jaxslide.load(seeing.folder, vision=True)
+    with pytest.raises(ValueError, match="another vision tower"):
+        chat.model = shallow.model
+    with pytest.raises(ValueError, match="places for 1 images"):
+        jaxslide.Chat(model, tokenizer, messages=chat.messages)

@@ -35,6 +35,14 @@ def require_vision(vision: Vision | None) -> Vision:
     return vision
 
 
+def is_same_vision(first: Vision | None, second: Vision | None) -> bool:
+    """Whether both encode an image to the same features."""
+    if first is None or second is None or first.config != second.config:
+        return False
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return all(a is b or (a.dtype == b.dtype and jnp.array_equal(a, b)) for a, b in pairs)
+
+
 def encode_images(
     vision: Vision | None, pixels: Pixels | None, mesh: Mesh | None
 ) -> list[Features]:

@@ -1,0 +1,21 @@
+"""What the command line says about an error."""
+
+from jaxslide.core.limits import is_out_of_memory
+
+_TO_DECODE = "Shorten the prompt, lower --max-new-tokens, or add --quantize-cache or --quantize."
+_TO_SAVE_MEMORY = {
+    "generate": _TO_DECODE,
+    "chat": _TO_DECODE,
+    "finetune": "Lower --batch-size, --max-length or --lora-rank, or raise --microbatches.",
+}
+
+
+def explain(error: Exception, command: str) -> str:
+    """One message for what a user can put right. Anything else is a bug, and is raised again."""
+    if is_out_of_memory(error):
+        cause = str(error).partition("\n")[0] or "the system refused an allocation"
+        advice = _TO_SAVE_MEMORY.get(command, "Use a smaller --model, or free some memory.")
+        return f"Out of memory ({cause}). {advice}"
+    if isinstance(error, ValueError | OSError) and not isinstance(error, BrokenPipeError):
+        return str(error)
+    raise error

@@ -1,0 +1,36 @@
+"""The largest size of each kind that jaxslide takes. Each is far above real use.
+
+Sizes in tokens are bounded by the model's context as well.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+MAX_ROWS = 2**16
+MAX_CONTEXT = 2**17  # of any published Gemma 3
+MAX_BATCH_TOKENS = 2**28
+MAX_DRAFT_TOKENS = 1024
+MAX_LORA_RANK = 4096
+MAX_STEPS = 10**9
+MAX_STOP_STRINGS = 1024
+MAX_CHARACTERS = 2**26
+MAX_CHARACTERS_PER_TOKEN = 64
+MAX_NESTING = 100
+
+
+@contextlib.contextmanager
+def when_out_of_memory(advice: str) -> Iterator[None]:
+    """Add `advice` to an error from running out of memory. Also works as a decorator."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            error.add_note(advice)
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # JAX has no class for it, and raises a RuntimeError or a ValueError with XLA's status.
+    is_jaxs = re.match(r"RESOURCE_EXHAUSTED|INTERNAL: .*Out of memory", str(error)) is not None
+    return is_jaxs or isinstance(error, MemoryError)

@@ -1,0 +1,194 @@
+"""A tokenizer's control tokens, and the encoding and decoding of the text between them."""
+
+import bisect
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import tokenizers
+
+from jaxslide.checkpoints.tokenizer import MARKERS, Tokenizer
+from jaxslide.core.limits import MAX_CHARACTERS
+from jaxslide.text.templates import ChatTemplate
+
+CALL_MARKERS = ("<start_function_call>", "<end_function_call>", "<escape>")
+_REPLY_ENDS = ("<end_of_turn>", "<start_function_response>")
+_GEMMA_MARKERS = {
+    *MARKERS,
+    *("<bos>", "<eos>", "<pad>", "<unk>"),
+    *("<start_function_declaration>", "<end_function_declaration>"),
+    *("<start_function_response>", "<end_function_response>"),
+}
+_REASONING_TAGS = {"<think>", "</think>"}  # templates write them between turns, but so do replies
+_STAND_IN = ";"  # no template escapes it, and it sorts like "<"
+
+
+class Rendered(NamedTuple):
+    """The text that a model is to read.
+
+    Attributes:
+        text: The text.
+        guarded: The same, with a stand-in for a character of each control token that is only text.
+    """
+
+    text: str
+    guarded: str
+
+
+class Vocabulary:
+    """What jaxslide needs to know about a tokenizer. Get it from `vocabulary_of`.
+
+    Attributes:
+        template: The chat template.
+        controls: The id of each token that users' text never becomes: the special tokens, and the
+            added tags that the template writes.
+        markers: The control tokens that give a conversation its structure: BOS, EOS, and those of
+            turns, images and tools' results. Not even a reply's text becomes one.
+        reply_tokens: The other control tokens, such as `<think>`. These are part of a reply.
+        unseen: The spelling of each id that is left out of decoded text: the special markers.
+        stop_tokens: The spelling of each id that ends a reply to a message.
+        stop_strings: What ends a reply where the template has no token for that.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.template = template = ChatTemplate(tokenizer)
+        self.bos, self.eos = tokenizer.bos_token, tokenizer.eos_token
+        added = dict(sorted(tokenizer.backend_tokenizer.get_added_tokens_decoder().items()))
+
+        named = {self.bos, self.eos, tokenizer.pad_token, tokenizer.unk_token, *_GEMMA_MARKERS}
+        written = " ".join([template.text, template.sample, *CALL_MARKERS, *_GEMMA_MARKERS])
+        self.controls = {
+            token.content: index
+            for index, token in added.items()
+            if token.special
+            or (re.fullmatch(r"<.+>|\[.+]", token.content) and token.content in written)
+        }
+        self.pattern = any_of(self.controls)
+        in_turns = set(self.pattern.findall(template.sample)) - _REASONING_TAGS
+        self.markers = self.controls.keys() & (named | in_turns)
+        self.reply_tokens = self.controls.keys() - self.markers
+        self.unseen = {
+            index: token.content
+            for index, token in added.items()
+            if token.special and token.content in self.markers
+        }
+
+        ends = [self.eos, *_REPLY_ENDS]
+        for after_reply in (template.after_last_reply, template.between_turns):
+            ends += self.pattern.findall(after_reply)[:1]
+        self.stop_tokens = {self.controls[end]: end for end in ends if end in self.controls}
+        end = template.end_of_reply or template.between_turns.rstrip()
+        self.stop_strings = [end] if end and not self.pattern.search(end) else []
+
+        self._control_ids = set(self.controls.values())
+        self._plain = _plain_text_tokenizer(tokenizer, added, self._control_ids)
+
+    def plain(self, text: str, allowed: Iterable[str] = ()) -> Rendered:
+        """`text`, in which only the `allowed` control tokens are real."""
+
+        def guard(match: re.Match[str]) -> str:
+            return match[0] if match[0] in allowed else disguised(match[0])
+
+        return Rendered(text, self.pattern.sub(guard, check_text(text)))
+
+    def encode(self, rendered: Rendered) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the span of characters that each one covers."""
+        ids: list[int] = []
+        spans: list[tuple[int, int]] = []
+
+        def add_text(start: int, end: int) -> None:
+            encoding = self._plain.encode(rendered.text[start:end], add_special_tokens=False)
+            if end - start > 1 and not self._control_ids.isdisjoint(encoding.ids):
+                middle = (start + end) // 2  # the merges themselves can build a control token
+                add_text(start, middle)
+                add_text(middle, end)
+                return
+            ids.extend(encoding.ids)
+            spans.extend((start + first, start + last) for first, last in encoding.offsets)
+
+        position = 0
+        for match in self.pattern.finditer(check_text(rendered.guarded)):
+            add_text(position, match.start())
+            ids.append(self.controls[match[0]])
+            spans.append(match.span())
+            position = match.end()
+        add_text(position, len(rendered.text))
+        return ids, spans
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.spell([token for token in ids if token not in self.unseen])
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text with every control token in it."""
+        return self._plain.decode(ids, skip_special_tokens=False)
+
+    def piece(self, token: int) -> str:
+        return self._plain.id_to_token(token) or ""
+
+
+def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    # Reading Gemma's 6,000 added tokens takes 16 ms, so a change is noticed by cheaper signs.
+    piece = tokenizer.backend_tokenizer.id_to_token
+    size = bisect.bisect(range(2**24), False, key=lambda index: piece(index) is None)
+    signs = (size, str(tokenizer.chat_template), tokenizer.eos_token, *tokenizer.all_special_tokens)
+    return _vocabulary_of(tokenizer, signs)
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary_of(tokenizer: Tokenizer, signs: tuple[object, ...]) -> Vocabulary:
+    return Vocabulary(tokenizer)
+
+
+def _plain_text_tokenizer(
+    tokenizer: Tokenizer, added: dict[int, tokenizers.AddedToken], controls: set[int]
+) -> tokenizers.Tokenizer:
+    """One that reads control tokens as text. It shares the tokenizer's vocabulary and merges.
+
+    transformers' `split_special_tokens` sets a flag on the tokenizer, where other threads reset it.
+    """
+    backend = tokenizer.backend_tokenizer
+    plain = tokenizers.Tokenizer(backend.model)
+    for stage in ("normalizer", "pre_tokenizer", "decoder"):
+        if getattr(backend, stage) is not None:
+            setattr(plain, stage, getattr(backend, stage))
+    for index in controls:
+        added[index].special = True
+    plain.add_tokens(list(added.values()))  # in order, so that they get the same ids
+    plain.encode_special_tokens = True
+    return plain
+
+
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `strings`, and nothing if there are none."""
+    longest_first = sorted(strings, key=lambda string: (-len(string), string))
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def disguised(text: str) -> str:
+    """`text` with a stand-in for its first character, so that no control token begins there."""
+    return _STAND_IN + text[1:]
+
+
+def is_disguise_of(guarded: str, text: str) -> bool:
+    """Whether the two differ only where `guarded` has a stand-in."""
+    position = 0
+    for part in guarded.split(_STAND_IN):
+        if not text.startswith(part, position):
+            return False
+        position += len(part) + 1
+    return len(guarded) == len(text)
+
+
+def check_text(text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(
+            f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"The text is not valid Unicode at character {error.start}. Give it as UTF-8."
+        ) from None
+    return text

@@ -1,0 +1,150 @@
+"""Every form of a record gives the batch of the same `messages`, or says what it lost."""
+
+import copy
+import json
+
+import pytest
+
+from jaxslide import make_batch
+from tests.support import chats, tiny
+from tests.support.chats import A, S, U, call
+from tests.support.checks import same_tree
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+PAIR = [U("Add.\n\n1, 2"), A("3")]
+SHAREGPT = [{"from": "human", "value": "Add.\n\n1, 2"}, {"from": "gpt", "value": "3"}]
+
+
+def learned(tokenizer, record):
+    batch = make_batch(tokenizer, [record])
+    return tokenizer.decode(batch.tokens[batch.targets].tolist())
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"conversations": SHAREGPT, "id": "x", "source": "y"},
+        {"conversations": [SHAREGPT[0] | {"weight": None}, SHAREGPT[1] | {"weight": 1.0}]},
+        {"conversations": PAIR, "text": "<start_of_turn>user\nAdd.\n\n1, 2<end_of_turn>\n... 3"},
+        {"messages": json.dumps(PAIR)},
+        {"messages": PAIR, "prompt": "Add.\n\n1, 2", "label": True, "tools": None},
+        {"instruction": "Add.", "input": "1, 2", "output": "3", "text": "### Add. 1, 2 ### 3"},
+        {"instruction": "Add.\n\n1, 2", "input": "", "output": "3", "history": []},
+        {"prompt": PAIR[:1], "completion": "3"},
+        {"prompt": "Add.\n\n1, 2", "text": "3"},
+    ],
+)
+def test_forms_of_a_conversation(tokenizer, record, system):
+    before = copy.deepcopy(record)
+    expected = make_batch(tokenizer, [{"messages": [S(system), *PAIR] if system else PAIR}])
+    same_tree(make_batch(tokenizer, [record | {"system": system}]), expected)
+    assert record == before
+
+
+def test_forms_of_tool_use():
+    tokenizer = tiny.tokenizer(chats.FUNCTIONS)
+    result = {"role": "tool", "name": "f", "content": "Cold"}
+    usual = {
+        "messages": [U("Hi"), A(None, tool_calls=[call("f", city="Oslo")]), result, A("Cold.")],
+        "tools": [chats.tool("f")],
+    }
+    from_arrow = copy.deepcopy(usual)
+    from_arrow["messages"][1]["tool_calls"][0]["function"]["arguments"]["days"] = None
+    from_arrow["tools"][0]["function"]["parameters"]["properties"]["days"] = None
+    turns = {
+        "human": "Hi",
+        "function_call": '{"name": "f", "arguments": {"city": "Oslo"}}',
+        "observation": "Cold",
+        "gpt": "Cold.",
+    }
+    sharegpt = {
+        "conversations": [{"from": role, "value": value} for role, value in turns.items()],
+        "tools": json.dumps([chats.tool("f")["function"]]),
+    }
+    for record in (from_arrow, sharegpt):
+        same_tree(make_batch(tokenizer, [record]), make_batch(tokenizer, [usual]))
+
+
+def test_a_record_gives_the_template_its_arguments():
+    tokenizer = tiny.tokenizer(chats.turns(before="{{ mood }}"))
+    batch = make_batch(tokenizer, [{"messages": PAIR, "chat_template_kwargs": {"mood": "glad"}}])
+    assert tokenizer.decode(batch.tokens[0]).startswith("<bos>glad<start_of_turn>")
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"weight": 0.0}, {"train": False}])
+def test_a_reply_that_is_not_to_be_learned_is_context(tokenizer, flag):
+    messages = [U("a"), A("Wrong", **flag), U("b"), A("Right", weight=1)]
+    assert learned(tokenizer, {"messages": messages}) == "Right<end_of_turn>"
+    assert "Wrong" in tokenizer.decode(make_batch(tokenizer, [{"messages": messages}]).tokens[0])
+
+
+@pytest.mark.parametrize(
+    "record, reason",
+    [
+        ({"prompt": "a", "completion": "b", "label": False}, "a false `label`"),
+        ({"prompt": "a", "completion": "b", "label": "FALSE"}, "a false `label`"),
+        ({"messages": PAIR, "weight": 0}, "a `weight` of 0"),
+        ({"messages": [U("a"), A("b", weight=0)]}, "a `weight` of 0 on every reply"),
+        ({"instruction": "a", "output": ""}, "an empty `output`"),
+        ({"input_ids": [2, 5], "labels": [2, -100]}, "no label to learn"),
+    ],
+)
+def test_what_is_left_out_is_counted(tokenizer, record, reason):
+    with pytest.warns(UserWarning, match=f"2 with {reason}, left out"):
+        batch = make_batch(tokenizer, [record, "kept", record])
+    same_tree(batch, make_batch(tokenizer, ["kept"]))
+    with pytest.raises(ValueError, match=reason):
+        make_batch(tokenizer, [record])
+
+
+@pytest.mark.parametrize(
+    "record, field",
+    [
+        ({"messages": PAIR, "rejected": [U("a"), A("b")]}, "rejected"),
+        ({"messages": PAIR, "text": "Something else"}, "text"),
+        ({"prompt": "a", "completion": "b", "context": "A document"}, "context"),
+        ({"text": "A review", "label": 0}, "label"),
+        ({"messages": [U("a", name="Ada"), A("b")]}, "name"),
+    ],
+)
+def test_a_field_that_plays_no_part_is_named(tokenizer, record, field):
+    with pytest.warns(UserWarning, match=f"1 with a field `{field}`"):
+        assert make_batch(tokenizer, [record]).targets.any()
+
+
+@pytest.mark.parametrize(
+    "record, cause",
+    [
+        ({"messages": [U("a"), A("b", weight=0.5)]}, "`weight` of message 2 is 0.5"),
+        ({"messages": [S("a"), *PAIR], "system": "b"}, "another system message"),
+        ({"text": "a", "system": "b"}, "`system` needs a conversation"),
+        ({"messages": PAIR, "tools": [chats.tool("f")]}, "no use for `tools`"),
+        ({"messages": PAIR, "images": ["a.png"]}, "only text"),
+        ({"messages": [U([{"type": "image"}]), A("b")]}, "only text"),
+        ({"input_ids": [2, 5, 6], "labels": [5, 6, -100]}, "Do not shift"),
+        ({"input_ids": [2, 5, 6], "labels": [-100]}, "1 `labels` for 3"),
+        ({"input_ids": [[2, 5]]}, "list of integers"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tokenizer, record, cause):
+    with pytest.raises(ValueError, match=f"Record 1: .*{cause}"):
+        make_batch(tokenizer, ["fine", record])
+
+
+def test_ready_ids_are_taken_as_they_are(tokenizer):
+    for marks in (
+        {"labels": [0, -100, -100, 6, 7, -100], "text": "not these ids"},
+        {"completion_mask": [0, 0, 0, 1, 1, 0]},
+    ):
+        record = {"input_ids": [0, 2, 5, 6, 7, 8], "attention_mask": [0, 1, 1, 1, 1, 1], **marks}
+        batch = make_batch(tokenizer, [record], length=5)
+        assert batch.tokens.tolist() == [[2, 5, 6, 7, 8]]
+        assert batch.targets.tolist() == [[False, False, True, True, False]]
+
+
+def test_without_a_template_the_rendered_text_is_learned():
+    plain = tiny.tokenizer(None)
+    with pytest.warns(UserWarning, match="`conversations`"):
+        assert learned(plain, {"conversations": SHAREGPT, "text": "Q: 3"}) == "Q: 3<eos>"
+    assert learned(plain, {"instruction": "Add.", "output": " 3"}) == " 3<eos>"
