@@ -82,7 +82,7 @@ def is_rendered(vocabulary: Vocabulary, text: str) -> bool:
 
 
 def encode_rendered(vocabulary: Vocabulary, rendered: Rendered) -> list[int]:
-    ids, _ = vocabulary.encode(rendered)
+    ids = vocabulary.encode(rendered).ids
     bos, skipped = leading_bos(vocabulary, ids)
     return bos + ids[skipped:]
 

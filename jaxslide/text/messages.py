@@ -140,7 +140,8 @@ def _read_result(result: Any) -> Any:
 
 def _name_tool_results(messages: list[dict[str, Any]]) -> None:
     """FunctionGemma's template needs a result's tool. OpenAI gives an id, and ShareGPT nothing."""
-    names_by_id, only_name = {}, None
+    names_by_id: dict[str, str] = {}
+    only_name = None
     for message in messages:
         if calls := message.get("tool_calls"):
             names = [signature_of(call)["name"] for call in calls]

@@ -36,6 +36,13 @@ class Rendered(NamedTuple):
     guarded: str
 
 
+class Encoding(NamedTuple):
+    """Ids, and the span of characters that each one covers."""
+
+    ids: list[int]
+    spans: list[tuple[int, int]]
+
+
 class Vocabulary:
     """What jaxslide needs to know about a tokenizer. Get it from `vocabulary_of`.
 
@@ -92,29 +99,26 @@ class Vocabulary:
 
         return Rendered(text, self.pattern.sub(guard, check_text(text)))
 
-    def encode(self, rendered: Rendered) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and the span of characters that each one covers."""
-        ids: list[int] = []
-        spans: list[tuple[int, int]] = []
-
-        def add_text(start: int, end: int) -> None:
-            encoding = self._plain.encode(rendered.text[start:end], add_special_tokens=False)
-            if end - start > 1 and not self._control_ids.isdisjoint(encoding.ids):
-                middle = (start + end) // 2  # the merges themselves can build a control token
-                add_text(start, middle)
-                add_text(middle, end)
-                return
-            ids.extend(encoding.ids)
-            spans.extend((start + first, start + last) for first, last in encoding.offsets)
-
-        position = 0
+    def encode(self, rendered: Rendered) -> Encoding:
+        encoding, position = Encoding([], []), 0
         for match in self.pattern.finditer(check_text(rendered.guarded)):
-            add_text(position, match.start())
-            ids.append(self.controls[match[0]])
-            spans.append(match.span())
+            self._add_text(encoding, rendered.text, position, match.start())
+            encoding.ids.append(self.controls[match[0]])
+            encoding.spans.append(match.span())
             position = match.end()
-        add_text(position, len(rendered.text))
-        return ids, spans
+        self._add_text(encoding, rendered.text, position, len(rendered.text))
+        return encoding
+
+    def _add_text(self, encoding: Encoding, text: str, start: int, end: int) -> None:
+        if start == end:
+            return
+        plain = self._plain.encode(text[start:end], add_special_tokens=False)
+        if end - start == 1 or self._control_ids.isdisjoint(plain.ids):
+            encoding.ids.extend(plain.ids)
+            encoding.spans.extend([(start + first, start + last) for first, last in plain.offsets])
+        else:  # the merges themselves have built a control token
+            self._add_text(encoding, text, start, (start + end) // 2)
+            self._add_text(encoding, text, (start + end) // 2, end)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.spell([token for token in ids if token not in self.unseen])

@@ -136,7 +136,7 @@ def _encode_text(vocabulary: Vocabulary, content: Text) -> Encoded:
         ids, num_context = encode_rendered(vocabulary, written), 1
     else:
         context = encode_rendered(vocabulary, render(vocabulary, content.context))
-        ids, num_context = context + vocabulary.encode(written)[0], len(context)
+        ids, num_context = context + vocabulary.encode(written).ids, len(context)
     ids = _ended(vocabulary, ids)
     example = Example(ids, [i >= num_context for i in range(len(ids))])
     return Encoded(example, [], _spells_control(vocabulary, written))
