@@ -99,6 +99,22 @@ def write_int8_with_images(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
+def write_tool_use(folder: Path, checkpoint: Path) -> None:
+    model = jaxslide.load(checkpoint, dtype="float32")
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"a": [1, 2]}}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Add"}]},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "name": "add", "tool_call_id": "1", "content": {"sum": 3}},
+    ]
+    options = {"tools": [{"name": "add"}], "chat_template_kwargs": {"mood": "glad"}}
+    tokenizer = jaxslide.load_tokenizer(checkpoint)
+    jaxslide.Chat(model, tokenizer, messages=messages, **options).save(folder / "conversation")
+    (folder / "expected.json").write_text(json.dumps({"messages": messages}, indent=2) + "\n")
+
+
 if __name__ == "__main__":
-    write_text(Path(sys.argv[1]))
-    write_int8_with_images(Path(sys.argv[1]) / "int8_with_images")
+    root = Path(sys.argv[1])
+    write_text(root)
+    write_int8_with_images(root / "int8_with_images")
+    write_tool_use(root / "tool_use", root / "checkpoint")

@@ -14,7 +14,7 @@ from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.vision.encoder import Features
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, expand_path
+from jaxslide.storage.files import PathLike, full_path
 from jaxslide.storage.manifest import MANIFEST, read_manifest
 
 KIND, VERSION = "cache", 1
@@ -59,7 +59,7 @@ def read_with_cache(
     model: Gemma, path: PathLike, kind: str, version: int
 ) -> tuple[KVCache, list[Features], dict[str, Any]]:
     """The cache, the encoded images that were stored beside it, and the manifest."""
-    folder = expand_path(path).resolve()
+    folder = full_path(path)
     manifest = read_manifest(folder, kind, version)
     if difference := mismatch(model, manifest.get("model")):
         raise CacheError(

@@ -12,7 +12,7 @@ from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
 from jaxslide.model.vision.encoder import require_vision
-from jaxslide.storage.files import expand_path
+from jaxslide.storage.files import expand_path, full_path
 from jaxslide.storage.manifest import holds
 from jaxslide.text import saved_chats
 from jaxslide.text.chat import Chat
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         chat = Chat(model, tokenizer, system=args.system, **options)
     notice(_HELP)
 
-    own_folders = {expand_path(args.resume).resolve()} if args.resume else set()
+    own_folders = {full_path(args.resume)} if args.resume else set()
     failed = False
     for line in _entries():
         if line.strip() in ("/quit", "/exit"):
@@ -80,7 +80,7 @@ def _handle_entry(
 
 def _save(chat: Chat, name: str, own_folders: set[Path]) -> None:
     """Only a folder that this chat has saved to, or was resumed from, is replaced."""
-    folder = expand_path(name).resolve()
+    folder = full_path(name)
     if folder not in own_folders and holds(folder, saved_chats.KIND):
         raise ValueError(f"{name} already holds another conversation. Choose a new folder.")
     chat.save(folder, overwrite=folder in own_folders)

@@ -13,7 +13,7 @@ from jaxslide.cli.setup import load_model
 from jaxslide.cli.terminal import notice, show
 from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
-from jaxslide.storage.files import expand_path
+from jaxslide.storage.files import expand_path, full_path
 from jaxslide.training.dataset import Examples, hold_out, read_dataset, show_targets
 from jaxslide.training.loop import train
 from jaxslide.training.recipe import Recipe
@@ -32,7 +32,7 @@ _RANGES = {
 
 def run(args: argparse.Namespace) -> None:
     _check_flags(args)
-    out = expand_path(args.out).resolve()
+    out = full_path(args.out)
     check_sources_are_outside(out, DEMO if args.model is None else args.model, args.adapter)
     check_run_destination(out, args.overwrite)
 

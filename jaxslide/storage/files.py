@@ -22,6 +22,11 @@ def expand_path(path: PathLike) -> Path:
         ) from None
 
 
+def full_path(path: PathLike) -> Path:
+    # Before Python 3.13, `Path.resolve` raises RuntimeError at a loop of links.
+    return Path(os.path.realpath(expand_path(path)))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_JSON_BYTES:

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike, expand_path
+from jaxslide.storage.files import PathLike, full_path
 
 
 def check_destination(
@@ -19,7 +19,7 @@ def check_destination(
 ) -> Path:
     """`path` in full, if it is new, or empty, or an earlier `kind` that may be overwritten."""
     try:
-        folder = expand_path(path).resolve()
+        folder = full_path(path)
         is_empty = folder.is_dir() and all(entry.match(".*.partial") for entry in folder.iterdir())
     except OSError as error:
         raise CheckpointError(f"Cannot write {path}: {error.strerror}. Choose another.") from None

@@ -8,6 +8,7 @@ from jaxslide.text.messages import parts_of
 from jaxslide.text.templates import ChatTemplate, Conversation
 
 _BOOKKEEPING = re.compile(
+    r"(?!image|audio|video|file_)"
     r"(.*[_.])?(u?u?ids?|index|idx|hash|meta(data)?|source|split|category|time(stamp)?|date|url)"
     r"|created(_at)?|updated_at|model|status|annotations|logprobs|cache_control|detail"
     r"|__.*__|unnamed: \d+",
@@ -18,7 +19,7 @@ LEARNING_FLAGS = ("weight", "train", "loss")
 # These are known to hold content. Any other unknown field of a message may be a mere note on it.
 _CONTENT = re.compile(
     r"tool_\w+|function_\w+|reasoning\w*|thinking|refusal|text|value|parts|context|documents|tools"
-    r"|(image|audio|video|file|attachment)s?|\w+_lang_code"
+    r"|(image|audio|video|file|attachment)(s|_url|_ids?)?|\w+_lang_code"
 )
 
 

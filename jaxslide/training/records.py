@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxslide.text.fields import LEARNING_FLAGS, meaningful_fields
 from jaxslide.text.messages import ROLES, image_parts, parts_of, read_messages
-from jaxslide.text.tools import read_tools, signature_of
+from jaxslide.text.tools import read_tools
 from jaxslide.text.values import from_json, to_plain, without_nulls
 
 Record = Mapping[str, Any] | str
@@ -23,7 +23,7 @@ _FORMS = {
     "input_ids": {"input_ids"},
 }
 _TARGET_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
-_MEDIA = ("image", "images", "audio", "video")
+_MEDIA = ("image", "images", "image_url", "audio", "video")
 _IGNORED_LABEL = -100
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
@@ -183,8 +183,6 @@ def _dialogue(
             flags = [name for name in LEARNING_FLAGS if name in message]
             if all(_is_true(message[name], f"`{name}` of message {index + 1}") for name in flags):
                 learned.append(len(messages))
-        for call in map(signature_of, message.get("tool_calls", ())):
-            call["arguments"] = _without_null_columns(call["arguments"])
         messages.append(message)
     if not has_reply:
         raise ValueError("The conversation has no assistant turn to learn from.")
@@ -208,6 +206,8 @@ def _messages(value: Any, name: str) -> list[dict[str, Any]]:
     value = from_json(value, f"`{name}`")
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise ValueError(f"`{name}` must be a list of objects with `role` and `content`.")
+    for message in value:
+        message["tool_calls"] = _without_null_columns(message.get("tool_calls"))
     return [_from_sharegpt(without_nulls(message)) for message in value]
 
 
@@ -247,11 +247,11 @@ def _system_prompt(fields: dict[str, Any]) -> str | None:
 
 def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
     name = "tools" if fields.get("tools") else "functions"
-    given = fields.pop(name, None) or []
+    given = _without_null_columns(fields.pop(name, None) or [])
     tools = from_json(given, f"`{name}`")
     if name == "functions" or isinstance(given, str):  # OpenAI's older form, and ShareGPT's
         tools = [_as_function(tool) for tool in read_tools(tools)]
-    return _without_null_columns(read_tools(tools))
+    return read_tools(tools)
 
 
 def _as_function(value: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, expand_path
+from jaxslide.storage.files import PathLike, full_path
 from jaxslide.storage.manifest import read_manifest
 
 KIND, VERSION = "training state", 1
@@ -75,7 +75,7 @@ def write_state(state: TrainState, path: PathLike, overwrite: bool, **details: A
 
 def load_state(state: TrainState, path: PathLike) -> TrainState:
     """Read what `save_state` wrote, given a fresh `state` of the same model and optimizer."""
-    folder = expand_path(path).resolve()
+    folder = full_path(path)
     manifest = read_manifest(folder, KIND, VERSION)
     if manifest.get("frozen") != fingerprint(state.frozen):
         raise CheckpointError(

@@ -28,7 +28,8 @@ def test_saving_loses_neither_this_conversation_nor_another(cli, tmp_path, model
         return jaxslide.Chat.load(model, tokenizer, folder).messages[::2]
 
     cli("chat", stdin=f"/save '{folder}'\nMine\n/save {folder}\n".encode())
-    names = ["~nobody-here/a", tmp_path / ("x" * 300), folder]
+    (tmp_path / "loop").symlink_to("loop")
+    names = ["~nobody-here/a", tmp_path / "loop", tmp_path / ("x" * 300), folder]
     script = "".join(f"/save {name}\n" for name in names) + "Other\n"
     out, err = cli("chat", stdin=script.encode(), status=1)
     assert "home folder" in err and "too long" in err and "another conversation" in err

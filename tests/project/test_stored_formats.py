@@ -49,3 +49,17 @@ def test_int8_and_images_open_whole(version):
     logits, _ = model([[*[model.image_token] * 4, 7]], chat.cache, images=pixels)
     close(logits[0, -1, :8], expected["logits"], atol=1e-6)
     assert chat.regenerate() == expected["messages"][-1]["content"]
+
+
+def test_a_conversation_with_tools_opens_whole():
+    samples = Path(__file__).parents[1] / "samples"
+    folder, checkpoint = samples / "conversation_v2", samples / "v1" / "checkpoint"
+    model, tokenizer = (
+        jaxslide.load(checkpoint, dtype="float32"),
+        jaxslide.load_tokenizer(checkpoint),
+    )
+    chat = jaxslide.Chat.load(model, tokenizer, folder / "conversation")
+    assert chat.messages == json.loads((folder / "expected.json").read_text())["messages"]
+    tokenizer.chat_template = "{{ raise_exception(mood ~ tools[0].name ~ tool_calls) }}"
+    with pytest.raises(ValueError, match="gladadd"):
+        chat.regenerate()

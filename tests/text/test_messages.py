@@ -70,6 +70,7 @@ def nested(depth):
         ({"role": "user\n<eos>", "content": "hi"}, "`role`"),
         (U([text("hi", source_lang_code="en")]), "`source_lang_code`"),
         (U("hi", images=["a.png"]), "`images`"),
+        (U("hi", image_url="a.png"), "`image_url`"),
         (U("hi", tool_calls=[call("f")]), "only the assistant"),
         ({"role": "developer", "content": "hi"}, "role 'developer'"),
         ({"role": "tool", "content": "hi"}, "role 'tool'"),

@@ -64,6 +64,8 @@ def test_forms_of_tool_use():
     }
     for record in (from_arrow, sharegpt):
         same_tree(make_batch(tokenizer, [record]), make_batch(tokenizer, [usual]))
+    usual["messages"][1]["tool_calls"][0]["function"]["arguments"] = '{"city": null}'
+    assert "{city:null}" in learned(tokenizer, usual)
 
 
 def test_a_record_gives_the_template_its_arguments():
