@@ -165,7 +165,12 @@ def _csv_records(path: Path, head: list[str], lines: Iterator[str]) -> Records:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path} has two columns named `{repeated[0]}`. Rename one.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    rows = csv.reader(itertools.islice(lines, index + 1, None), delimiter=delimiter, strict=True)
+    rows = csv.reader(
+        itertools.islice(lines, index + 1, None),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in head[index],  # as a table is typed by hand
+        strict=True,
+    )
     line = index + 2
     try:
         for row in rows:

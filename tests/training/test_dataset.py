@@ -147,6 +147,12 @@ def test_tables_as_spreadsheets_save_them(read, data, name):
     assert read(data, name) == expected
 
 
+def test_a_space_after_each_delimiter_is_layout_only_if_the_header_has_it(read):
+    typed = read('prompt, completion\nHi, "Yes, sir"', "data.csv")
+    assert typed == read('{"prompt": "Hi", "completion": "Yes, sir"}')
+    assert read("id,text\n1, indented", "data.csv") == read('{"text": " indented"}')
+
+
 def test_parquet(read, tmp_path, monkeypatch):
     pyarrow = pytest.importorskip("pyarrow")
     from pyarrow import parquet
