@@ -15,6 +15,8 @@ class Steps:
         from jaxslide.checkpoints.formats import hf, hf_config
         from jaxslide.model.gemma import abstract_params
         from jaxslide.storage.files import write_json
+        from jaxslide.storage.folders import claim
+        from jaxslide.storage.hosts import Hosts
         from jaxslide.storage.names import named_leaves
         from jaxslide.storage.tensors import Tensor
 
@@ -26,11 +28,11 @@ class Steps:
             name: Tensor(leaf.shape, leaf.dtype, lambda shape=leaf.shape: np.resize(noise, shape))
             for name, leaf in named_leaves(shapes).items()
         }
-        folder = Path(name)
-        folder.mkdir()
         hf.SHARD_BYTES = 5 * 10**9  # as published
-        hf.write_weights(folder, tensors)
-        write_json(folder / "config.json", settings)
+        with claim(name, lambda folder: None, Hosts()) as destination:
+            hf.write_weights(destination, tensors)
+            destination.add(lambda folder: write_json(folder / "config.json", settings))
+            destination.commit((), last="config.json")
         sizes = [tensor.nbytes for tensor in tensors.values()]
         return sum(sizes), max(sizes)
 

@@ -66,7 +66,7 @@ def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
         a, b = factors.get(f"{module}.lora_A"), factors.get(f"{module}.lora_B")
         if weight is None or a is None or b is None or not _shapes_agree(weight, a, b):
             raise CheckpointError(f"The adapter's {module} does not fit the model. Check its base.")
-        tensors[f"{module}.weight"] = weight._replace(read=partial(read, weight, a, b))
+        tensors[f"{module}.weight"] = Tensor(*weight[:2], partial(read, weight, a, b))
     return tensors
 
 

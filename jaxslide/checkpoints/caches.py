@@ -16,8 +16,9 @@ from jaxslide.model.vision.encoder import Features
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, full_path
 from jaxslide.storage.manifest import MANIFEST, read_manifest
+from jaxslide.storage.trees import load_tree, save_tree
 
-KIND, VERSION = "cache", 1
+KIND, VERSION = "cache", 2
 _SHAPE = ("batch_size", "max_length", "ring_size")
 
 
@@ -46,9 +47,7 @@ def write_with_cache(
     shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
     has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
     details |= {"model": identity(model), "has_images": has_images, **shape}
-    orbax.save_tree(
-        _tree(without_spare_slots(cache), images), path, kind, version, overwrite, **details
-    )
+    save_tree(_tree(without_spare_slots(cache), images), path, kind, version, overwrite, **details)
 
 
 def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
@@ -79,6 +78,6 @@ def read_with_cache(
     )
     stored = orbax.read(folder / orbax.ARRAYS, manifest)
     images = [jax.ShapeDtypeStruct(*each[:2]) for name, each in stored.items() if "images." in name]
-    tree = orbax.load_tree(_tree(empty, images), folder, manifest, model.mesh)
+    tree = load_tree(_tree(empty, images), folder, manifest, model.mesh)
     cache, features = (tree["cache"], tree["images"]) if images else (tree, [])
     return with_spare_slots(cache), features, manifest

@@ -11,20 +11,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxslide.core.config import Config, VisionConfig
+from jaxslide.core.config import Config, SourceSettings, VisionConfig
 from jaxslide.core.sampler import Sampler
-from jaxslide.storage.tensors import Tensors
+from jaxslide.storage.tensors import Tensor, Tensors
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class StoredAdapter(NamedTuple):
-    """Tensors such as `layers.0.mlp.up_proj.lora_A`, and the name of their base model if known."""
+    """LoRA weights.
+
+    Attributes:
+        tensors: Such as `layers.0.mlp.up_proj.lora_A`.
+        alpha: Divided by a module's rank, the scale of its product.
+        base: The name of the base model, if it is known.
+        replaced: The checkpoint's weights that belong to the adapter, and not to its base.
+    """
 
     tensors: Tensors
     alpha: float
     base: str | None = None
+    replaced: tuple[str, ...] = ()
+
+
+class TrainedRows(NamedTuple):
+    """New values for some rows of a weight."""
+
+    indices: list[int]
+    values: Tensor
 
 
 class StoredVision(NamedTuple):
@@ -48,6 +64,7 @@ class Checkpoint:
     write_extras: Callable[[Path], object]
     adapter: StoredAdapter | None = None
     vision: StoredVision | None = None
+    source_settings: SourceSettings = dataclasses.field(default_factory=SourceSettings)
 
     @property
     def weights(self) -> Tensors:

@@ -1,30 +1,34 @@
 """`convert`: from one format to another, without the model ever being in memory."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
+from jaxslide.checkpoints import extras
 from jaxslide.checkpoints.adapters import adaptable
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import peft
 from jaxslide.checkpoints.quantization import quantized
-from jaxslide.checkpoints.reading import EXTRAS, open_checkpoint
+from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import Source, locate
+from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.checkpoints.writing import (
-    OWNED,
     Format,
     check_sources_are_outside,
-    checked_destination,
+    commit_checkpoint,
+    destination_check,
     for_format,
-    write_checkpoint,
+    stage_checkpoint,
 )
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import check_quantize
 from jaxslide.model.gemma import resolve_dtype
 from jaxslide.storage.files import PathLike
-from jaxslide.storage.folders import atomic_folder
+from jaxslide.storage.folders import claim
+from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 
@@ -36,35 +40,42 @@ def convert(
     adapter: PathLike | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    tokenizer: Tokenizer | None = None,
     overwrite: bool = False,
     verify: bool = False,
 ) -> Tensors:
     """Copy a checkpoint into another format, a few tensors at a time, with a progress bar."""
     if check_quantize(quantize) and format != "orbax":
         raise ValueError(f"Only the orbax format stores {quantize}. Leave out --quantize, or --to.")
-    folder = checked_destination(path, format, overwrite)
-    check_sources_are_outside(folder, source, adapter)
-    checkpoint = for_format(open_checkpoint(locate(source), adapter, vision=None), format)
-    if quantize:
-        checkpoint = quantized(checkpoint, quantize)
-    if dtype is not None:
-        checkpoint = checkpoint.astype(resolve_dtype(dtype))
+    check = destination_check(format, overwrite)
+    with claim(path, check, Hosts()) as destination:
+        check_sources_are_outside(destination.folder, source, adapter)
+        checkpoint = for_format(open_checkpoint(locate(source), adapter, vision=None), format)
+        if quantize:
+            checkpoint = quantized(checkpoint, quantize)
+        if dtype is not None:
+            checkpoint = checkpoint.astype(resolve_dtype(dtype))
+        if tokenizer is not None:
+            write_extras = partial(extras.write_tokenizer, tokenizer)
+            checkpoint = dataclasses.replace(checkpoint, write_extras=write_extras)
 
-    with atomic_folder(folder, OWNED + EXTRAS) as staged:
         with _progress(checkpoint.all_tensors, "Converting") as bar:
-            write_checkpoint(checkpoint.map_tensors(partial(_counted, bar=bar)), staged, format)
+            counted = checkpoint.map_tensors(partial(_counted, bar=bar))
+            stage_checkpoint(counted, destination, format)
         if verify:
-            _verify(checkpoint, Source(str(staged)), format)
+            _verify(checkpoint, Source(str(destination.staged)), format)
+        commit_checkpoint(destination, format)
     return checkpoint.all_tensors
 
 
 def _verify(original: Checkpoint, written: Source, format: Format) -> None:
     if format == "peft":
-        stored = peft.read(written, list(adaptable(original.config))).tensors
+        adapter, weights, _ = peft.read(written, list(adaptable(original.config)))
+        stored = adapter.tensors | weights
     else:
         copy = open_checkpoint(written, vision=None)
         stored = copy.all_tensors
-        if (copy.config, copy.stop_tokens) != (original.config, original.stop_tokens):
+        if copy.config != original.config or not set(copy.stop_tokens) >= set(original.stop_tokens):
             raise CheckpointError("Verification failed: the settings changed. Nothing was written.")
     with _progress(original.all_tensors, "Verifying") as bar:
         for name, tensor in _counted(original.all_tensors, bar).items():

@@ -5,6 +5,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxslide.checkpoints.fit import check_fit
+from jaxslide.checkpoints.formats import hf_generation
 from jaxslide.checkpoints.quantization import in_precision
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
@@ -15,8 +16,8 @@ from jaxslide.model.lora import Adapter
 from jaxslide.model.vision.encoder import Vision
 from jaxslide.ops.kernels import check_kernel
 from jaxslide.storage.files import PathLike
-from jaxslide.storage.hosts import on_devices
 from jaxslide.storage.names import as_tree
+from jaxslide.storage.trees import on_devices
 
 
 def load(
@@ -33,7 +34,7 @@ def load(
 
     Args:
         source: A hub id (`owner/name[@revision]`), a Hugging Face folder, an Orbax folder, a GGUF
-            file, a PEFT adapter that names its base, or "demo".
+            file, a PEFT adapter that names its base, or "demo". A path may begin with gs://.
         dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
         mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
         quantize: "int8" rounds the decoder's matrices as they are read. What was saved in int8
@@ -50,12 +51,15 @@ def load(
     mesh, attention = check_mesh(mesh), check_kernel(attention)
     checkpoint = open_checkpoint(locate(source), adapter, bool(vision))
     check_fit(checkpoint, dtype, quantize, mesh, str(source))
+    settings = checkpoint.source_settings
+    hf_generation.warn_of_unused(settings.generation, checkpoint.config, str(source))
     checkpoint = in_precision(checkpoint, dtype, quantize)
     params = as_tree(on_devices(checkpoint.tensors, mesh))
     model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)
     if stored := checkpoint.adapter:
         factors = {name: each.astype(np.dtype("float32")) for name, each in stored.tensors.items()}
-        model = model.replace(adapter=Adapter(as_tree(on_devices(factors, mesh)), stored.alpha))
+        lora = Adapter(as_tree(on_devices(factors, mesh)), stored.alpha, stored.replaced)
+        model = model.replace(adapter=lora)
     if tower := checkpoint.vision:
         model = model.replace(vision=Vision(as_tree(on_devices(tower.tensors, mesh)), tower.config))
-    return model.replace(mesh=mesh, attention=attention)
+    return model.replace(mesh=mesh, attention=attention, source_settings=settings)

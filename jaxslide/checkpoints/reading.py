@@ -7,22 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxslide.checkpoints import tokenizer
+from jaxslide.checkpoints import extras
 from jaxslide.checkpoints.adapters import adaptable, with_adapter
 from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
-from jaxslide.checkpoints.formats import gguf, hf, hf_config, hf_vision, peft
+from jaxslide.checkpoints.formats import gguf, hf, hf_config, hf_generation, hf_vision, peft
+from jaxslide.checkpoints.replacements import replaced_weights, with_replacements
 from jaxslide.checkpoints.sources import Source, locate
+from jaxslide.checkpoints.tokenizer import read_tokenizer
 from jaxslide.checkpoints.validation import validated
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import quantization_of
-from jaxslide.core.sampler import GREEDY
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, read_json
 from jaxslide.storage.manifest import MANIFEST, read_manifest
 
-KIND, VERSION = "checkpoint", 1
-EXTRAS = (*tokenizer.FILES, "generation_config.json", hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)
+KIND, VERSION = "checkpoint", 2
 
 
 def open_checkpoint(
@@ -40,16 +40,40 @@ def open_checkpoint(
     if not source.gguf and source.file(peft.CONFIG):
         adapters.insert(0, source)
     for location in adapters:
-        if location.file(MANIFEST):
-            stored = _open_folder(location).adapter
-            if stored is None:
-                raise CheckpointError(f"{location.name} is a whole model without an adapter.")
-        else:
-            stored = peft.read(location, list(adaptable(checkpoint.config)))
-        checkpoint = with_adapter(checkpoint, stored, location.name)
-        if location.file("tokenizer.json"):  # training may have changed the template
-            extras = partial(tokenizer.copy_files, location, EXTRAS)
-            checkpoint = dataclasses.replace(checkpoint, write_extras=extras)
+        checkpoint = _adapted(checkpoint, base, location)
+    return checkpoint
+
+
+def _adapted(checkpoint: Checkpoint, base: Source, location: Source) -> Checkpoint:
+    """With the adapter at `location`, and with all else that its training changed."""
+    if location.file(MANIFEST):
+        whole = _open_folder(location)
+        if whole.adapter is None:
+            raise CheckpointError(f"{location.name} is a whole model without an adapter.")
+        stored, weights, rows = peft.Contents(whole.adapter, replaced_weights(whole), {})
+    else:
+        stored, weights, rows = peft.read(location, list(adaptable(checkpoint.config)))
+    checkpoint, replaced = with_replacements(checkpoint, weights, rows, location.name)
+    checkpoint = with_adapter(checkpoint, stored._replace(replaced=replaced), location.name)
+
+    if path := location.file(hf_generation.FILE):
+        own = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
+        settings = dataclasses.replace(checkpoint.source_settings, generation=own)
+        with _errors_naming(location.name):
+            checkpoint = dataclasses.replace(
+                checkpoint,
+                stop_tokens=hf_generation.parse_stop_tokens({}, own),
+                sampler=hf_generation.parse_sampler(own),
+                source_settings=settings,
+            )
+    if location.file("tokenizer.json"):
+
+        def write_extras(folder: Path) -> None:
+            if not base.gguf:  # trainers often leave these behind
+                extras.copy_files(base, (extras.SENTENCEPIECE, *extras.PROCESSOR_FILES), folder)
+            extras.copy_files(location, extras.FILES, folder)
+
+        checkpoint = dataclasses.replace(checkpoint, write_extras=write_extras)
     return checkpoint
 
 
@@ -78,12 +102,12 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
 
 def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     top, manifest = _read_settings(source)
-    generation_path = source.file("generation_config.json")
+    generation_path = source.file(hf_generation.FILE)
     generation = read_json(generation_path) if generation_path else {}
     with _errors_naming(source.name):
         config = hf_config.parse_config(top)
-        stop_tokens = hf_config.parse_stop_tokens(top, generation)
-        sampler = hf_config.parse_sampler(generation)
+        stop_tokens = hf_generation.parse_stop_tokens(top, generation)
+        sampler = hf_generation.parse_sampler(generation)
 
     lora: Any = manifest and manifest.get("lora")
     if manifest:
@@ -92,15 +116,23 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         config, tensors = hf.resolve_tying(config, hf.read_weights(source))
     factors = {name: tensors.pop(name) for name in list(tensors) if lora and ".lora_" in name}
     tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VISION)}
-    extras = partial(tokenizer.copy_files, source, EXTRAS)
-    checkpoint = validated(Checkpoint(config, stop_tokens, sampler, tensors, extras), source.name)
+    checkpoint = Checkpoint(
+        config,
+        stop_tokens,
+        sampler,
+        tensors,
+        write_extras=partial(extras.copy_files, source, extras.FILES),
+        source_settings=SourceSettings(top, generation),
+    )
+    checkpoint = validated(checkpoint, source.name)
     if tower and vision is not False:
         with _errors_naming(source.name):
             settings = hf_vision.parse_config(top, _read_preprocessor(source))
         checked = hf_vision.validated(settings, config.hidden_size, tower, source.name)
         checkpoint = dataclasses.replace(checkpoint, vision=checked)
     if lora:
-        stored = StoredAdapter(factors, float(lora["alpha"]), lora["base"])
+        replaced = tuple(lora.get("replaced", ()))
+        stored = StoredAdapter(factors, float(lora["alpha"]), lora["base"], replaced)
         return with_adapter(checkpoint, stored, source.name)
     return checkpoint
 
@@ -117,13 +149,18 @@ def _open_gguf(source: Source) -> Checkpoint:
     metadata, tensors = gguf.read(path)
     with _errors_naming(str(path)):
         config, tensors = hf.resolve_tying(gguf.parse_config(metadata, tensors), tensors)
+        generation = gguf.parse_generation(metadata)
+        sampler = hf_generation.parse_sampler(generation)
 
     def write_tokenizer(folder: Path) -> None:
         if "tokenizer.ggml.tokens" in metadata:
-            tokenizer.read_tokenizer(source).save_pretrained(folder)
+            extras.write_tokenizer(read_tokenizer(source), folder)
 
-    stop_tokens = gguf.parse_stop_tokens(metadata)
-    return validated(Checkpoint(config, stop_tokens, GREEDY, tensors, write_tokenizer), str(path))
+    stop_tokens, settings = gguf.parse_stop_tokens(metadata), SourceSettings({}, generation)
+    checkpoint = Checkpoint(
+        config, stop_tokens, sampler, tensors, write_tokenizer, source_settings=settings
+    )
+    return validated(checkpoint, str(path))
 
 
 @contextlib.contextmanager

@@ -1,17 +1,22 @@
-"""The tokenizer's files. transformers is imported only when one is loaded."""
+"""Loading a tokenizer. transformers is imported only when one is loaded."""
 
 import codecs
 import logging
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from jaxslide.checkpoints.formats import gguf, peft
 from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
-from jaxslide.checkpoints.sources import Source, locate
+from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike, check_not_lfs_pointer, read_json, write_json
+from jaxslide.storage.files import (
+    PathLike,
+    check_not_lfs_pointer,
+    read_json,
+    stored_path,
+    write_json,
+)
 
 Tokenizer = Any
 """A fast tokenizer from transformers."""
@@ -23,19 +28,38 @@ MARKERS = (
     "<end_of_image>",
     "<image_soft_token>",
 )
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    *_SETTINGS,
-)
+SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = {"gemma3": Path(__file__).with_name("gemma3.jinja")}
 
 
-def load_tokenizer(source: PathLike) -> Tokenizer:
-    """transformers' tokenizer, with its chat template, from any source that `load` takes."""
-    return read_tokenizer(locate(source))
+def load_tokenizer(source: PathLike, *, chat_template: PathLike | None = None) -> Tokenizer:
+    """transformers' tokenizer, with its chat template, from any source that `load` takes.
+
+    Args:
+        source: A model, or a folder that has only a tokenizer.
+        chat_template: To use in place of the source's own: "gemma3", or a Jinja file.
+    """
+    template = None if chat_template is None else _read_template(chat_template)
+    tokenizer = read_tokenizer(locate(source))
+    if template is not None:
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _read_template(name: PathLike) -> str:
+    path = _TEMPLATES.get(str(name)) or stored_path(name)
+    try:
+        template = path.read_bytes().decode("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(
+            f"Cannot read the chat template ({error}). Give gemma3, or a Jinja file in UTF-8."
+        ) from None
+    if "messages" not in template:
+        raise CheckpointError(
+            f"{path} is no chat template, since it does not use `messages`. Give gemma3, or a "
+            "Jinja file such as a model's chat_template.jinja."
+        )
+    return template
 
 
 def read_tokenizer(location: Source) -> Tokenizer:
@@ -47,7 +71,7 @@ def read_tokenizer(location: Source) -> Tokenizer:
     if not (vocabulary := location.file("tokenizer.json")):
         raise CheckpointError(
             f"{location.name} has no tokenizer.json. Copy the tokenizer's files there from the "
-            "base model, or write them with tokenizer.save_pretrained."
+            "base model, or name that model with --tokenizer."
         )
     check_not_lfs_pointer(vocabulary)
     # transformers gets a clean copy: it refuses a byte-order mark, and needs no model config.
@@ -56,7 +80,7 @@ def read_tokenizer(location: Source) -> Tokenizer:
         for path in (vocabulary, location.file("chat_template.jinja")):
             if path:
                 (clean / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-        for path in filter(None, map(location.file, _SETTINGS)):
+        for path in filter(None, map(location.file, SETTINGS)):
             write_json(clean / path.name, read_json(path))
         try:
             tokenizer = tokenizer_class().from_pretrained(clean)
@@ -64,7 +88,8 @@ def read_tokenizer(location: Source) -> Tokenizer:
             raise CheckpointError(
                 f"Cannot read the tokenizer of {location.name} ({error}). Fetch it again."
             ) from error
-    tokenizer.name_or_path = location.name
+    revision = location.revision if isinstance(location, HubSource) else None
+    tokenizer.name_or_path = f"{location.name}@{revision}" if revision else location.name
     # Only special tokens can be kept out of users' text, and some files do not flag the markers.
     added = tokenizer.added_tokens_decoder.values()
     unflagged = [token.content for token in added if token.content in MARKERS and not token.special]
@@ -86,9 +111,3 @@ def tokenizer_class() -> Any:
     finally:
         logging.getLogger("transformers").removeFilter(is_wanted)
     return PreTrainedTokenizerFast
-
-
-def copy_files(source: Source, names: tuple[str, ...], folder: Path) -> None:
-    for path in filter(None, map(source.file, names)):
-        check_not_lfs_pointer(path)
-        shutil.copyfile(path, folder / path.name)

@@ -1,12 +1,14 @@
 """Checking that a checkpoint has exactly the tensors that its config calls for."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
 from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
 from jaxslide.core.config import Config
@@ -60,10 +62,7 @@ def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -
                 f"{where}: {name} has shape {list(tensor.shape)}, and the config calls for "
                 f"{list(expected[name].shape)}. Check that the config belongs to these weights."
             )
-    return {
-        name: tensor._replace(read=partial(_read_finite, tensor, f"{where}: {name}"))
-        for name, tensor in tensors.items()
-    }
+    return {name: _finite(tensor, f"{where}: {name}") for name, tensor in tensors.items()}
 
 
 def _listed(names: list[str]) -> str:
@@ -73,17 +72,29 @@ def _listed(names: list[str]) -> str:
     return f"tensors {', '.join(names[:3])}{more}"
 
 
-def _read_finite(tensor: Tensor, label: str) -> np.ndarray:
-    array = tensor.read()
-    if array.dtype.name in FLOATS:
-        # Without its sign, a non-finite float has greater bits than every finite one. Comparing
-        # integers is many times faster than NumPy's bfloat16 arithmetic.
-        unsigned = np.dtype(f"u{array.itemsize}")
-        infinity = np.array(np.inf, array.dtype).view(unsigned)
-        magnitude = np.iinfo(unsigned).max >> 1
-        if any((block & magnitude).max() >= infinity for block in blocks(array.view(unsigned))):
+def _finite(tensor: Tensor, label: str) -> Tensor:
+    def check(array: Any, is_finite: Callable[[Any], Any]) -> Any:
+        if array.dtype.name in FLOATS and not is_finite(array):
             raise CheckpointError(
                 f"{label} holds NaN or infinity. Fetch it again, or go back to an earlier "
                 "checkpoint of the run that diverged."
             )
-    return array
+        return array
+
+    return tensor.then(
+        partial(check, is_finite=_is_finite_on_host), partial(check, is_finite=_is_finite_on_mesh)
+    )
+
+
+def _is_finite_on_host(array: np.ndarray) -> bool:
+    # Without its sign, a non-finite float has greater bits than every finite one. Comparing
+    # integers is many times faster than NumPy's bfloat16 arithmetic.
+    unsigned = np.dtype(f"u{array.itemsize}")
+    infinity = np.array(np.inf, array.dtype).view(unsigned)
+    magnitude = np.iinfo(unsigned).max >> 1
+    return all((block & magnitude).max() < infinity for block in blocks(array.view(unsigned)))
+
+
+@jax.jit
+def _is_finite_on_mesh(array: Array) -> Bool[Array, ""]:
+    return jnp.isfinite(array).all()

@@ -13,7 +13,8 @@ from jaxslide.bench.limits import device_name
 from jaxslide.bench.suite import OUT_OF_TIME, Result, Suite, fastest
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
-from jaxslide.cli.setup import choose_mesh, remember_compilations
+from jaxslide.cli.compilations import remember_compilations
+from jaxslide.cli.setup import choose_mesh
 from jaxslide.cli.terminal import notice, show
 from jaxslide.core.config import SIZES
 from jaxslide.ops.backend import forms_in_use

@@ -5,14 +5,13 @@ import contextlib
 import shlex
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from jaxslide.cli.errors import explain
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
 from jaxslide.model.vision.encoder import require_vision
-from jaxslide.storage.files import expand_path, full_path
+from jaxslide.storage.files import StoredPath, full_path, stored_path
 from jaxslide.storage.manifest import holds
 from jaxslide.text import saved_chats
 from jaxslide.text.chat import Chat
@@ -53,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _handle_entry(
-    chat: Chat, line: str, images: list[Picture], own_folders: set[Path], has_draft: bool
+    chat: Chat, line: str, images: list[Picture], own_folders: set[StoredPath], has_draft: bool
 ) -> None:
     """Carry out a command, or send a message with the `images` that are waiting for one."""
     command, _, argument = line.strip().partition(" ")
@@ -78,14 +77,14 @@ def _handle_entry(
         notice(f"Commands: {_HELP}")
 
 
-def _save(chat: Chat, name: str, own_folders: set[Path]) -> None:
+def _save(chat: Chat, name: str, own_folders: set[StoredPath]) -> None:
     """Only a folder that this chat has saved to, or was resumed from, is replaced."""
     folder = full_path(name)
     if folder not in own_folders and holds(folder, saved_chats.KIND):
         raise ValueError(f"{name} already holds another conversation. Choose a new folder.")
     chat.save(folder, overwrite=folder in own_folders)
     own_folders.add(folder)
-    notice(f"Saved. Continue with --resume {shlex.quote(str(expand_path(name)))}")
+    notice(f"Saved. Continue with --resume {shlex.quote(str(stored_path(name)))}")
 
 
 def _unquoted(path: str) -> str:

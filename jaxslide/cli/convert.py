@@ -3,10 +3,12 @@
 import argparse
 
 from jaxslide.checkpoints.convert import convert
+from jaxslide.cli.setup import chosen_tokenizer
 from jaxslide.cli.terminal import notice, size
 
 
 def run(args: argparse.Namespace) -> None:
+    is_chosen = args.tokenizer or args.chat_template
     tensors = convert(
         args.source,
         args.destination,
@@ -14,6 +16,7 @@ def run(args: argparse.Namespace) -> None:
         adapter=args.adapter,
         dtype=args.dtype,
         quantize=args.quantize,
+        tokenizer=chosen_tokenizer(args, args.source) if is_chosen else None,
         overwrite=args.overwrite,
         verify=args.verify,
     )

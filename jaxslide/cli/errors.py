@@ -1,5 +1,7 @@
-"""What the command line says about an error."""
+"""What the command line says about an error or a warning."""
 
+from jaxslide.cli import compilations
+from jaxslide.cli.terminal import notice
 from jaxslide.core.limits import is_out_of_memory
 
 _TO_DECODE = "Shorten the prompt, lower --max-new-tokens, or add --quantize-cache or --quantize."
@@ -19,3 +21,9 @@ def explain(error: Exception, command: str) -> str:
     if isinstance(error, ValueError | OSError) and not isinstance(error, BrokenPipeError):
         return str(error)
     raise error
+
+
+def report_warning(message: Warning | str, *place: object, **more: object) -> None:
+    """In place of `warnings.showwarning`, which would show a line of source code."""
+    if not compilations.repair(str(message)):
+        notice(f"jaxslide: {message}")

@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import nullcontext
 
+from jaxslide.cli.hosts import join_hosts
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.cli.terminal import notice, show
@@ -17,13 +18,16 @@ from jaxslide.text.settings import TextSettings
 
 
 def run(args: argparse.Namespace) -> None:
-    text = _read_prompt(args)
+    text = join_hosts(args.hosts).on_first(lambda: _read_prompt(args))
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, so it cannot go with --raw.")
     model, tokenizer, options = prepare_decoding(args)
     prompt: TextPrompt = text
     if not (args.raw or args.system or tokenizer.chat_template):
-        notice("This model has no chat template, so it continues the text, as with --raw.")
+        notice(
+            "This model has no chat template, so it continues the text, as with --raw. If it is "
+            "instruction-tuned, as most of Ollama's are, add --chat-template gemma3"
+        )
     elif not args.raw:
         system = [{"role": "system", "content": args.system}] if args.system else []
         prompt = [*system, {"role": "user", "content": text}]

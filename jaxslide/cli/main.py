@@ -5,11 +5,12 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from jaxslide import __version__
-from jaxslide.cli.errors import explain
+from jaxslide.cli.errors import explain, report_warning
 from jaxslide.cli.terminal import notice
 from jaxslide.core.devices import DEVICES
 
@@ -27,7 +28,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
-        importlib.import_module(f"jaxslide.cli.{args.command}").run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = report_warning
+            importlib.import_module(f"jaxslide.cli.{args.command}").run(args)
     except KeyboardInterrupt:
         notice("\nInterrupted.")
         return 130
@@ -64,6 +67,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--file", action="append", default=[], metavar="FILE", help=files)
     add("--raw", action="store_true", help="continue the text, without the chat template")
     add("--json", action="store_true", help="print one JSON object instead of streaming")
+    _hosts(parser)
     _model(parser)
     _decoding(parser)
 
@@ -77,21 +81,23 @@ def _chat(parser: argparse.ArgumentParser) -> None:
 def _convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help=_SOURCE)
-    add("destination", metavar="DST", help="the folder to write")
+    add("destination", metavar="DST", help="the folder to write, or gs://bucket/folder")
     add("--to", choices=["orbax", "hf", "peft"], default="orbax", help="default: orbax")
     add("--adapter", metavar="SRC", help="a LoRA adapter to include")
     add("--dtype", help="float32 or bfloat16 (default: as stored)")
     add("--quantize", choices=_SCHEMES, help="store the decoder's matrices in 8 bits")
     add("--verify", action="store_true", help="read the result back and compare every tensor")
     add("--overwrite", action="store_true", help="replace the checkpoint at DST")
+    _tokenizer(add)
 
 
 def _finetune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", required=True, help="JSON Lines, JSON, CSV, Parquet or text")
-    add("--out", metavar="DIR", required=True, help="the folder for the result and checkpoints")
+    add("--out", metavar="DIR", required=True, help="for the result and checkpoints; may be gs://")
     add("--validation", metavar="FILE", help="default: a tenth of the data, up to 64 examples")
     add("--overwrite", action="store_true", help="start afresh, replacing the run in DIR")
+    _hosts(parser)
     _model(parser)
     add = parser.add_argument_group("training").add_argument
     for flag, default, meaning in (
@@ -134,11 +140,34 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="SRC", help=f"{_SOURCE} (default: the bundled demo)")
     add("--adapter", metavar="SRC", help="a LoRA adapter to apply")
+    _tokenizer(add)
     add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
     add("--quantize", choices=_SCHEMES, help="round the weights to 8 bits while loading")
     add("--mesh", type=_mesh, metavar="DATA,MODEL", help="default: a layout over all devices")
     kernels = ["portable", "ragged", "splash", "cudnn"]
     add("--attention", choices=kernels, default="portable", help="default: portable")
+
+
+def _tokenizer(add: Callable[..., object]) -> None:
+    add("--tokenizer", metavar="SRC", help="take the tokenizer from another model")
+    add("--chat-template", metavar="NAME", help="use this template: gemma3, or a Jinja file")
+
+
+def _hosts(parser: argparse.ArgumentParser) -> None:
+    meaning = "join several hosts: auto (Cloud TPU, Slurm, MPI), or FIRST_HOST:PORT,COUNT,INDEX"
+    parser.add_argument("--hosts", type=_cluster, metavar="SPEC", help=meaning)
+
+
+def _cluster(text: str) -> str | tuple[str, int, int]:
+    if text == "auto":
+        return text
+    match = re.fullmatch(r"([^,\s]+:\d{1,5}), ?(\d+), ?(\d+)", text)
+    if not match or int(match[3]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(
+            "expected auto, or the first host's address, the number of hosts and this one's index "
+            f"from 0, such as 10.0.0.2:8476,4,0, not {text}"
+        )
+    return match[1], int(match[2]), int(match[3])
 
 
 def _mesh(text: str) -> tuple[int, int]:

@@ -1,18 +1,17 @@
 """From flags to a model, a tokenizer and decoding options."""
 
 import argparse
-import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
 from jaxslide.checkpoints.load import load
-from jaxslide.checkpoints.reading import open_checkpoint
+from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
+from jaxslide.cli.compilations import remember_compilations
 from jaxslide.cli.terminal import notice
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
@@ -21,17 +20,10 @@ from jaxslide.core.sampler import OPTIONS, Sampler
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma
+from jaxslide.storage.files import PathLike
+from jaxslide.storage.hosts import Hosts
 from jaxslide.text.images import read_image
 from jaxslide.text.settings import Options
-
-
-def remember_compilations() -> None:
-    """Use JAX's persistent cache, for small programs too. The user's own settings win."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxslide" / "compiled"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def load_model(
@@ -44,14 +36,23 @@ def load_model(
             "Using the bundled demo, a toy storyteller and not Gemma. "
             "For Gemma, add --model google/gemma-3-1b-it"
         )
-    has_own_tokenizer = args.adapter and locate(args.adapter).file("tokenizer.json")
-    # This also downloads, imports and parses what both threads will need.
-    mesh = choose_mesh(args.mesh, open_checkpoint(locate(source)).config, rows)
+    # This also imports and parses what both threads will need.
+    config, _ = read_architecture(locate(source))
+    mesh = choose_mesh(args.mesh, config, rows)
     options = {name: getattr(args, name) for name in ("dtype", "quantize", "adapter", "attention")}
     with ThreadPoolExecutor(1) as pool:
-        tokenizer = pool.submit(load_tokenizer, args.adapter if has_own_tokenizer else source)
+        tokenizer = pool.submit(chosen_tokenizer, args, source)
         model = load(source, mesh=mesh, vision=vision, **options)
     return model, tokenizer.result()
+
+
+def chosen_tokenizer(args: argparse.Namespace, model: PathLike) -> Tokenizer:
+    """That of --tokenizer, or else the adapter's if it has one, or else the model's."""
+    source = args.tokenizer
+    if source is None:
+        has_own = args.adapter and locate(args.adapter).file("tokenizer.json")
+        source = args.adapter if has_own else model
+    return load_tokenizer(source, chat_template=args.chat_template)
 
 
 def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mesh | None:
@@ -61,6 +62,8 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
         raise ValueError(
             f"--mesh {data},{model} needs {data * model} devices, and JAX sees {len(devices)}."
         )
+    if data * model < len(devices) and jax.process_count() > 1:
+        raise ValueError(f"With --hosts, --mesh must use all {len(devices)} devices.")
     if data * model == 1:
         return None
     if shape is None:
@@ -74,7 +77,7 @@ def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Option
     check_count("--draft-tokens", args.draft_tokens, 1, MAX_DRAFT_TOKENS)
     _sampler(args, Sampler())
     if args.seed is None:
-        args.seed = secrets.randbits(31)
+        args.seed = Hosts(jax.process_count()).on_first(lambda: secrets.randbits(31))
     elif not 0 <= args.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
     args.image = [read_image(path) for path in args.image]

@@ -1,7 +1,8 @@
 """The shape of a Gemma 3 model, with Hugging Face's field names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import isqrt
+from typing import Any
 
 LOCAL = "sliding_attention"
 GLOBAL = "full_attention"
@@ -46,6 +47,18 @@ class Config:
     def windows(self) -> tuple[int | None, ...]:
         """Each layer's window, or None where the layer is global."""
         return tuple(self.sliding_window if kind == LOCAL else None for kind in self.layer_types)
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """The config.json and generation_config.json that a model came with, for `save` to keep.
+
+    Nothing is computed from them, so all are equal: they never cause a compilation, and two models
+    that differ only in them have one tree structure.
+    """
+
+    config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    generation: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.checks import check_count, check_key
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, when_out_of_memory
 from jaxslide.core.quantization import SCHEMES, check_quantize, quantization_of, scheme_of
@@ -53,6 +53,7 @@ class Gemma(struct.PyTreeNode):
         vision: The tower and the projector, if they were loaded.
         mesh: The devices that the weights are spread over, if several.
         attention: The kernel: "portable", "ragged", "splash" or "cudnn".
+        source_settings: The settings files that it was loaded with, whose other keys `save` keeps.
     """
 
     params: PyTree = struct.field(repr=False)
@@ -63,6 +64,9 @@ class Gemma(struct.PyTreeNode):
     vision: Vision | None = None
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
     attention: str = struct.field(pytree_node=False, default="portable")
+    source_settings: SourceSettings = struct.field(
+        pytree_node=False, default_factory=SourceSettings, repr=False
+    )
 
     @classmethod
     def random(

@@ -14,10 +14,15 @@ Path = tuple[str, ...]
 
 
 class Adapter(struct.PyTreeNode):
-    """LoRA weights: `lora_A` [rank, inputs] and `lora_B` [outputs, rank] in each adapted module."""
+    """LoRA weights: `lora_A` [rank, inputs] and `lora_B` [outputs, rank] in each adapted module.
+
+    `replaced` names the weights of the base model that the adapter came with its own values for,
+    such as "embed_tokens.weight". Those are in the model's `params`, and are exported with it.
+    """
 
     params: PyTree = struct.field(repr=False)
     alpha: float = struct.field(pytree_node=False)
+    replaced: tuple[str, ...] = struct.field(pytree_node=False, default=())
 
     @classmethod
     def create(cls, params: PyTree, rank: int, alpha: float, key: Array) -> "Adapter":

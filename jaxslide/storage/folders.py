@@ -1,107 +1,182 @@
-"""Writing folders so that nothing is ever lost."""
+"""`claim`: a destination that is checked and held before any work is done for it."""
 
 import contextlib
-import ctypes
-import os
+import dataclasses
+import secrets
 import shutil
-import sys
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import Any
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike, full_path
+from jaxslide.storage import gcs, journal
+from jaxslide.storage.files import PathLike, StoredPath, files_under, full_path, move_file
+from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.locks import BusyError, locked
+
+Check = Callable[[StoredPath], None]
+_PROBE = f"{journal.WORK}/probe"
 
 
-def check_destination(
-    path: PathLike, kind: str, overwrite: bool, is_replaceable: Callable[[Path], bool]
-) -> Path:
-    """`path` in full, if it is new, or empty, or an earlier `kind` that may be overwritten."""
-    try:
-        folder = full_path(path)
-        is_empty = folder.is_dir() and all(entry.match(".*.partial") for entry in folder.iterdir())
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Choose another.") from None
-    if folder.exists() and not is_empty:
-        if not (folder.is_dir() and is_replaceable(folder)):
-            raise CheckpointError(
-                f"{folder} exists and is not a {kind}, so it is never overwritten. "
-                "Choose a new folder."
-            )
-        if not overwrite:
-            raise CheckpointError(
-                f"{folder} already holds a {kind}. Choose a new folder, or replace it with "
-                "overwrite=True (--overwrite)."
-            )
-    return folder
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    """A folder that nobody else is writing. Nothing in it changes before `commit`.
+
+    Attributes:
+        folder: Its full path.
+        hosts: Those who write it. The first does all that only one need do.
+        is_shared: Whether every one of them sees it.
+        check_lock: Raises if another process has taken the folder over.
+    """
+
+    folder: StoredPath
+    hosts: Hosts
+    is_shared: bool
+    check_lock: Callable[[], None]
+
+    @property
+    def staged(self) -> StoredPath:
+        return self.folder / journal.STAGED
+
+    def add(self, write: Callable[[Path], Any]) -> None:
+        """Stage the files that `write` puts in a local folder."""
+
+        def stage() -> None:
+            if isinstance(self.staged, Path):
+                write(self.staged)
+                return
+            with tempfile.TemporaryDirectory() as scratch:
+                write(Path(scratch))
+                for name in files_under(Path(scratch)):
+                    gcs.upload(Path(scratch, name), self.staged / name)
+
+        self.on_first_host(stage)
+
+    def commit(self, owned: Sequence[str], last: str) -> None:
+        """Put the staged files in place; see `journal.record`."""
+        self.check_held()
+        self.on_first_host(lambda: journal.record(self.folder, owned, last))
+        self.hosts.on_first(lambda: _replay(self.folder))
+
+    def check_held(self) -> None:
+        self.on_first_host(self.check_lock)
+
+    def on_first_host(self, action: Callable[[], None]) -> None:
+        with explained(self.folder):
+            self.hosts.on_first(action)
 
 
 @contextlib.contextmanager
-def atomic_folder(folder: Path, owned: tuple[str, ...]) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder`, whole or not at all.
+def claim(path: PathLike, check: Check, hosts: Hosts) -> Iterator[Destination]:
+    """Hold the folder at `path`, if it passes `check`. What is not committed is then removed."""
+    folder = full_path(path)
+    with contextlib.ExitStack() as held:
+        lock_checks = []
 
-    Of what `folder` holds now, only the entries that match a pattern in `owned` are dropped.
-    """
-    staging = folder.with_name(f".{folder.name}.partial")
-    new, old = staging / "new", staging / "old"
+        def take() -> str:
+            with explained(folder):
+                if folder.is_file():
+                    check(folder)
+                lock_checks.append(held.enter_context(_holding(folder)))
+                check(folder)
+                return _probe(folder)
+
+        def sees(token: str) -> bool:
+            with contextlib.suppress(OSError):
+                return (folder / _PROBE).read_text() == token
+            return False
+
+        token = hosts.on_first(take)
+        is_shared = all(hosts.on_each(lambda: sees(token)))
+        yield Destination(folder, hosts, is_shared, lambda: lock_checks[0]())
+        hosts.on_first(held.close)  # so that no host goes on before the folder is free
+
+
+def check_replaceable(
+    folder: StoredPath, kind: str, overwrite: bool, is_kind: Callable[[StoredPath], bool]
+) -> None:
+    """Raise unless `folder` is new, or empty, or an earlier `kind` that may be overwritten."""
+    is_empty = all(".partial/" in name for name in files_under(folder))
+    if is_empty and not folder.is_file():
+        return
+    if not is_kind(folder):
+        raise CheckpointError(
+            f"{folder} exists and is not a {kind}, so it is never overwritten. Choose a new folder."
+        )
+    if not overwrite:
+        raise CheckpointError(
+            f"{folder} already holds a {kind}. Choose a new folder, or replace it with "
+            "overwrite=True (--overwrite)."
+        )
+
+
+def finish_writing(folder: StoredPath) -> None:
+    """Before reading `folder`: complete a write that was killed while it moved its files."""
+    if journal.is_pending(folder):
+        with explained(folder), _holding(folder):
+            pass
+
+
+@contextlib.contextmanager
+def explained(folder: StoredPath) -> Iterator[None]:
     try:
-        staging.mkdir(parents=True, exist_ok=True)
-        with FileLock(staging / "lock", timeout=0):
-            try:
-                if old.exists() and not folder.exists():  # killed between two renames
-                    old.rename(folder)
-                for leftover in (new, old):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                new.mkdir()
-                yield new
-                _flush(new)
-                if folder.exists():
-                    _keep_other_files(folder, new, owned)
-                    _swap(new, folder, spare=old)
-                else:
-                    new.rename(folder)
-            finally:
-                if folder.exists() or not old.exists():
-                    shutil.rmtree(staging, ignore_errors=True)
-    except Timeout:
-        raise CheckpointError(f"Another process is writing {folder}. Wait for it.") from None
+        yield
+    except BusyError:
+        raise CheckpointError(
+            f"Another process is writing {folder}. Wait for it to end, or use another folder."
+        ) from None
     except OSError as error:
         raise CheckpointError(f"Cannot write {folder}, so it is unchanged: {error}") from error
 
 
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-
-
-def _keep_other_files(old: Path, new: Path, owned: tuple[str, ...]) -> None:
-    def link(source: PathLike, target: PathLike) -> None:
+@contextlib.contextmanager
+def _holding(folder: StoredPath) -> Iterator[Callable[[], None]]:
+    """The lock, with whatever an earlier writer left either finished or cleared away."""
+    work, is_new = folder / journal.WORK, not folder.exists()
+    if isinstance(work, Path):
+        if work.is_symlink():
+            raise CheckpointError(f"{work} is a link, which jaxslide did not make. Remove it.")
+        work.mkdir(parents=True, exist_ok=True)
+    with locked(folder / journal.LOCK) as check_lock:
         try:
-            os.link(source, target, follow_symlinks=False)
-        except OSError:
-            shutil.copy2(source, target, follow_symlinks=False)
+            if journal.is_pending(folder):
+                _replay(folder)
+            _remove_tree(folder / journal.STAGED)
+            yield check_lock
+        finally:
+            with contextlib.suppress(OSError):
+                check_lock()
+                if not journal.is_pending(folder):
+                    _remove_tree(folder / journal.STAGED)  # first, since the lock goes next
+                    _remove_tree(work)
+                if is_new and isinstance(folder, Path):
+                    folder.rmdir()  # which succeeds only if nothing was committed
 
-    for entry in old.iterdir():
-        if any(map(entry.match, owned)) or (new / entry.name).exists():
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.copytree(entry, new / entry.name, symlinks=True, copy_function=link)
-        else:
-            link(entry, new / entry.name)
 
-
-def _swap(new: Path, folder: Path, spare: Path) -> None:
-    """Exchange in one step where the system can; elsewhere the old folder waits at `spare`."""
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    cwd, rename_exchange = -100, 2
-    if exchange and exchange(cwd, bytes(new), cwd, bytes(folder), rename_exchange) == 0:
-        return
-    folder.rename(spare)
+def _replay(folder: StoredPath) -> None:
     try:
-        new.rename(folder)
-    except BaseException:
-        spare.rename(folder)
-        raise
+        journal.replay(folder)
+    except OSError as error:
+        raise CheckpointError(
+            f"The new files of {folder} are whole, but not all in place: {error}. Put that right, "
+            "and opening the folder will finish the job."
+        ) from error
+
+
+def _probe(folder: StoredPath) -> str:
+    """Try what a commit needs, and leave a token by which other hosts know the same folder."""
+    token, draft = secrets.token_hex(), folder / f"{_PROBE}.draft"
+    draft.write_text(token)
+    move_file(draft, folder / _PROBE)
+    if isinstance(folder, Path):
+        (folder / journal.STAGED).mkdir()
+    return token
+
+
+def _remove_tree(folder: StoredPath) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+    else:
+        for name in files_under(folder):
+            gcs.remove(folder / name)

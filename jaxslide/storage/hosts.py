@@ -1,66 +1,59 @@
-"""Arrays between host memory and a mesh, which may span several hosts."""
+"""Several hosts that run one program, and succeed or fail together."""
 
+import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sharding import shardings
-from jaxslide.storage.tensors import Tensors
 
-Fetch = Callable[[Array], np.ndarray]
-_DONE, _FAILED = -1, -2
+_BLOCK = 4096  # messages are padded to a multiple, since each length compiles a program
 
 
-def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
-    """Read one tensor at a time, and give each device only its own part."""
+@dataclass(frozen=True)
+class Hosts:
+    """Who takes part: all `count` hosts, or this one alone. Each makes the same calls in order."""
 
-    def place(name: str, array: np.ndarray) -> Array:
-        if mesh is None:
-            return jax.device_put(array)
-        sharding = shardings({name: array}, mesh)[name]
-        # Copies, since a CPU device would keep the whole tensor alive through a view of it.
-        return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
+    count: int = 1
 
-    return {name: place(name, tensor.read()) for name, tensor in tensors.items()}
+    @classmethod
+    def holding(cls, tree: PyTree) -> "Hosts":
+        """All of them, unless this host has every shard of `tree`."""
+        leaves = jax.tree.leaves(tree)
+        is_local = all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+        return cls(1 if is_local else jax.process_count())
+
+    @property
+    def is_first(self) -> bool:
+        return self.count == 1 or jax.process_index() == 0
+
+    def on_each(self, action: Callable[[], Any]) -> list[Any]:
+        """Every host's result, which must suit JSON. If one host raises, all do."""
+        if self.count == 1:
+            return [action()]
+        try:
+            result = action()
+        except Exception as error:
+            _exchange({"error": str(error)})
+            raise
+        outcomes = _exchange({"result": result})
+        for host, outcome in enumerate(outcomes):
+            if "error" in outcome:
+                raise CheckpointError(f"Host {host} failed: {outcome['error']}")
+        return [outcome["result"] for outcome in outcomes]
+
+    def on_first(self, action: Callable[[], Any]) -> Any:
+        """The first host's result, on all of them."""
+        return self.on_each(action if self.is_first else lambda: None)[0]
 
 
-def write_once(tree: PyTree, write: Callable[[Fetch], object]) -> None:
-    """Run `write` on the first host, which fetches the leaves of `tree` as it needs them.
-
-    The other hosts hand over their shards on request, and end, or fail, when it does.
-    """
-    leaves = jax.tree.leaves(tree)
-    if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
-        write(np.asarray)
-        return
-
-    def announce(request: int) -> int:
-        # A gather, since `broadcast_one_to_all` hung here with JAX 0.12 on CPUs.
-        return int(multihost_utils.process_allgather(np.int32(request))[0])
-
-    def gather(index: int) -> Any:
-        return multihost_utils.process_allgather(leaves[index], tiled=True)
-
-    if jax.process_index() > 0:
-        while (request := announce(0)) >= 0:
-            gather(request)
-        if request == _FAILED:
-            raise CheckpointError("Saving failed on the first host. Its error says why.")
-        return
-    places, outcome = {id(leaf): index for index, leaf in enumerate(leaves)}, _FAILED
-
-    def fetch(leaf: Array) -> np.ndarray:
-        is_local = getattr(leaf, "is_fully_addressable", True)
-        return np.asarray(leaf) if is_local else gather(announce(places[id(leaf)]))
-
-    try:
-        write(fetch)
-        outcome = _DONE
-    finally:
-        announce(outcome)
+def _exchange(value: Any) -> list[Any]:
+    text = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = np.frombuffer(text.ljust(-(-longest // _BLOCK) * _BLOCK), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]

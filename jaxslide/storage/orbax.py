@@ -1,129 +1,172 @@
-"""jaxslide's own storage: a versioned manifest beside arrays in Orbax checkpoints.
+"""Named arrays in Orbax checkpoints, with the listing and the checksums that a manifest keeps.
 
-The arrays are split into parts, so that reading and writing hold one part in memory at a time.
+Orbax saves a tree only if all of it is in memory. So tensors that pass through one host go into
+several checkpoints, called parts. Arrays that lie on several hosts go into one, shard by shard.
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike, write_json
-from jaxslide.storage.folders import atomic_folder, check_destination
-from jaxslide.storage.hosts import Fetch, on_devices, write_once
-from jaxslide.storage.manifest import MANIFEST, holds
-from jaxslide.storage.names import named_leaves
-from jaxslide.storage.tensors import Tensor, Tensors, split_by_size, tensors_of
+from jaxslide.core.sharding import shardings
+from jaxslide.storage import checkpointer, checksums
+from jaxslide.storage.files import StoredPath
+from jaxslide.storage.folders import Destination, explained
+from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.manifest import MANIFEST
+from jaxslide.storage.tensors import Tensor, Tensors, split_by_size
 
 ARRAYS = "arrays"
 PART_BYTES = 256 << 20
 
 
-def write(folder: Path, kind: str, version: int, tensors: Tensors, **details: Any) -> None:
-    """Store `tensors`, then the manifest that makes the folder a saved `kind`."""
-    parts = split_by_size(tensors, PART_BYTES)
+def write(destination: Destination, tensors: Tensors) -> dict[str, Any]:
+    """Stage `tensors`, and return what the manifest is to say about them."""
+    spread = {}
+    if destination.hosts.count > 1 and destination.is_shared:
+        spread = {name: tensor for name, tensor in tensors.items() if tensor.read_shards}
+    rest = {name: tensor for name, tensor in tensors.items() if name not in spread}
+    parts = [part for part in (spread, *split_by_size(rest, PART_BYTES)) if part]
+
+    sums: dict[str, int] = {}
     for number, part in enumerate(parts):
-        _write_part(folder / ARRAYS / f"{number:05}", part)
-    listing = [
-        {name: f"{tensor.dtype.name}{list(tensor.shape)}" for name, tensor in part.items()}
-        for part in parts
-    ]
-    write_json(folder / MANIFEST, {"format": kind, "version": version, **details, "parts": listing})
+        write_part = _write_shards if part is spread else _write_whole
+        sums |= write_part(destination, destination.staged / ARRAYS / f"{number:05}", part)
+    return {
+        "parts": [
+            {name: f"{tensor.dtype.name}{list(tensor.shape)}" for name, tensor in part.items()}
+            for part in parts
+        ],
+        "checksums": {name: f"{value:016x}" for name, value in sums.items()},
+    }
 
 
-def read(arrays: Path, manifest: dict[str, Any]) -> Tensors:
-    """The tensors that a manifest lists. Reading them in this order reads each part once."""
-    waiting: dict[str, np.ndarray] = {}
+def _write_whole(destination: Destination, path: StoredPath, part: Tensors) -> dict[str, int]:
+    arrays = {name: tensor.read() for name, tensor in part.items()}
+    destination.on_first_host(partial(checkpointer.save, path, arrays, together=False))
+    return {name: checksums.checksum(array) for name, array in arrays.items()}
 
-    def read_tensor(part: Path, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        if name not in waiting:
-            waiting.clear()
-            waiting.update(_read_part(part))
-        array = waiting.pop(name, None)
-        if array is None or (array.shape, array.dtype) != (shape, dtype):
-            raise CheckpointError(f"{part} does not hold {name} as {MANIFEST} describes it.")
-        return array
 
-    tensors = {}
+def _write_shards(destination: Destination, path: StoredPath, part: Tensors) -> dict[str, int]:
+    arrays = {name: tensor.read_shards() for name, tensor in part.items() if tensor.read_shards}
+    with explained(destination.folder):
+        checkpointer.save(path, arrays, together=True)
+    return _summed_over(destination.hosts, lambda: arrays, with_copies=False)
+
+
+def _summed_over(
+    hosts: Hosts, get_arrays: Callable[[], dict[str, Array]], with_copies: bool
+) -> dict[str, int]:
+    def own_share() -> dict[str, int]:
+        arrays = get_arrays().items()
+        return {name: checksums.checksum_of_shards(each, with_copies) for name, each in arrays}
+
+    shares = hosts.on_each(own_share)
+    return {name: checksums.add(share[name] for share in shares) for name in shares[0]}
+
+
+def read(arrays: StoredPath, manifest: dict[str, Any]) -> Tensors:
+    """The tensors that a manifest lists. In this order, neighbours are read from disk together."""
     try:
-        for number, listing in enumerate(manifest["parts"]):
-            for name, description in listing.items():
-                kind, _, sizes = description.rstrip("]").partition("[")
-                layout = tuple(int(size) for size in sizes.split(",") if size), jnp.dtype(kind)
-                read = partial(read_tensor, arrays / f"{number:05}", name, *layout)
-                tensors[name] = Tensor(*layout, read)
+        parts = {
+            arrays / f"{number:05}": {name: _parse_layout(text) for name, text in listing.items()}
+            for number, listing in enumerate(manifest["parts"])
+        }
+        sums = {name: int(value, 16) for name, value in manifest.get("checksums", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{arrays.parent / MANIFEST} is damaged: {error!r}.") from None
-    return tensors
+    reader = _Reader(parts, sums)
+    return {
+        name: Tensor(
+            layout.shape,
+            layout.dtype,
+            partial(reader.read, path, name),
+            partial(reader.read_shards, path, name),
+        )
+        for path, layouts in parts.items()
+        for name, layout in layouts.items()
+    }
 
 
-def save_tree(
-    tree: PyTree, path: PathLike, kind: str, version: int, overwrite: bool, **details: Any
-) -> None:
-    """Store any pytree of arrays as a folder of its own, whole or not at all."""
-
-    def write_folder(fetch: Fetch) -> None:
-        folder = check_destination(path, kind, overwrite, partial(holds, kind=kind))
-        with atomic_folder(folder, (MANIFEST, ARRAYS)) as staged:
-            write(staged, kind, version, tensors_of(tree, fetch), **details)
-
-    write_once(tree, write_folder)
+def _parse_layout(description: str) -> jax.ShapeDtypeStruct:
+    dtype, _, sizes = description.rstrip("]").partition("[")
+    shape = tuple(int(size) for size in sizes.split(",") if size)
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-def load_tree(like: PyTree, folder: Path, manifest: dict[str, Any], mesh: Mesh | None) -> PyTree:
-    """Read what `save_tree` wrote, into the structure of `like`."""
-    tensors, leaves = read(folder / ARRAYS, manifest), named_leaves(like)
-    for name in sorted(tensors.keys() | leaves.keys()):
-        stored = tensors[name][:2] if name in tensors else None
-        wanted = (leaves[name].shape, leaves[name].dtype) if name in leaves else None
-        if stored != wanted:
+class _Reader:
+    """Holds one group of tensors at a time. Version 1 has no checksums, so `sums` may be empty."""
+
+    def __init__(
+        self, parts: dict[StoredPath, dict[str, jax.ShapeDtypeStruct]], sums: dict[str, int]
+    ) -> None:
+        self._parts, self._sums = parts, sums
+        self._whole: dict[str, np.ndarray] = {}
+        self._sharded: dict[str, Array] = {}
+
+    def read(self, path: StoredPath, name: str) -> np.ndarray:
+        if name not in self._whole:
+            self._whole.clear()
+            self._whole = self._restore(path, dict.fromkeys(self._group(path, name, PART_BYTES)))
+        array = self._whole.pop(name)
+        if self._sums and checksums.checksum(array) != self._sums[name]:
+            raise _damaged(path, name)
+        return array
+
+    def read_shards(self, path: StoredPath, name: str, mesh: Mesh) -> Array:
+        if name not in self._sharded:
+            hosts = Hosts(jax.process_count())
+            wanted = shardings(self._group(path, name, PART_BYTES * hosts.count), mesh)
+
+            def restore() -> dict[str, Array]:
+                self._sharded = self._restore(path, wanted)
+                return self._sharded
+
+            # Every copy is checked, since each host may have read a disk of its own.
+            for each, found in _summed_over(hosts, restore, with_copies=True).items():
+                copies = mesh.size // math.prod(mesh.shape[a] for a in wanted[each].spec if a)
+                if self._sums and found != checksums.add([self._sums[each]] * copies):
+                    raise _damaged(path, each)
+        return self._sharded.pop(name)
+
+    def _group(self, path: StoredPath, name: str, max_bytes: int) -> dict[str, Any]:
+        """`name` and its neighbours, since each call of Orbax takes a while."""
+        return next(each for each in split_by_size(self._parts[path], max_bytes) if name in each)
+
+    def _restore(self, path: StoredPath, placements: dict[str, Any]) -> dict[str, Any]:
+        try:
+            arrays = checkpointer.restore(path, placements)
+        except OSError as error:
+            unreadable = (name for name in placements if not _is_readable(path, name))
             raise CheckpointError(
-                f"{folder} has {stored or 'nothing'} for {name}, where {wanted or 'nothing'} is "
-                "needed. Set everything up as it was when this was saved."
-            )
-    arrays = on_devices(tensors, mesh)
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])
+                f"Cannot read {next(unreadable, 'the arrays')}: {path} is missing, truncated or "
+                "damaged. Copy or convert it again."
+            ) from error
+        for name in placements:
+            layout = self._parts[path][name]
+            found = [getattr(arrays.get(name), trait, None) for trait in ("shape", "dtype")]
+            if found != [layout.shape, layout.dtype]:
+                raise _damaged(path, name)
+        return arrays
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow to import, and Hugging Face folders do without it
+def _is_readable(path: StoredPath, name: str) -> bool:
+    try:
+        checkpointer.restore(path, {name: None})
+    except OSError:
+        return False
+    return True
 
-    # Parts are whole NumPy arrays, so a host reads or writes them without waiting for the others.
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True, use_compression=False, multiprocessing_options=alone
+
+def _damaged(path: StoredPath, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} in {path} is damaged: it is not what was saved. Copy or convert it again."
     )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def _write_part(path: Path, tensors: Tensors) -> None:
-    import orbax.checkpoint as ocp
-
-    arrays = {name: tensor.read() for name, tensor in tensors.items()}
-    chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=32 << 20))
-    args = ocp.args.PyTreeSave(arrays, save_args=chunked, ocdbt_target_data_file_size=128 << 20)
-    path.parent.mkdir(exist_ok=True)
-    try:
-        _checkpointer().save(path, args=args)
-    except ValueError as error:  # how TensorStore reports a full disk
-        raise OSError(str(error).partition(" [")[0]) from error
-    for marker in path.glob("commit_success.txt"):
-        marker.write_text("")  # Orbax writes the local path there, which is nobody else's business
-
-
-def _read_part(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return _checkpointer().restore(path)
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax wraps what goes wrong in a plain Exception
-        raise CheckpointError(
-            f"{path} is missing, truncated or damaged. Copy or convert it again."
-        ) from error

@@ -2,27 +2,48 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array
 
-from jaxslide.storage.names import named_leaves
+Sized = TypeVar("Sized", bound=Any)
 
 
 class Tensor(NamedTuple):
+    """An array that has not been read.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its dtype.
+        read: Gives all of it, in this host's memory.
+        read_shards: If its source allows that, gives it on a mesh of several hosts, of which each
+            touches only its own shards. An array that is on such a mesh already needs none named.
+    """
+
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+    read_shards: Callable[..., Array] | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def then(
+        self, on_host: Callable[[np.ndarray], np.ndarray], on_mesh: Callable[[Array], Array]
+    ) -> "Tensor":
+        """With a step that follows each of the two ways to read it."""
+        read, read_shards = self.read, self.read_shards
+        return self._replace(
+            read=lambda: on_host(read()),
+            read_shards=read_shards and (lambda *mesh: on_mesh(read_shards(*mesh))),
+        )
+
     def astype(self, dtype: np.dtype) -> "Tensor":
-        return Tensor(self.shape, dtype, lambda: _cast(self.read(), dtype))
+        cast = self.then(lambda array: _cast(array, dtype), lambda array: array.astype(dtype))
+        return cast._replace(dtype=dtype)
 
 
 Tensors = dict[str, Tensor]
@@ -38,23 +59,17 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def tensors_of(tree: PyTree, fetch: Callable[[Any], np.ndarray]) -> Tensors:
-    return {
-        name: Tensor(leaf.shape, leaf.dtype, partial(fetch, leaf))
-        for name, leaf in named_leaves(tree).items()
-    }
-
-
-def split_by_size(tensors: Tensors, max_bytes: int) -> list[Tensors]:
+def split_by_size(tensors: Mapping[str, Sized], max_bytes: int) -> list[dict[str, Sized]]:
     """Consecutive groups of at most `max_bytes`; a larger tensor is a group of its own."""
-    groups: list[Tensors] = []
+    groups: list[dict[str, Sized]] = []
     used = math.inf
     for name, tensor in tensors.items():
-        if used + tensor.nbytes > max_bytes:
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        if used + size > max_bytes:
             groups.append({})
             used = 0
         groups[-1][name] = tensor
-        used += tensor.nbytes
+        used += size
     return groups
 
 

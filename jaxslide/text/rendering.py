@@ -42,8 +42,10 @@ def render_messages(
     template = vocabulary.template
     if not template.exists:
         raise ValueError(
-            "This tokenizer has no chat template, as is usual for a base model. Give it plain "
-            "text (--raw), or use an instruction-tuned checkpoint."
+            "This tokenizer has no chat template, as is usual for a base model and for Ollama's "
+            "files. Give a base model plain text (--raw). Otherwise name a template, with "
+            'load_tokenizer(..., chat_template="gemma3") or --chat-template gemma3, or another '
+            "model's tokenizer, with --tokenizer."
         )
     conversation = Conversation(
         [_for_template(template, message) for message in messages],

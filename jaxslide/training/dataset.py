@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.storage.files import PathLike, expand_path
+from jaxslide.storage.files import PathLike, local_copy, stored_path
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 from jaxslide.training.examples import Example, encode_record
 from jaxslide.training.files import read_records
@@ -64,7 +64,7 @@ def read_dataset(path: PathLike, tokenizer: Tokenizer, max_length: int, vocab_si
     vocabulary = vocabulary_of(tokenizer)
     tokens, targets, ends = array.array("i"), bytearray(), array.array("q", [0])
     notes: dict[str, Note] = {}
-    for place, record in read_records(expand_path(path)):
+    for place, record in read_records(local_copy(stored_path(path))):
         try:
             example, its_notes, spells_control = encode_record(vocabulary, record)
             if example and max(example.tokens) >= vocab_size:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,7 +12,9 @@ from jaxslide.checkpoints.save import write_model
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.checkpoints.writing import is_checkpoint
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.folders import check_destination
+from jaxslide.storage.files import PathLike, StoredPath
+from jaxslide.storage.folders import Destination, check_replaceable, claim
+from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.manifest import holds, read_manifest
 from jaxslide.training.dataset import Examples
 from jaxslide.training.recipe import Recipe
@@ -21,17 +23,20 @@ from jaxslide.training.state import KIND, VERSION, TrainState, load_state, write
 STATE = "training-state"
 
 
-def holds_run(folder: Path) -> bool:
+def holds_run(folder: StoredPath) -> bool:
     return holds(folder / STATE, KIND)
 
 
-def check_run_destination(folder: Path, overwrite: bool) -> None:
-    """Raise unless a run may write to `folder`. One that holds a run can always be resumed."""
+def claim_run(path: PathLike, overwrite: bool, hosts: Hosts) -> AbstractContextManager[Destination]:
+    """Hold `path` for one run. A folder that holds a run can always be resumed."""
 
-    def is_ours(path: Path) -> bool:
-        return is_checkpoint(path) or holds_run(path)
+    def is_ours(folder: StoredPath) -> bool:
+        return is_checkpoint(folder) or holds_run(folder)
 
-    check_destination(folder, "checkpoint", overwrite or holds_run(folder), is_ours)
+    def check(folder: StoredPath) -> None:
+        check_replaceable(folder, "checkpoint", holds_run(folder) or overwrite, is_ours)
+
+    return claim(path, check, hosts)
 
 
 def run_identity(recipe: Recipe, model: Gemma, examples: Examples) -> dict[str, Any]:
@@ -50,18 +55,23 @@ class RunFolder:
     """Where one run keeps its work.
 
     Attributes:
-        path: The folder.
+        destination: From `claim_run`.
         identity: From `run_identity`. Only a run with the same one may resume.
         tokenizer: To store beside the trained model.
         base: The name of the model that the adapter is trained on, if it has one.
     """
 
-    path: Path
+    destination: Destination
     identity: dict[str, Any]
     tokenizer: Tokenizer
     base: str | None
 
+    @property
+    def path(self) -> StoredPath:
+        return self.destination.folder
+
     def save(self, state: TrainState) -> None:
+        self.destination.check_held()
         write_state(state, self.path / STATE, overwrite=True, settings=self.identity)
 
     def restore(self, state: TrainState) -> TrainState:
@@ -81,4 +91,4 @@ class RunFolder:
         model = state.model
         if model.adapter is None:
             model = model.replace(params=state.weights)
-        write_model(model, self.path, "orbax", self.tokenizer, self.base)
+        write_model(model, self.destination, "orbax", self.tokenizer, self.base)

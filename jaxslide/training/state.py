@@ -12,11 +12,11 @@ from jaxslide.checkpoints.identity import fingerprint
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, full_path
 from jaxslide.storage.manifest import read_manifest
+from jaxslide.storage.trees import load_tree, save_tree
 
-KIND, VERSION = "training state", 1
+KIND, VERSION = "training state", 2
 
 
 class TrainState(struct.PyTreeNode):
@@ -68,9 +68,7 @@ def save_state(state: TrainState, path: PathLike, *, overwrite: bool = False) ->
 
 def write_state(state: TrainState, path: PathLike, overwrite: bool, **details: Any) -> None:
     changing = state.replace(frozen=None)
-    orbax.save_tree(
-        changing, path, KIND, VERSION, overwrite, frozen=fingerprint(state.frozen), **details
-    )
+    save_tree(changing, path, KIND, VERSION, overwrite, frozen=fingerprint(state.frozen), **details)
 
 
 def load_state(state: TrainState, path: PathLike) -> TrainState:
@@ -82,5 +80,5 @@ def load_state(state: TrainState, path: PathLike) -> TrainState:
             f"{folder} was trained on other frozen weights, or with another LoRA alpha. Start from "
             "the same model, in the same dtype."
         )
-    restored = orbax.load_tree(state.replace(frozen=None), folder, manifest, state.frozen.mesh)
+    restored = load_tree(state.replace(frozen=None), folder, manifest, state.frozen.mesh)
     return restored.replace(frozen=state.frozen)

@@ -1,11 +1,6 @@
 """On eight virtual CPU devices, and on two processes, against one device and the reference."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,7 +13,7 @@ from jaxslide.core.sharding import suggested_shape
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
 from tests.support import tiny
-from tests.support.checks import close, compilations, is_greedy, rows
+from tests.support.checks import close, compilations, is_greedy, on_two_hosts, rows
 
 pytestmark = [
     pytest.mark.medium,
@@ -171,22 +166,7 @@ def test_misuse_is_explained(spread, shallow):
 
 @pytest.mark.long
 def test_two_hosts(shallow, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    script = Path(__file__).parents[1] / "support" / "host.py"
-    variables = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    hosts = [
-        subprocess.Popen(
-            [sys.executable, script, address, str(rank), shallow.folder, tmp_path],
-            env=variables | {"JAX_ENABLE_COMPILATION_CACHE": "false"},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [host.wait(timeout=300) for host in hosts] == [0, 0]
-    finally:
-        for host in hosts:
-            host.kill()
+    on_two_hosts("tests/support/host.py", shallow.folder, tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second and first["refused"]
     assert first["tokens"] == [shallow.spec.greedy(prompt, 12) for prompt in first["prompts"]]

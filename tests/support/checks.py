@@ -2,9 +2,13 @@
 
 import contextlib
 import copy
+import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -121,6 +125,26 @@ def python(*arguments, check=True, **options):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def on_two_hosts(*arguments):
+    """Run `python SCRIPT ADDRESS RANK ...` twice, and return what each printed.
+
+    In place of a script, a function may make the arguments from the address and the rank.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    variables = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    first, *rest = arguments
+
+    def run(rank):
+        start = first(address, rank) if callable(first) else [first, address, rank]
+        own = variables | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+        root = Path(__file__).parents[2]
+        return python(*start, *rest, env=own, cwd=root, timeout=300, stdin=subprocess.DEVNULL)
+
+    with ThreadPoolExecutor(2) as pool:
+        return [done.stdout for done in pool.map(run, range(2))]
 
 
 def scripted(build, successors):

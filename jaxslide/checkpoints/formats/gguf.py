@@ -11,7 +11,8 @@ import numpy as np
 from jaxslide.checkpoints.formats import hf_config
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import check_not_lfs_pointer
+from jaxslide.core.sampler import OPTIONS
+from jaxslide.storage.files import StoredPath, check_not_lfs_pointer, local_copy
 from jaxslide.storage.tensors import Tensor, Tensors
 
 Metadata = dict[str, Any]
@@ -38,11 +39,13 @@ _REQUIRED = {
     "head_dim": "attention.key_length",
 }
 _SCALED_SIZES = {(34, 2560), (48, 3840), (62, 5376)}  # layers and width of 4B, 12B and 27B
+_PUBLISHED_SIZES = {(18, 640), (26, 1152), *_SCALED_SIZES}
 _ROWS_AT_ONCE = 4096
 
 
-def read(path: Path) -> tuple[Metadata, Tensors]:
+def read(stored: StoredPath) -> tuple[Metadata, Tensors]:
     """The metadata, and the decoder's tensors under Hugging Face's names."""
+    path = local_copy(stored)
     check_not_lfs_pointer(path)
     return _parse(path, path.stat().st_mtime_ns, path.stat().st_size)
 
@@ -139,6 +142,9 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
         factor = 8.0
     if kind != "none" and (factor or kind):
         settings["rope_scaling"] = {"rope_type": kind or "linear", "factor": factor}
+    # Ollama's files name Gemma 2's cap, which Ollama then ignores: Gemma 3 was trained without.
+    if (layers, width) not in _PUBLISHED_SIZES:
+        settings["final_logit_softcapping"] = get("final_logit_softcapping") or None
     heads = settings["num_attention_heads"]
     settings["query_pre_attn_scalar"] = width / heads if layers == 62 else settings["head_dim"]
 
@@ -158,7 +164,6 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
             "rope_local_base_freq": get("rope.freq_base_swa", "rope.local.freq_base"),
             "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
             "attn_logit_softcapping": get("attn_logit_softcapping"),
-            "final_logit_softcapping": get("final_logit_softcapping") or None,
             **settings,
         }
     )
@@ -171,3 +176,20 @@ def parse_stop_tokens(metadata: Metadata) -> tuple[int, ...]:
     pieces = metadata.get("tokenizer.ggml.tokens", [])
     ids = {pieces.index(piece) for piece in ("<eos>", "<end_of_turn>") if piece in pieces}
     return tuple(sorted(ids | {metadata.get("tokenizer.ggml.eos_token_id", 1)}))
+
+
+def parse_generation(metadata: Metadata) -> hf_config.Json:
+    """`general.sampling.*` as a generation_config.json. What has no counterpart keeps its name.
+
+    That includes `penalty_repeat`, since llama.cpp applies it to the last few tokens only.
+    """
+    generation = {}
+    for key, value in metadata.items():
+        if key.startswith("general.sampling."):
+            name = key.removeprefix("general.sampling.")
+            name = "temperature" if name == "temp" else name
+            value = float(f"{value:.6g}") if isinstance(value, float) else value
+            generation[name if name in OPTIONS else key] = value
+    if generation.keys() & OPTIONS.keys():
+        generation |= {"do_sample": True, "top_k": max(generation.get("top_k", 0), 0)}
+    return generation

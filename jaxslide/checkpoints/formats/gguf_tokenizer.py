@@ -9,16 +9,23 @@ from jaxslide.core.errors import CheckpointError
 
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 _ALWAYS_SPECIAL = re.compile(r"<(pad|eos|bos|unk|(start|end)_of_(turn|image)|image_soft_token)>")
-_NEVER_SPECIAL = re.compile(r"<(mask|unused\d+)>")
+_NEVER_SPECIAL = re.compile(r"<(mask|unused\d+|escape|(start|end)_function_\w+)>")
+# Ollama types the user-defined pieces as normal. In Gemma's vocabulary, only they look like this.
+_ALWAYS_ADDED = re.compile(r"</?\w+>|\[\w+]|\n+|\t+|▁▁+")
 
 
 def tokenizer_arguments(metadata: dict[str, Any]) -> dict[str, Any]:
     """The arguments from which transformers makes the tokenizer."""
     stored = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     if stored.get("model") != "llama" or not {"tokens", "token_type"} <= stored.keys():
-        raise CheckpointError("This GGUF file has no Gemma tokenizer. Load the base model's.")
+        raise CheckpointError(
+            "This GGUF file has no Gemma tokenizer. Load the base model's (--tokenizer SRC)."
+        )
     pieces = [piece.replace(" ", "▁") for piece in stored["tokens"]]
-    kinds = dict(zip(pieces, stored["token_type"], strict=True))
+    kinds = {
+        piece: _USER_DEFINED if kind == _NORMAL and _ALWAYS_ADDED.fullmatch(piece) else kind
+        for piece, kind in zip(pieces, stored["token_type"], strict=True)
+    }
     vocab = {piece: index for index, piece in enumerate(pieces)}
 
     # The scores are no guide. Runs of spaces merge first, longest first, then pieces in id order.

@@ -10,12 +10,19 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxslide.checkpoints.checkpoint import VISION
+from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION
 from jaxslide.checkpoints.sources import Source
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import check_not_lfs_pointer, read_json, write_json
-from jaxslide.storage.tensors import Tensor, Tensors, same_bits, split_by_size
+from jaxslide.storage.files import (
+    StoredPath,
+    check_not_lfs_pointer,
+    local_copy,
+    read_json,
+    write_json,
+)
+from jaxslide.storage.folders import Destination
+from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -47,17 +54,17 @@ def read_weights(source: Source) -> Tensors:
 def resolve_tying(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     """As in transformers, a tied head that is stored alone is the embedding, and one that differs
     from the embedding is untied."""
-    if not config.tie_word_embeddings or "lm_head.weight" not in tensors:
+    if not config.tie_word_embeddings or HEAD not in tensors:
         return config, tensors
     rest = dict(tensors)
-    head = rest.pop("lm_head.weight")
-    embedding = rest.setdefault("embed_tokens.weight", head)
+    head = rest.pop(HEAD)
+    embedding = rest.setdefault(EMBEDDING, head)
     if embedding is head or same_bits(embedding, head):
         return config, rest
     return dataclasses.replace(config, tie_word_embeddings=False), tensors
 
 
-def _weight_files(source: Source) -> list[Path]:
+def _weight_files(source: Source) -> list[StoredPath]:
     if single := source.file(SINGLE):
         return [single]
     if not (index := source.file(INDEX)):
@@ -73,6 +80,7 @@ def _weight_files(source: Source) -> list[Path]:
         # Judged by name, because the Hub's cache rightly links to files outside the folder.
         if re.search(r"^/|[\\:]", shard) or ".." in PurePosixPath(shard).parts:
             raise CheckpointError(f"{index} points outside its folder, to {shard}. Fetch it again.")
+    source.fetch(shards)
     paths = []
     for shard in shards:
         if not (path := source.file(shard)):
@@ -81,10 +89,11 @@ def _weight_files(source: Source) -> list[Path]:
     return paths
 
 
-def read_safetensors(path: Path) -> Tensors:
+def read_safetensors(path: StoredPath) -> Tensors:
+    local = local_copy(path)
     try:
-        check_not_lfs_pointer(path)
-        with safe_open(path, "numpy") as file:
+        check_not_lfs_pointer(local)
+        with safe_open(local, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: (part.get_shape(), part.get_dtype()) for name, part in slices.items()}
     except (SafetensorError, OSError) as error:
@@ -98,7 +107,7 @@ def read_safetensors(path: Path) -> Tensors:
                 f"{path} is already quantized: {name} is {dtype}. Use the unquantized checkpoint."
             )
         if dtype in _DTYPES:
-            read = partial(_read_tensor, path, name)
+            read = partial(_read_tensor, local, name)
             tensors[name] = Tensor(tuple(shape), jnp.dtype(_DTYPES[dtype]), read)
     return tensors
 
@@ -109,34 +118,41 @@ def _read_tensor(path: Path, name: str) -> np.ndarray:
         return file.get_tensor(name)
 
 
-def write_safetensors(path: Path, tensors: Tensors) -> None:
+def write_safetensors(destination: Destination, file: str, tensors: Tensors) -> None:
+    """The format has no shards of a tensor, so several hosts gather each one for the first."""
     arrays = {name: np.ascontiguousarray(tensor.read()) for name, tensor in tensors.items()}
-    try:
-        save_file(arrays, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files private
+
+    def write(folder: Path) -> None:
+        try:
+            save_file(arrays, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes files private
+
+    destination.add(write)
 
 
 def _published_name(name: str, multimodal: bool) -> str:
     if name.startswith(VISION):
         return name.replace("vision_tower.", "vision_tower.vision_model.")
-    if name != "lm_head.weight":
+    if name != HEAD:
         name = f"model.{name}"
     return f"language_model.{name}" if multimodal else name
 
 
-def write_weights(folder: Path, tensors: Tensors) -> None:
+def write_weights(destination: Destination, tensors: Tensors) -> None:
+    from huggingface_hub import split_state_dict_into_shards_factory
+
     multimodal = any(name.startswith(VISION) for name in tensors)
     named = {_published_name(name, multimodal): tensor for name, tensor in tensors.items()}
-    shards = split_by_size(named, SHARD_BYTES)
-    if len(shards) == 1:
-        write_safetensors(folder / SINGLE, named)
-        return
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_safetensors(folder / file, shard)
-        weight_map |= dict.fromkeys(shard, file)
-    metadata = {"total_size": sum(tensor.nbytes for tensor in named.values())}
-    write_json(folder / INDEX, {"metadata": metadata, "weight_map": weight_map})
+    split = split_state_dict_into_shards_factory(
+        named,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_safetensors(destination, file, {name: named[name] for name in names})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        destination.add(lambda folder: write_json(folder / INDEX, index))

@@ -1,11 +1,11 @@
-"""Hugging Face's config.json and generation_config.json, in every spelling."""
+"""Hugging Face's config.json, in every spelling."""
 
 import math
+import re
 from typing import Any
 
 from jaxslide.core.config import GLOBAL, LOCAL, Config, interleave
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sampler import OPTIONS, Sampler
 
 Json = dict[str, Any]
 
@@ -26,6 +26,7 @@ _MUST_BE_OFF = {
     "attention_bias": "Gemma 3 has no attention biases",
     "attn_logit_softcapping": "Gemma 3 has no attention soft cap (set it to null to ignore it)",
 }
+_OF_THE_TOWER = re.compile(r"(text|vision)_config|mm_tokens_per_image|(image|boi|eoi)_token_")
 GELU_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 
 
@@ -129,29 +130,6 @@ def _rope(text: Json, layer_type: str, base: float) -> tuple[float, float]:
     return number(settings, "rope_theta", base), factor
 
 
-def parse_stop_tokens(top: Json, generation: Json) -> tuple[int, ...]:
-    for place in (generation, top, section(top, "text_config")):
-        if (ids := place.get("eos_token_id")) is not None:
-            ids = ids if isinstance(ids, list) else [ids]
-            if not all(type(each) is int and 0 <= each < 2**30 for each in ids):
-                raise CheckpointError(f"eos_token_id must be token ids, not {ids}.")
-            return tuple(ids)
-    return (1,)
-
-
-def parse_sampler(generation: Json) -> Sampler:
-    """The file has `Sampler`'s names, and switches an option off with 0 or null."""
-    samples = bool(generation.get("do_sample"))
-    options: Json = {
-        name: generation.get(name) or None
-        for name, option in OPTIONS.items()
-        if samples or option.affects_greedy
-    }
-    temperature = generation.get("temperature") if samples else 0.0
-    options["temperature"] = 1.0 if temperature is None else temperature
-    return Sampler(**options)
-
-
 def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Json:
     """The config in both of transformers' spellings, so that versions 4 and 5 read it alike."""
 
@@ -186,10 +164,15 @@ def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Jso
     }
 
 
-def generation_json(stop_tokens: tuple[int, ...], sampler: Sampler) -> Json:
-    settings = {name: getattr(sampler, name) for name in OPTIONS if OPTIONS[name].affects_greedy}
-    if sampler.temperature > 0:
-        # Left out, top_k would be transformers' default of 50.
-        settings |= {"do_sample": True, **vars(sampler), "top_k": sampler.top_k or 0}
-    present = {name: value for name, value in settings.items() if value is not None}
-    return {"eos_token_id": list(stop_tokens), **present}
+def with_source_keys(ours: Json, source: Json) -> Json:
+    """`ours`, with what else the source's config.json says, such as ids and other tools' notes."""
+    if source.get("text_config") and "text_config" not in ours:  # the tower has been left behind
+        outer = {key: value for key, value in source.items() if not _OF_THE_TOWER.match(key)}
+        source = section(source, "text_config") | outer
+    # auto_map names code that is not copied.
+    merged = {key: value for key, value in source.items() if key != "auto_map"} | ours
+    if "torch_dtype" in merged and "dtype" in ours:
+        merged["torch_dtype"] = ours["dtype"]
+    for key in ours.keys() & {"text_config", "vision_config"}:
+        merged[key] = with_source_keys(ours[key], section(source, key))
+    return merged

@@ -2,22 +2,27 @@
 
 import math
 import re
+import shlex
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxslide.checkpoints.checkpoint import VISION, StoredAdapter
+from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION, StoredAdapter, TrainedRows
 from jaxslide.checkpoints.formats import hf
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.files import read_json, write_json
+from jaxslide.storage.folders import Destination
 from jaxslide.storage.tensors import Tensor, Tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_[AB])(?:\.default)?\.weight")
+_ROWS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
+_WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer|modules_to_save|default)(?=\.)")
+_BITSANDBYTES = re.compile(r"(?:-unsloth)?-bnb-[48]bit$")
 _MERGE_FIRST = "Merge it with PEFT's merge_and_unload(), and load the saved model."
 
 # Any other option that is switched on is refused, including those that PEFT has yet to add.
@@ -25,6 +30,7 @@ _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("base_model_name_or_path", "revision", "init_lora_weights"),
+    *("modules_to_save", "trainable_token_indices"),
 }
 _WITHOUT_EFFECT = {
     *("task_type", "peft_version", "auto_mapping", "inference_mode", "lora_dropout", "bias"),
@@ -32,6 +38,14 @@ _WITHOUT_EFFECT = {
     "ensure_weight_tying",
 }
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # these leave the base alone
+
+
+class Contents(NamedTuple):
+    """LoRA's factors, and what else was trained: whole weights, and single rows of weights."""
+
+    adapter: StoredAdapter
+    weights: Tensors
+    rows: dict[str, TrainedRows]
 
 
 def base_of(source: Source) -> Source:
@@ -42,8 +56,16 @@ def base_of(source: Source) -> Source:
         return source
     settings = read_json(path)
     name, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    if _BITSANDBYTES.search(name):
+        raise CheckpointError(
+            f"{source.name} is an adapter of {name}, whose bitsandbytes weights jaxslide does not "
+            "read. Put it on the same model unquantized, with load(base, adapter=...) or: "
+            f"jaxslide generate PROMPT --model {shlex.quote(_BITSANDBYTES.sub('', name))} "
+            f"--adapter {shlex.quote(source.name)}"
+        )
     # A relative path counts from where training ran: here, or a folder above the adapter.
-    nearby = [folder / name for folder in (Path(), *path.parents) if name]
+    above = path.parents if isinstance(path, Path) else ()
+    nearby = [folder / name for folder in (Path(), *above) if name]
     try:
         base = locate(next((each for each in nearby if (each / "config.json").exists()), name))
     except CheckpointError:
@@ -56,7 +78,7 @@ def base_of(source: Source) -> Source:
     return base
 
 
-def read(source: Source, modules: list[str]) -> StoredAdapter:
+def read(source: Source, modules: list[str]) -> Contents:
     """`modules` are those of the base model that can be adapted."""
     if not (path := source.file(CONFIG)):
         raise CheckpointError(f"{source.name} is not an adapter: it has no {CONFIG}.")
@@ -69,30 +91,74 @@ def read(source: Source, modules: list[str]) -> StoredAdapter:
         )
     alpha = _positive(settings.get("lora_alpha", 8), source.name)
     tensors: Tensors = {}
-    for name, tensor in hf.read_safetensors(weights).items():
-        match = _FACTOR.fullmatch(name.removeprefix(_PREFIX))
-        module = hf.bare_name(match["module"]) if match else ""
-        if match is None or not (module in modules or module.startswith(VISION)):
-            raise CheckpointError(
-                f"{source.name} has {name}, which is not LoRA on one of this model's attention or "
-                f"MLP projections. Check the base model; or else: {_MERGE_FIRST}"
-            )
-        if match["factor"] == "lora_B":
-            # One alpha serves all modules, so a module's own scale goes into its B.
-            own = _positive(_lookup(settings.get("alpha_pattern"), match["module"], alpha), name)
-            stabilized = math.sqrt(tensor.shape[-1]) if settings.get("use_rslora") else 1
-            if (scale := own / alpha * stabilized) != 1:
-                tensor = Tensor(tensor.shape, np.dtype(np.float32), partial(_scaled, tensor, scale))
-        tensors[f"{module}.{match['factor']}"] = tensor
+    whole: Tensors = {}
+    rows = {}
+    for full_name, tensor in hf.read_safetensors(weights).items():
+        name = full_name.removeprefix(_PREFIX)
+        if match := _ROWS.fullmatch(name):
+            indices = _token_indices(settings, match["module"], tensor, source.name)
+            rows[f"{hf.bare_name(match['module'])}.weight"] = TrainedRows(indices, tensor)
+        elif ".lora_" not in name:
+            if ".original_module." not in name:  # the copy that training leaves alone
+                whole[hf.bare_name(_WRAPPERS.sub("", name))] = tensor
+        else:
+            match = _FACTOR.fullmatch(name)
+            module = hf.bare_name(match["module"]) if match else ""
+            if match is None or not (module in modules or module.startswith(VISION)):
+                raise CheckpointError(
+                    f"{source.name} has {full_name}, which is not LoRA on one of this model's "
+                    f"attention or MLP projections. Check the base model; or else: {_MERGE_FIRST}"
+                )
+            if match["factor"] == "lora_B":
+                tensor = _with_own_scale(tensor, settings, match["module"], alpha)
+            tensors[f"{module}.{match['factor']}"] = tensor
 
+    _check_complete(settings, modules, [*tensors, *whole], bool(rows), source.name)
+    adapter = StoredAdapter(tensors, alpha, settings.get("base_model_name_or_path"))
+    return Contents(adapter, whole, rows)
+
+
+def _check_complete(
+    settings: dict[str, Any], modules: list[str], names: list[str], has_rows: bool, where: str
+) -> None:
+    """The weights must have all that the config says was trained."""
     targets = settings.get("target_modules")
     is_partial = settings.get("layers_to_transform") is not None or settings.get("exclude_modules")
+    missing = []
     if isinstance(targets, list) and not is_partial:
         endings = tuple(f".{target}" for target in targets)
-        for module in modules:
-            if module.endswith(endings) and f"{module}.lora_A" not in tensors:
-                raise CheckpointError(f"{source.name} is missing {module}.lora_A. Fetch it again.")
-    return StoredAdapter(tensors, alpha, settings.get("base_model_name_or_path"))
+        wanted = (f"{module}.lora_A" for module in modules if module.endswith(endings))
+        missing += [name for name in wanted if name not in names]
+    # PEFT passes over a module that the model lacks, so only these two are sure to be there.
+    saved = (f"{hf.bare_name(str(each))}.weight" for each in settings.get("modules_to_save") or ())
+    missing += [name for name in saved if name in (EMBEDDING, HEAD) and name not in names]
+    if settings.get("trainable_token_indices") and not has_rows:
+        missing.append("the rows of its trainable_token_indices")
+    if missing:
+        raise CheckpointError(f"{where} is missing {missing[0]}. Fetch it again.")
+
+
+def _token_indices(settings: dict[str, Any], module: str, values: Tensor, where: str) -> list[int]:
+    """They are one list, or a list for each module. A tied head has the embedding's."""
+    indices = settings.get("trainable_token_indices")
+    if isinstance(indices, dict):
+        own = [each for name, each in indices.items() if module.endswith(name)]
+        indices = next(iter([*own, *indices.values()]), None)
+    are_ids = isinstance(indices, list) and all(type(i) is int and i >= 0 for i in indices)
+    if not are_ids or (len(indices or ()),) != values.shape[:1]:
+        raise CheckpointError(
+            f"{where}: trainable_token_indices does not list the {values.shape[0]} trained rows of "
+            f"{module}. Fetch it again."
+        )
+    return list(indices or ())
+
+
+def _with_own_scale(b: Tensor, settings: dict[str, Any], module: str, alpha: float) -> Tensor:
+    """One alpha serves all modules, so a module's own scale goes into its B."""
+    own = _positive(_lookup(settings.get("alpha_pattern"), module, alpha), module)
+    stabilized = math.sqrt(b.shape[-1]) if settings.get("use_rslora") else 1
+    scale = own / alpha * stabilized
+    return b if scale == 1 else Tensor(b.shape, np.dtype(np.float32), partial(_scaled, b, scale))
 
 
 def _refuse_unsupported(settings: dict[str, Any], where: str) -> None:
@@ -124,9 +190,13 @@ def _scaled(tensor: Tensor, scale: float) -> np.ndarray:
     return tensor.read().astype(np.float32) * np.float32(scale)
 
 
-def write(folder: Path, adapter: StoredAdapter, multimodal: bool) -> None:
-    """PEFT names modules by their path in memory, which differs inside a multimodal model."""
+def write(
+    destination: Destination, adapter: StoredAdapter, weights: Tensors, multimodal: bool
+) -> None:
+    """`weights` replace the base model's, and are written as `modules_to_save`."""
+    # PEFT names modules by their path in memory, which differs inside a multimodal model.
     inside = "model.language_model." if multimodal else "model."
+    whole = {name if name == HEAD else inside + name: each for name, each in weights.items()}
     ranks = {
         inside + name.removesuffix(".lora_A"): tensor.shape[0]
         for name, tensor in adapter.tensors.items()
@@ -134,7 +204,8 @@ def write(folder: Path, adapter: StoredAdapter, multimodal: bool) -> None:
     }
     rank = max(ranks.values())
     named = {f"{_PREFIX}{inside}{name}.weight": each for name, each in adapter.tensors.items()}
-    hf.write_safetensors(folder / WEIGHTS, named)
+    named |= {_PREFIX + name: each for name, each in whole.items()}
+    hf.write_safetensors(destination, WEIGHTS, named)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -143,6 +214,7 @@ def write(folder: Path, adapter: StoredAdapter, multimodal: bool) -> None:
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
         "target_modules": sorted(ranks),
+        "modules_to_save": sorted(name.removesuffix(".weight") for name in whole) or None,
         "inference_mode": True,
     }
-    write_json(folder / CONFIG, settings)
+    destination.add(lambda folder: write_json(folder / CONFIG, settings))

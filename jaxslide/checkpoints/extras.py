@@ -1,0 +1,141 @@
+"""The files beside the weights, in a form that transformers 4 and 5 and other converters read."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxslide.checkpoints.formats import hf_vision
+from jaxslide.checkpoints.sources import Source, locate
+from jaxslide.checkpoints.tokenizer import SETTINGS, Tokenizer
+from jaxslide.core.errors import CheckpointError
+from jaxslide.storage.files import check_not_lfs_pointer, read_json, write_json
+
+SENTENCEPIECE = "tokenizer.model"  # llama.cpp's and Ollama's converters read the vocabulary here
+PROCESSOR_FILES = (hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)
+TOKENIZER_FILES = (
+    *("tokenizer.json", SENTENCEPIECE, "chat_template.jinja", "chat_template.json"),
+    *SETTINGS,
+)
+FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES)
+_CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS = SETTINGS
+_FROM_THE_VOCABULARY = ("added_tokens_decoder", "add_bos_token", "add_eos_token")
+_ABOUT_LOADING = ("backend", "is_local", "local_files_only")
+
+
+def copy_files(source: Source, names: Sequence[str], folder: Path) -> None:
+    for name in names:
+        try:
+            path = source.file(name)
+            if path:
+                check_not_lfs_pointer(path)
+                (folder / name).write_bytes(path.read_bytes())
+        except CheckpointError as error:
+            if name != SENTENCEPIECE:
+                raise
+            warnings.warn(
+                f"{name} is left out, which only GGUF converters need. {error}", stacklevel=2
+            )
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """The files that `tokenizer` was loaded from, with whatever has been changed in it since."""
+    try:
+        if tokenizer.name_or_path and not (source := locate(tokenizer.name_or_path)).gguf:
+            copy_files(source, (SENTENCEPIECE, _CONFIG, _SPECIAL_TOKENS), folder)
+        original, named = (_read(folder / name) for name in (_CONFIG, _SPECIAL_TOKENS))
+    except CheckpointError as error:
+        warnings.warn(
+            f"The tokenizer is saved without its source's {SENTENCEPIECE}, which only GGUF "
+            f"converters need. {error}",
+            stacklevel=2,
+        )
+        original, named = {}, {}
+
+    template = tokenizer.chat_template
+    # `load_tokenizer` finds several named templates only in the config.
+    try:
+        tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(template, dict))
+    except Exception as error:  # the Rust library raises a plain Exception at a full disk
+        raise OSError(str(error)) from error
+    saved = _read(folder / _CONFIG)
+    outdated = ("chat_template", "additional_special_tokens", *_FROM_THE_VOCABULARY)
+    settings = {key: value for key, value in original.items() if key not in outdated} | saved
+    settings["tokenizer_class"] = original.get("tokenizer_class", saved["tokenizer_class"])
+    if "chat_template" in original and isinstance(template, str):
+        settings["chat_template"] = template
+    write_json(folder / _CONFIG, settings)
+
+    if named:
+        roles = {role: saved[role] for role in named if role.endswith("_token") and saved.get(role)}
+        changed = {role: text for role, text in roles.items() if text != _content(named[role])}
+        write_json(folder / _SPECIAL_TOKENS, named | changed)
+
+
+def make_portable(folder: Path) -> None:
+    """Add what transformers 5 leaves out of a tokenizer's config, and undo what only it reads."""
+    if not (folder / "tokenizer.json").is_file():
+        return
+    original = _read(folder / _CONFIG)
+    # auto_map names code that is not copied.
+    settings = {k: v for k, v in original.items() if k not in ("auto_map", *_ABOUT_LOADING)}
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        # That class would also give `token_type_ids`, which `generate` refuses.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if named := settings.pop("model_specific_special_tokens", None):
+        settings["extra_special_tokens"] = named
+    if not settings.keys() >= set(_FROM_THE_VOCABULARY):
+        vocabulary = read_json(folder / "tokenizer.json")
+        settings = _described(vocabulary) | settings
+        if (folder / SENTENCEPIECE).is_file():
+            _write_added_tokens(vocabulary, folder)
+    if settings != original:
+        write_json(folder / _CONFIG, settings)
+
+
+def _described(vocabulary: dict[str, Any]) -> dict[str, Any]:
+    """What a tokenizer.json says under other names."""
+    processor = vocabulary.get("post_processor") or {}
+    pieces = [
+        p for each in processor.get("processors", [processor]) for p in each.get("single", [])
+    ]
+    return {
+        "add_bos_token": bool(pieces) and "SpecialToken" in pieces[0],
+        "add_eos_token": bool(pieces) and "SpecialToken" in pieces[-1],
+        "added_tokens_decoder": {
+            str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+            for token in vocabulary.get("added_tokens", [])
+        },
+    }
+
+
+def _write_added_tokens(vocabulary: dict[str, Any], folder: Path) -> None:
+    """The tokens that tokenizer.model lacks, where Ollama looks for them."""
+    added, size = vocabulary.get("added_tokens", []), len(vocabulary["model"]["vocab"])
+    if beyond := {token["content"]: token["id"] for token in added if token["id"] >= size}:
+        write_json(folder / _ADDED_TOKENS, beyond)
+
+
+def end_of_turn(tokenizer: Tokenizer) -> list[int]:
+    """The token with which the chat template ends a reply, if there is one."""
+    reply = "739104826"
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}]
+    try:
+        after = tokenizer.apply_chat_template(messages, tokenize=False).partition(reply)[2]
+    except Exception:  # there is no template, or it takes other messages
+        return []
+    marker = re.match(r"\s*(<[^<>]+>|\[[^\[\]]+])", after)
+    added = tokenizer.get_added_vocab()
+    return [added[marker[1]]] if marker and marker[1] in added else []
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

@@ -1,0 +1,35 @@
+"""JAX's persistent cache of compiled programs, as the command line keeps it."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+_FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(\w+)'")
+
+
+def remember_compilations() -> None:
+    """Use the cache, for small programs too. The user's own settings win."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxslide" / "compiled"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def repair(warning: str) -> bool:
+    """If this warning is about a damaged or half-written entry, remove that entry.
+
+    JAX then compiles the program, but it never overwrites an entry. The warning names only the
+    function, so all of that function's entries go.
+    """
+    if not (failure := _FAILURE.match(warning)):
+        return False
+    import jax
+
+    with contextlib.suppress(OSError):  # the command does not need the cache
+        for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{failure[1]}-*"):
+            entry.unlink()
+    return True

@@ -1,0 +1,76 @@
+"""Pytrees of arrays, between their devices and a folder of their own."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
+
+from jaxslide.core.errors import CheckpointError
+from jaxslide.core.sharding import shardings
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike, StoredPath
+from jaxslide.storage.folders import check_replaceable, claim
+from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
+from jaxslide.storage.names import named_leaves
+from jaxslide.storage.tensors import Tensor, Tensors
+
+
+def tensors_of(tree: PyTree) -> Tensors:
+    def tensor(leaf: Any) -> Tensor:
+        if Hosts.holding(leaf).count == 1:
+            return Tensor(leaf.shape, leaf.dtype, partial(np.asarray, leaf))
+        gather = partial(multihost_utils.process_allgather, leaf, tiled=True)
+        return Tensor(leaf.shape, leaf.dtype, gather, lambda: leaf)
+
+    return {name: tensor(leaf) for name, leaf in named_leaves(tree).items()}
+
+
+def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
+    """Read one tensor at a time, and give each device only its own part."""
+    hosts = set() if mesh is None else {device.process_index for device in mesh.devices.flat}
+    readers = {name: tensor.read_shards for name, tensor in tensors.items() if tensor.read_shards}
+    if len(hosts) > 1 and len(hosts) == jax.process_count() and len(readers) == len(tensors):
+        return {name: read_shards(mesh) for name, read_shards in readers.items()}
+
+    def place(name: str, array: np.ndarray) -> Array:
+        if mesh is None:
+            return jax.device_put(array)
+        sharding = shardings({name: array}, mesh)[name]
+        # Copies, since a CPU device would keep the whole tensor alive through a view of it.
+        return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
+
+    return {name: place(name, tensor.read()) for name, tensor in tensors.items()}
+
+
+def save_tree(
+    tree: PyTree, path: PathLike, kind: str, version: int, overwrite: bool, **details: Any
+) -> None:
+    """Store any pytree of arrays as a folder of its own, whole or not at all."""
+    is_kind = partial(holds, kind=kind)
+    check = partial(check_replaceable, kind=kind, overwrite=overwrite, is_kind=is_kind)
+    with claim(path, check, Hosts.holding(tree)) as destination:
+        details |= orbax.write(destination, tensors_of(tree))
+        destination.add(lambda folder: write_manifest(folder, kind, version, details))
+        destination.commit((orbax.ARRAYS,), last=MANIFEST)
+
+
+def load_tree(
+    like: PyTree, folder: StoredPath, manifest: dict[str, Any], mesh: Mesh | None
+) -> PyTree:
+    """Read what `save_tree` wrote, into the structure of `like`."""
+    tensors, leaves = orbax.read(folder / orbax.ARRAYS, manifest), named_leaves(like)
+    for name in sorted(tensors.keys() | leaves.keys()):
+        stored = tensors[name][:2] if name in tensors else None
+        wanted = (leaves[name].shape, leaves[name].dtype) if name in leaves else None
+        if stored != wanted:
+            raise CheckpointError(
+                f"{folder} has {stored or 'nothing'} for {name}, where {wanted or 'nothing'} is "
+                "needed. Set everything up as it was when this was saved."
+            )
+    arrays = on_devices(tensors, mesh)
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])

@@ -1,0 +1,35 @@
+import pytest
+
+import jaxslide
+from jaxslide import CheckpointError
+from jaxslide.cli.main import main
+from tests.support.gcs import run_isolated
+
+INSIDE = """
+import sys, pytest
+from tests.support import gcs
+gcs.serve()
+sys.exit(pytest.main(["tests/storage/in_a_bucket.py", "-q", "-n0", "--basetemp", sys.argv[1]]))
+"""
+
+
+@pytest.mark.long
+def test_every_format_in_a_bucket(tmp_path):
+    pytest.importorskip("gcsfs")
+    assert " passed" in run_isolated("-c", INSIDE, tmp_path).stdout
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "https://example.com/run", "hf://a/b"])
+def test_any_other_scheme_is_refused(model, tmp_path, monkeypatch, capsys, url):
+    monkeypatch.chdir(tmp_path)
+    cause = f"not {url.partition(':')[0]}://"
+    for use in (
+        lambda: jaxslide.load(url),
+        lambda: jaxslide.save(model, url),
+        lambda: jaxslide.save_cache(model, model.init_cache(1, 16), url),
+        lambda: jaxslide.load_cache(model, url),
+    ):
+        with pytest.raises(CheckpointError, match=cause):
+            use()
+    assert main(["finetune", f"--data={__file__}", f"--out={url}"]) == 1
+    assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
