@@ -92,7 +92,7 @@ def remove_file(path: StoredPath, up_to: StoredPath) -> None:
 
 def os_error(error: ValueError) -> OSError:
     """TensorStore reports every failure as a ValueError, with pages of details in brackets."""
-    if code := re.search(r"\[OS error (\d+)", str(error)):
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
         return OSError(int(code[1]), os.strerror(int(code[1])))
     return OSError(str(error).partition(" [")[0])
 

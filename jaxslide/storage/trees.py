@@ -25,9 +25,17 @@ def tensors_of(tree: PyTree) -> Tensors:
         if Hosts.holding(leaf).count == 1:
             return Tensor(leaf.shape, leaf.dtype, partial(np.asarray, leaf))
         gather = partial(multihost_utils.process_allgather, leaf, tiled=True)
-        return Tensor(leaf.shape, leaf.dtype, gather, lambda: leaf)
+        return Tensor(leaf.shape, leaf.dtype, gather, partial(_with_readable_shards, leaf))
 
     return {name: tensor(leaf) for name, leaf in named_leaves(tree).items()}
+
+
+def _with_readable_shards(array: Array) -> Array:
+    """With one device on each host, JAX's `device_put` can make `addressable_shards` fail."""
+    if len(array.sharding.addressable_devices) > 1:
+        return array
+    shards = [array.addressable_data(0)]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:

@@ -49,7 +49,7 @@ def test_the_scripts_convert_each_way_without_torch(folder, model, tokenizer, tm
     assert "100%" in done.stderr and not done.stdout
     python(SCRIPTS / "export_hf.py", tmp_path / "orbax", tmp_path / "hf", env=environment)
 
-    assert json.loads((tmp_path / "orbax/jaxslide.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "orbax/jaxslide.json").read_text())["version"] == 2
     same_tree(jaxslide.load(tmp_path / "orbax", dtype="float32"), model)
     assert jaxslide.load_tokenizer(tmp_path / "orbax").chat_template == tokenizer.chat_template
     assert stored_bits(tmp_path / "hf") == stored_bits(folder)

@@ -2,39 +2,69 @@
 
 import hashlib
 import http.server
+import json
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 import jaxslide
 from jaxslide import CheckpointError
+from jaxslide.checkpoints.convert import convert
 from tests.support.checks import same_tree
 from tests.support.tiny import Spec
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SAMPLING = {"do_sample": True, "top_k": 3}
 
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    """Serves two revisions of `owner/tiny`, and returns the list of files downloaded."""
+    """Serves two revisions of `owner/tiny`. `fails` maps part of a URL to a status or "drop"."""
     main = shutil.copytree(folder, tmp_path / "main")
     (main / "pytorch_model.bin").write_text("never needed")
+    (main / "generation_config.json").write_text(json.dumps(SAMPLING))
     commits = {"a" * 40: main, "b" * 40: Spec.create(seed=1).write(tmp_path / "v1")}
-    downloaded = []
+    state = SimpleNamespace(main=main, requests=[], downloaded=[], fails={})
+    state.cache = tmp_path / "cache" / "models--owner--tiny"
+
+    def answer(path):
+        is_api = path.startswith("/api/")
+        _, _, repo, kind, revision, *name = path.removeprefix("/api/models").split("/", 5)
+        commit = {"main": "a" * 40, "v1": "b" * 40}.get(revision, revision)
+        if repo != "tiny":
+            return (403, "GatedRepo") if repo == "gated" else (404, "RepoNotFound")
+        if commit not in commits:
+            return 404, "RevisionNotFound"
+        if kind == "tree":
+            files = (path for path in commits[commit].rglob("*") if path.is_file())
+            entries = [
+                {"type": "file", "path": str(path.relative_to(commits[commit])), "oid": "0" * 40}
+                | {"size": path.stat().st_size}
+                for path in files
+            ]
+            return 200, "", commit, json.dumps(entries).encode()
+        if is_api:
+            return 200, "", commit, json.dumps({"id": "owner/tiny", "sha": commit}).encode()
+        if not (commits[commit] / name[0]).exists():
+            return 404, "EntryNotFound", commit
+        return 200, "", commit, (commits[commit] / name[0]).read_bytes()
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            _, _, repo, _, revision, name = self.path.split("/", 5)
-            commit = {"main": "a" * 40, "v1": "b" * 40}.get(revision, revision)
-            status, error, body = 200, "", b""
-            if repo != "tiny":
-                status, error = (403, "GatedRepo") if repo == "gated" else (404, "RepoNotFound")
-            elif commit not in commits:
-                status, error = 404, "RevisionNotFound"
-            elif not (commits[commit] / name).exists():
-                status, error = 404, "EntryNotFound"
-            else:
-                body = (commits[commit] / name).read_bytes()
+            path = self.path.partition("?")[0]
+            state.requests.append(path)
+            failure = next((how for part, how in state.fails.items() if part in path), None)
+            if isinstance(failure, int):
+                self.reply(failure, "GatedRepo" if failure == 401 else "")
+            elif failure is None or (self.command == "HEAD" and "/" not in state.fails):
+                self.reply(*answer(path))
+
+        do_GET = do_HEAD
+
+        def reply(self, status, error, commit="", body=b""):
             self.send_response(status)
             self.send_header("X-Error-Code", error)
             self.send_header("X-Repo-Commit", commit)
@@ -42,10 +72,9 @@ def hub(folder, tmp_path, monkeypatch):
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             if self.command == "GET":
-                downloaded.append(name)
+                if "/resolve/" in self.path:
+                    state.downloaded.append(self.path.split("/", 5)[5])
                 self.wfile.write(body)
-
-        do_GET = do_HEAD
 
         def log_message(self, *arguments):
             pass
@@ -60,30 +89,81 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield downloaded
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+        yield state
         server.shutdown()
 
 
-def test_only_the_needed_files_are_downloaded(hub, model, tokenizer):
+def is_whole(model, tokenizer):
+    expected = model.replace(sampler=jaxslide.Sampler(top_k=3))
+    same_tree(jaxslide.load("owner/tiny", dtype="float32"), expected)
     assert jaxslide.load_tokenizer("owner/tiny").chat_template == tokenizer.chat_template
-    assert "model.safetensors" not in hub
-    hub.clear()
-    same_tree(jaxslide.load("owner/tiny", dtype="float32"), model)
-    assert hub == ["config.json", "model.safetensors"]
 
 
-def test_revisions_online_offline_and_through_the_caches_links(hub, other, tmp_path, monkeypatch):
+def test_only_the_needed_files_are_downloaded(hub, model, tokenizer):
+    jaxslide.load_tokenizer("owner/tiny")
+    assert "model.safetensors" not in hub.downloaded
+    hub.downloaded.clear()
+    is_whole(model, tokenizer)
+    assert hub.downloaded == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("format", ["hf", "orbax"])
+def test_shards_and_parts(hub, model, tokenizer, tmp_path, monkeypatch, format):
+    monkeypatch.setattr("jaxslide.checkpoints.formats.hf.SHARD_BYTES", 100_000)
+    convert(shutil.move(hub.main, tmp_path / "whole"), hub.main, format=format)
+    model = model.replace(stop_tokens=(1, 106) if format == "hf" else (1,))
+    is_whole(model, tokenizer)
+    hub.fails["/"] = 503
+    is_whole(model, tokenizer)
+
+
+@pytest.mark.parametrize("part", ["/", "/api/", "/resolve/"])
+@pytest.mark.parametrize("failure", [503, 429, 401, "drop"])
+def test_a_cached_model_loads_whatever_state_the_hub_is_in(hub, model, tokenizer, part, failure):
+    is_whole(model, tokenizer)
+    hub.fails[part] = failure
+    hub.requests.clear()
+    is_whole(model, tokenizer)
+    assert len(hub.requests) <= 4  # two loads, and no retries
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja", ".safetensors"])
+def test_a_file_that_did_not_arrive_is_not_taken_to_be_absent(hub, model, tokenizer, file):
+    for hub.fails in ({file: "drop"}, {"/": 503}):
+        with pytest.raises(CheckpointError, match="cannot be downloaded.*try again"):
+            is_whole(model, tokenizer)
+    hub.fails = {}
+    is_whole(model, tokenizer)
+    assert len(hub.downloaded) == len(set(hub.downloaded))
+
+
+def test_revisions_online_offline_and_through_the_caches_links(hub, other, monkeypatch):
     same_tree(jaxslide.load("owner/tiny@v1", dtype="float32"), other)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    repository = tmp_path / "cache" / "models--owner--tiny"
-    shutil.rmtree(repository / ".no_exist")  # as when another tool filled the cache
     same_tree(jaxslide.load("owner/tiny@v1", dtype="float32"), other)
 
-    snapshot = repository / "snapshots" / ("b" * 40)
+    snapshot = hub.cache / "snapshots" / ("b" * 40)
     assert (snapshot / "model.safetensors").is_symlink()
     same_tree(jaxslide.load(snapshot, dtype="float32"), other)
     with pytest.raises(CheckpointError, match="not in the Hub cache.*HF_HUB_OFFLINE"):
         jaxslide.load("owner/tiny")
+
+
+def test_a_cache_that_was_filled_file_by_file(hub, other):
+    from huggingface_hub import errors, hf_hub_download
+
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("owner/tiny", name, revision="v1")
+    hub.fails["/"] = 503
+    with pytest.warns(UserWarning, match="does not say whether .* generation_config.json"):
+        same_tree(jaxslide.load("owner/tiny@v1", dtype="float32"), other)
+
+    hub.fails = {}
+    with pytest.raises(errors.RemoteEntryNotFoundError):  # of which the cache keeps a record
+        hf_hub_download("owner/tiny", "generation_config.json", revision="v1")
+    hub.fails["/"] = 503
+    same_tree(jaxslide.load("owner/tiny@v1", dtype="float32"), other)
 
 
 @pytest.mark.parametrize("load", [jaxslide.load, jaxslide.load_tokenizer])

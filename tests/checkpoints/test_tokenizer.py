@@ -1,7 +1,10 @@
 import json
 import shutil
 
+import pytest
+
 import jaxslide
+from tests.support import tiny
 
 
 def test_a_template_in_the_processors_file(folder, tokenizer, tmp_path):
@@ -23,3 +26,20 @@ def test_markers_that_a_tokenizer_does_not_flag_still_stay_out_of_users_text(
     assert jaxslide.encode(jaxslide.load_tokenizer(path.parent), typed) == jaxslide.encode(
         tokenizer, typed
     )
+
+
+def test_a_template_by_name_or_from_a_file(folder, tmp_path):
+    named = jaxslide.load_tokenizer(folder, chat_template="gemma3")
+    assert named.apply_chat_template(
+        tiny.TURNS[:4], tokenize=False, add_generation_prompt=True
+    ) == (
+        "<bos><start_of_turn>user\nBe brief.\n\nOne?<end_of_turn>\n"
+        "<start_of_turn>model\nYes.<end_of_turn>\n"
+        "<start_of_turn>user\nTwo?<end_of_turn>\n<start_of_turn>model\n"
+    )
+    path = tmp_path / "mine.jinja"
+    path.write_text("{{ messages[0].content }}", encoding="utf-8-sig")
+    assert jaxslide.load_tokenizer(folder, chat_template=path).chat_template.startswith("{{")
+    for wrong in ("gemma-3", folder / "config.json"):
+        with pytest.raises(jaxslide.CheckpointError, match="Give gemma3"):
+            jaxslide.load_tokenizer(folder, chat_template=wrong)

@@ -4,8 +4,9 @@ import os
 import pytest
 
 import jaxslide
+from jaxslide.cli import finetune
 from jaxslide.cli.main import main
-from jaxslide.training import loop
+from jaxslide.training import loop, run_folder
 from tests.support import tiny
 from tests.support.checks import python, same_tree
 
@@ -46,7 +47,7 @@ def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
         command(tmp_path / name, f"--lora-rank={rank}") for name in ("whole", "broken")
     )
     assert main(whole) == 0
-    err = capsys.readouterr().err
+    losses, err = capsys.readouterr()
     assert "1 longer than --max-length 64 and left out (the first is on line 31)" in err
     assert err.index("Item 0?<end_of_turn>\n<start_of_turn>model\n[[Noted.") < err.index("Training")
     assert "60/60" in err and "validation" in err
@@ -59,7 +60,9 @@ def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
     assert main([*broken, "--seed=1"]) == 1
     assert "different --seed" in capsys.readouterr().err
     assert main(broken) == 0
-    assert "Resuming at step 10" in capsys.readouterr().err
+    resumed = capsys.readouterr()
+    assert "Resuming at step 10" in resumed.err and resumed.out == losses
+    assert main(broken) == 0 and capsys.readouterr().out == losses  # though nothing is left to do
     trained = jaxslide.load(tmp_path / "whole", dtype="float32")
     same_tree(jaxslide.load(tmp_path / "broken", dtype="float32"), trained)
     assert (trained.adapter is None) == (rank == 0)
@@ -99,3 +102,19 @@ def test_mistakes_stop_it_before_training(command, tmp_path, capsys):
         assert main(command(tmp_path / "out", *flags)) == 1
         assert cause in capsys.readouterr().err
         assert not (tmp_path / "out").exists()
+
+
+def test_a_run_holds_its_folder_from_start_to_end(command, tmp_path, capsys, monkeypatch):
+    arguments, rivals = command(tmp_path / "out", "--lora-rank=4"), []
+
+    def beside_a_rival(function):
+        def run(*inputs, **options):
+            rivals.append(main([*arguments, "--overwrite"]))
+            return function(*inputs, **options)
+
+        return run
+
+    monkeypatch.setattr(finetune, "load_model", beside_a_rival(finetune.load_model))
+    monkeypatch.setattr(run_folder, "write_model", beside_a_rival(run_folder.write_model))
+    assert main(arguments) == 0 and rivals == [1, 1]
+    assert capsys.readouterr().err.count("Another process is writing") == 2

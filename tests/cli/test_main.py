@@ -1,3 +1,8 @@
+import os
+import shutil
+
+import pytest
+
 import jaxslide
 from jaxslide.core.quantization import SCHEMES
 from tests.support.checks import python
@@ -28,3 +33,36 @@ def test_an_unknown_flag_is_two_lines(cli):
 
 def test_the_flags_offer_every_quantization_scheme(cli):
     assert f"--quantize {{{','.join(SCHEMES)}}}" in cli("generate", "--help").out
+
+
+@pytest.mark.medium
+def test_a_corrupt_compilation_cache_is_repaired_without_a_word(shallow, tmp_path):
+    def generate():
+        variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+        flags = ["Hi", f"--model={shallow.folder}", "--max-new-tokens=2"]
+        return python("-m", "jaxslide", "generate", *flags, env=variables, input="")
+
+    first = generate()
+    entries = list(tmp_path.glob("*-cache"))
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:20])
+    second = generate()
+    assert second.stdout == first.stdout and "cache entry" not in second.stderr
+    assert entries and all(entry.stat().st_size > 20 for entry in entries)
+
+
+def test_a_warning_is_one_line(cli, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"suppress_tokens": [5]}')
+    said = cli("generate", "Hi", model=tmp_path).err
+    assert said.startswith(f"jaxslide: {tmp_path} has generation") and "warn(" not in said
+
+
+def test_hosts_are_detected_or_given(cli, monkeypatch):
+    calls = []
+    monkeypatch.setattr("jax.distributed.initialize", lambda *given, **_: calls.append(given))
+    cli("generate", "Hi", "--hosts=auto")
+    cli("generate", "Hi", "--hosts=127.0.0.1:8476,1,0")
+    assert calls == [(), ("127.0.0.1:8476", 1, 0)]
+    for wrong in ("4", "127.0.0.1:8476,2,2", "127.0.0.1,2,0"):
+        assert "such as" in cli("generate", "Hi", f"--hosts={wrong}", status=2).err

@@ -176,3 +176,24 @@ def test_two_hosts(shallow, tmp_path):
     batch = jaxslide.Batch(np.array(first["tokens"]), np.ones((2, 12), bool))
     close(first["loss"], jaxslide.loss(shallow.model, batch))
     assert jaxslide.loss(jaxslide.load(tmp_path / "tuned"), batch) < first["loss"] - 0.01
+
+
+@pytest.mark.long
+def test_the_command_line_on_two_hosts(shallow, tmp_path, capsys):
+    def on_both(command, *flags):
+        def start(address, rank):
+            return ["-m", "jaxslide", command, f"--hosts={address},2,{rank}"]
+
+        return on_two_hosts(start, *flags, "--dtype=float32", "--mesh=1,2")
+
+    (tmp_path / "data.txt").write_text("Once upon a time\n")
+    training = [f"--model={shallow.folder}", f"--data={tmp_path}/data.txt", "--steps=3"]
+    first, second = on_both("finetune", *training, f"--out={tmp_path}/two")
+    assert main(["finetune", *training, f"--out={tmp_path}/one", "--mesh=1,1"]) == 0
+    assert first.endswith(capsys.readouterr().out) and "Validation" not in second
+    assert list(tmp_path.glob("two/training-state/arrays/*/ocdbt.process_1"))
+
+    asking = ["Hi", f"--model={tmp_path}/two", "--max-new-tokens=8", "--temperature=2", "--json"]
+    reply = json.loads(on_both("generate", *asking)[0].splitlines()[-1])
+    assert main(["generate", *asking, f"--seed={reply['seed']}", "--mesh=1,1"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == reply["tokens"]

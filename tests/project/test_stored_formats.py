@@ -11,7 +11,7 @@ import jaxslide
 from tests.support.checks import close
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_every_stored_format_opens_whole(version):
     folder = Path(__file__).parents[1] / "samples" / version
     expected = json.loads((folder / "expected.json").read_text())
@@ -35,7 +35,7 @@ def test_every_stored_format_opens_whole(version):
 
 
 @pytest.mark.medium
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_int8_and_images_open_whole(version):
     folder = Path(__file__).parents[1] / "samples" / version / "int8_with_images"
     expected = json.loads((folder / "expected.json").read_text())
@@ -53,7 +53,7 @@ def test_int8_and_images_open_whole(version):
 
 def test_a_conversation_with_tools_opens_whole():
     samples = Path(__file__).parents[1] / "samples"
-    folder, checkpoint = samples / "conversation_v2", samples / "v1" / "checkpoint"
+    folder, checkpoint = samples / "v2" / "tool_use", samples / "v2" / "checkpoint"
     model, tokenizer = (
         jaxslide.load(checkpoint, dtype="float32"),
         jaxslide.load_tokenizer(checkpoint),

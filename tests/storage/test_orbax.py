@@ -1,8 +1,16 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import optax
 import pytest
 
 import jaxslide
 from jaxslide import CheckpointError
-from tests.support.checks import python, same_tree
+from jaxslide.checkpoints.convert import convert
+from jaxslide.storage.names import named_leaves
+from tests.support.checks import on_two_hosts, python, same_tree
 
 pytestmark = pytest.mark.medium
 SHARDED = """
@@ -21,10 +29,10 @@ def test_a_damaged_or_newer_orbax_folder(model, tmp_path):
     jaxslide.save(model, tmp_path)
     largest = max(tmp_path.glob("arrays/**/d/*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])
-    with pytest.raises(CheckpointError, match="truncated"):
+    with pytest.raises(CheckpointError, match="Cannot read .*weight: .*truncated"):
         jaxslide.load(tmp_path, dtype="float32")
-    (tmp_path / "jaxslide.json").write_text('{"format": "checkpoint", "version": 2}')
-    with pytest.raises(CheckpointError, match="version 2.*Upgrade"):
+    (tmp_path / "jaxslide.json").write_text('{"format": "checkpoint", "version": 3}')
+    with pytest.raises(CheckpointError, match="version 3.*Upgrade"):
         jaxslide.load(tmp_path, dtype="float32")
 
 
@@ -33,3 +41,84 @@ def test_saved_from_eight_devices_it_opens_on_two_and_on_one(folder, model, tmp_
     python("-c", SHARDED, tmp_path / "eight", tmp_path / "two", 2)
     for name in ("eight", "two"):
         same_tree(jaxslide.load(tmp_path / name, dtype="float32"), model)
+
+
+def damage(folder, array, change):
+    """Change an array's bytes where they lie on disk."""
+    stored = np.asarray(array).tobytes()
+    (path,) = (path for path in folder.glob("arrays/**/d/*") if stored in path.read_bytes())
+    path.write_bytes(path.read_bytes().replace(stored, change(stored)))
+
+
+def flip_a_bit(data):
+    return data[:100] + bytes([data[100] ^ 1]) + data[101:]
+
+
+@pytest.mark.parametrize("change", [flip_a_bit, lambda data: bytes(4096) + data[4096:]])
+def test_damage_to_a_checkpoint_names_the_tensor(model, tmp_path, change):
+    jaxslide.save(model, tmp_path / "in")
+    damage(tmp_path / "in", model.params["layers_3"]["mlp"]["up_proj"]["weight"], change)
+    for read in (jaxslide.load, lambda source: convert(source, tmp_path / "out", verify=True)):
+        with pytest.raises(CheckpointError, match="layers.3.mlp.up_proj.weight in .* is damaged"):
+            read(tmp_path / "in")
+
+
+def test_damage_to_a_cache_a_conversation_or_a_state(shallow, tokenizer, tmp_path):
+    model, chat = shallow.model, jaxslide.Chat(shallow.model, tokenizer, max_new_tokens=4)
+    chat.send("Hello")
+    state = jaxslide.TrainState.create(model, optax.sgd(0.1))
+    jaxslide.save_cache(model, chat.cache, tmp_path / "cache")
+    jaxslide.save_state(state, tmp_path / "state")
+    chat.save(tmp_path / "chat")
+
+    manifest = tmp_path / "chat/jaxslide.json"
+    whole = manifest.read_text()
+    manifest.write_text(whole.replace("Hello", "Helln"))
+    with pytest.raises(CheckpointError, match="jaxslide.json is damaged"):
+        jaxslide.Chat.load(model, tokenizer, tmp_path / "chat")
+    manifest.write_text(json.dumps(json.loads(whole), sort_keys=True), encoding="utf-8-sig")
+
+    def in_the_chat(model, folder):
+        return jaxslide.Chat.load(model, tokenizer, folder)
+
+    values = chat.cache.layers[1].values[0, 0, :8]
+    for name, array, read, tensor in [
+        ("cache", values, lambda path: jaxslide.load_cache(model, path), "layers.1.values"),
+        ("chat", values, lambda path: in_the_chat(model, path), "layers.1.values"),
+        (
+            "state",
+            state.weights["embed_tokens"]["weight"],
+            lambda path: jaxslide.load_state(state, path),
+            "weights.embed_tokens.weight",
+        ),
+    ]:
+        read(tmp_path / name)
+        damage(tmp_path / name, array, flip_a_bit)
+        with pytest.raises(CheckpointError, match=f"{tensor} in .* is damaged"):
+            read(tmp_path / name)
+
+
+def with_plain_orbax(folder):
+    """Run the manual's example on `folder`."""
+    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n([^`]*import orbax[^`]*)```", manual)
+    variables = {}
+    exec(example.replace("gemma-orbax", str(folder)), variables)
+    return variables["weights"]
+
+
+def test_plain_orbax_restores_the_weights(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxslide.storage.orbax.PART_BYTES", 100_000)
+    jaxslide.save(model, tmp_path)
+    same_tree(with_plain_orbax(tmp_path), named_leaves(model.params))
+
+
+@pytest.mark.long
+def test_two_hosts_save_on_one_mesh_and_load_on_another(shallow, tmp_path):
+    on_two_hosts("tests/support/host_storage.py", shallow.folder, tmp_path, "everything")
+    for host in range(2):
+        assert list(tmp_path.glob(f"model/arrays/00000/ocdbt.process_{host}/d/*"))
+    assert not (tmp_path / "own disk 1").exists() and not (tmp_path / "diverged").exists()
+    for name in ("model", "own disk 0", "hf"):
+        same_tree(jaxslide.load(tmp_path / name, dtype="float32"), shallow.model)
+    same_tree(with_plain_orbax(tmp_path / "model"), named_leaves(shallow.model.params))

@@ -66,10 +66,10 @@ with pytest.raises(CheckpointError, match="--overwrite"):
 with pytest.raises(CheckpointError, match="NaN"):
     jaxslide.save(jax.tree.map(lambda weight: weight / 0, model), f"{out}/diverged")
 
-# Each host reads a copy of its own, and one copy has a flipped bit in a weight that both hold.
+# Each host reads every weight from a copy of its own, and the second's has a flipped bit.
 copy = shutil.copytree(f"{out}/own disk 0", Path(out, f"copy {rank}"))
-norm = np.asarray(whole.params["norm"]["weight"]).tobytes()
+row = np.asarray(whole.params["embed_tokens"]["weight"])[7].tobytes()
 for path in copy.glob("arrays/**/d/*") if rank == "1" else ():
-    path.write_bytes(path.read_bytes().replace(norm, bytes([norm[0] ^ 1]) + norm[1:]))
-with pytest.raises(CheckpointError, match="damaged"):
-    jaxslide.load(copy, dtype="float32", mesh=four_ways)
+    path.write_bytes(path.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
+with pytest.raises(CheckpointError, match="embed_tokens.weight in .* is damaged"):
+    jaxslide.load(copy, dtype="float32", mesh=jax.sharding.Mesh(devices.reshape(2, 2), axes))

@@ -5,13 +5,16 @@ import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.convert import convert
 from jaxslide.checkpoints.formats.gguf import parse_config
+from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
+from jaxslide.cli.main import main
+from tests.support import tiny
 from tests.support.checks import close, same_tree
 from tests.support.tiny import GLOBAL, LOCAL, Spec, ids
 
 gguf = pytest.importorskip("gguf")
 
 
-def write(path, tokenizer, kind=gguf.GGMLQuantizationType.F32, architecture="gemma3"):
+def write(path, tokenizer, kind=gguf.GGMLQuantizationType.F32, architecture="gemma3", more=None):
     """Write a file as llama.cpp does, with the gguf package's own names. Returns its reference."""
     spec = Spec.create(intermediate_size=64, query_pre_attn_scalar=16)
     writer = gguf.GGUFWriter(path, architecture)
@@ -30,7 +33,10 @@ def write(path, tokenizer, kind=gguf.GGMLQuantizationType.F32, architecture="gem
     writer.add_token_list(pieces)
     writer.add_token_types([6 if p[:3] == "<0x" else 3 if len(p) > 4 else 1 for p in pieces])
     writer.add_eos_token_id(1)
-    writer.add_chat_template(tokenizer.chat_template)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+    if more:
+        more(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA3, 6)
     for name, weight in spec.weights.items():
         stored = names.get_name(name, try_suffixes=[".weight"])
@@ -81,6 +87,9 @@ def test_conventions_for_what_files_leave_out():
     assert (config.query_pre_attn_scalar, config.rope_scaling_factor) == (168, 8)
     assert config.layer_types[:6] == (LOCAL,) * 5 + (GLOBAL,)
     assert (config.rope_theta, config.rope_local_base_freq) == (1e6, 1e4)
+    for layers, width, cap in [(26, 1152, None), (62, 5376, None), (32, 4096, 30)]:
+        capped = parsed(block_count=layers, embedding_length=width, final_logit_softcapping=30.0)
+        assert capped.final_logit_softcapping == cap
     assert set(parsed().layer_types) == {GLOBAL}
     ollama = {"attention.sliding_window_pattern": [False, True], "rope.local.freq_base": 5.0}
     config = parsed(block_count=2, **{"attention.sliding_window": 4}, **ollama)
@@ -103,3 +112,46 @@ def test_another_architecture(tmp_path, tokenizer):
     write(tmp_path / "m.gguf", tokenizer, architecture="gemma-embedding")
     with pytest.raises(CheckpointError, match="gemma-embedding"):
         jaxslide.load(tmp_path / "m.gguf")
+
+
+def test_pieces_as_ollama_types_them():
+    added = ["<table>", "</td>", "\n\n", "▁▁▁", "[multimodal]"]
+    markers = ["<start_function_call>", "<escape>"]
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", *markers, *added, *"<>/1▁\n"]
+    kinds = [3] * 6 + [1] * (len(pieces) - 6)
+    stored = {"model": "llama", "tokens": pieces, "token_type": kinds}
+    arguments = tokenizer_arguments({f"tokenizer.ggml.{k}": v for k, v in stored.items()})
+    backend = arguments["tokenizer_object"]
+    encoded = backend.encode("<table>1</td>\n\n[multimodal]<escape><start_function_call>")
+    assert encoded.tokens[1:] == ["<table>", "1", "</td>", "\n\n", "[multimodal]", *markers[::-1]]
+    assert backend.decode(encoded.ids).endswith("<escape><start_function_call>")
+
+
+@pytest.mark.medium
+def test_a_file_without_a_template_says_how_to_chat(tmp_path, folder, tokenizer, capsys):
+    blob, hello = tmp_path / "sha256-blob", [{"role": "user", "content": "Hello"}]
+    write(blob, tiny.tokenizer(template=None))
+    with pytest.raises(ValueError, match='chat_template="gemma3".*--tokenizer'):
+        jaxslide.encode(jaxslide.load_tokenizer(blob), hello)
+    assert main(["convert", str(blob), str(tmp_path / "copy"), "--chat-template=gemma3"]) == 0
+
+    def reply(*flags):
+        assert main(["generate", "Hello", "--max-new-tokens=8", f"--model={blob}", *flags]) == 0
+        return capsys.readouterr()
+
+    raw, chat = reply(), reply(f"--tokenizer={folder}")
+    assert "--chat-template gemma3" in raw.err and raw.out != chat.out
+    assert reply("--chat-template=gemma3").out == reply(f"--model={tmp_path}/copy").out == chat.out
+
+
+def test_sampling_settings_are_honoured_or_named(tmp_path, tokenizer):
+    def more(writer):
+        writer.add_float32("general.sampling.temp", 0.7)
+        writer.add_int32("general.sampling.top_k", 64)
+        writer.add_float32("general.sampling.penalty_repeat", 1.1)
+        writer.add_int32("general.sampling.mirostat", 0)
+
+    write(tmp_path / "m.gguf", tokenizer, more=more)
+    with pytest.warns(UserWarning, match="does not apply: general.sampling.penalty_repeat=1.1\\."):
+        model = jaxslide.load(tmp_path / "m.gguf")
+    assert model.sampler == jaxslide.Sampler(temperature=0.7, top_k=64)

@@ -60,6 +60,87 @@ def test_adapters_match_peft_in_and_out(base, tmp_path, options):
     close(torch_logits(again, ids(20)), expected)
 
 
+BOTH = ["lm_head", "embed_tokens"]
+
+
+def train_more_than_lora(base, folder, vocab, save_embeddings="auto", **options):
+    import torch
+
+    def resized():
+        torch.manual_seed(0)
+        model = transformers_model(base)
+        if vocab:
+            model.resize_token_embeddings(vocab, mean_resizing=False)
+        return model
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], **options)
+    model = peft.get_peft_model(resized(), config).eval()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    model.save_pretrained(folder, save_embedding_layers=save_embeddings)
+    return model, resized
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "vocab, options, is_tied",
+    [
+        (None, {"modules_to_save": BOTH}, False),
+        (None, {"modules_to_save": ["lm_head"]}, False),
+        (None, {"modules_to_save": ["embed_tokens", "norm"]}, False),
+        (None, {"modules_to_save": BOTH, "ensure_weight_tying": True}, True),
+        (None, {"trainable_token_indices": [5, 3]}, True),
+        (None, {"trainable_token_indices": {"lm_head": [5]}}, False),
+        (None, {"trainable_token_indices": {"embed_tokens": [5, 3], "lm_head": [7]}}, False),
+        (390, {}, True),
+        (380, {"modules_to_save": ["lm_head"]}, False),
+        (390, {"modules_to_save": BOTH}, False),
+        (390, {"trainable_token_indices": [389, 3]}, True),
+        (386, {"trainable_token_indices": [385, 384], "save_embeddings": False}, True),
+    ],
+    ids=str,
+)
+def test_whole_weights_and_token_rows_match_peft_in_and_out(
+    base, tmp_path, vocab, options, is_tied
+):
+    theirs, resized = train_more_than_lora(base, tmp_path / "in", vocab, **options)
+    tokens = [3, 5, 7, (vocab or 384) - 1, *ids(16, vocab=380)]
+    expected = torch_logits(theirs, tokens)
+    model = jaxslide.load(tmp_path / "in", dtype="float32")
+    close(model([tokens])[0][0], expected)
+    assert model.config.tie_word_embeddings == is_tied
+
+    jaxslide.save(model, tmp_path / "out", format="peft", base=base)
+    same_tree(jaxslide.load(tmp_path / "out", dtype="float32"), model)
+    close(
+        torch_logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "out"), tokens), expected
+    )
+
+
+@pytest.mark.medium
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_replaced_weights_stay_with_the_adapter_through_orbax_and_on_int8(base, tmp_path):
+    theirs, _ = train_more_than_lora(base, tmp_path / "in", 390, modules_to_save=BOTH)
+    expected = torch_logits(theirs, ids(20))
+    convert(tmp_path / "in", tmp_path / "orbax", verify=True)
+    convert(tmp_path / "orbax", tmp_path / "peft", format="peft", verify=True)
+    convert(tmp_path / "orbax", tmp_path / "hf", format="hf")
+    close(torch_logits(transformers_model(tmp_path / "hf"), ids(20)), expected)
+    for name in ("orbax", "peft"):
+        close(logits(jaxslide.load(base, adapter=tmp_path / name, dtype="float32")), expected)
+    convert(base, tmp_path / "int8", quantize="int8")
+    on_int8 = logits(jaxslide.load(tmp_path / "int8", adapter=tmp_path / "in", dtype="float32"))
+    assert np.corrcoef(np.ravel(on_int8), expected.ravel())[0, 1] > 0.999
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_new_rows_that_were_not_saved_are_missed(base, tmp_path):
+    train_more_than_lora(base, tmp_path, 390, False, trainable_token_indices=[389])
+    with pytest.raises(CheckpointError, match="save_embedding_layers=True"):
+        jaxslide.load(tmp_path)
+
+
 def test_our_lora_agrees_unmerged_merged_exported_and_in_peft(base, tmp_path):
     plain = jaxslide.load(base, dtype="float32")
     model = plain.with_lora(4, alpha=8)
@@ -114,8 +195,6 @@ def edit(adapter, **settings):
         {"use_dora": True},
         {"lora_bias": True},
         {"init_lora_weights": "pissa_niter_4"},
-        {"modules_to_save": ["lm_head"]},
-        {"trainable_token_indices": [5]},
         {"layer_replication": [[0, 2]]},
         {"alora_invocation_tokens": [5]},
         {"peft_type": "IA3"},
@@ -159,3 +238,20 @@ def test_a_lost_base_and_a_pickle(base, adapter):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(CheckpointError, match="never opened"):
         jaxslide.load(base, adapter=adapter)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [5]}], ids=str
+)
+def test_what_the_config_says_was_trained_must_be_there(base, adapter, setting):
+    edit(adapter, **setting)
+    with pytest.raises(CheckpointError, match="is missing"):
+        jaxslide.load(base, adapter=adapter)
+
+
+def test_a_base_in_bitsandbytes_gets_the_command_to_run(adapter):
+    edit(adapter, base_model_name_or_path="unsloth/gemma-3-4b-it-unsloth-bnb-4bit")
+    with pytest.raises(
+        CheckpointError, match=f"--model unsloth/gemma-3-4b-it --adapter {adapter}$"
+    ):
+        jaxslide.load(adapter)
