@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 from harness import Process, header, row
@@ -48,6 +49,34 @@ class Steps:
 
         jax.block_until_ready(jaxslide.load(folder, dtype="bfloat16"))
 
+    def time_checksums(self, folder: str) -> tuple[float, float, float]:
+        """The seconds of a load, of its checksums, and of a load of version 1, which has none."""
+        from jaxslide.storage import checksums
+        from jaxslide.storage.files import read_json, write_json
+
+        checksum, spent = checksums.checksum, []
+
+        def timed(*arguments: object) -> int:
+            start = time.perf_counter()
+            value = checksum(*arguments)
+            spent.append(time.perf_counter() - start)
+            return value
+
+        def load_with(manifest: dict) -> tuple[float, float]:
+            write_json(path, manifest)
+            spent.clear()
+            start = time.perf_counter()
+            self.load(folder)
+            return time.perf_counter() - start, sum(spent)
+
+        checksums.checksum, path = timed, Path(folder, "jaxslide.json")
+        manifest = read_json(path)
+        older = manifest | {"version": 1, "checksums": {}}
+        without, with_them = zip(
+            *((load_with(older), load_with(manifest)) for _ in range(5)), strict=True
+        )
+        return *min(with_them), min(without)[0]
+
 
 def measure(name: str, *request: object) -> None:
     with Process(Steps) as call:
@@ -67,6 +96,10 @@ def main() -> None:
         shutil.rmtree(hf)
         measure("Orbax to Hugging Face", "convert", orbax, hf, "--to=hf")
         measure("load Orbax", "load", orbax)
+        with Process(Steps) as call:
+            seconds, checking, older = call("time_checksums", str(orbax)).result
+        print(f"A load takes {seconds:.2f} s, {checking:.2f} s of it for checksums")
+        print(f"A load of version 1 takes {older:.2f} s")
 
 
 if __name__ == "__main__":

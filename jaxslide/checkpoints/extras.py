@@ -63,7 +63,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     outdated = ("chat_template", "additional_special_tokens", *_FROM_THE_VOCABULARY)
     settings = {key: value for key, value in original.items() if key not in outdated} | saved
     settings["tokenizer_class"] = original.get("tokenizer_class", saved["tokenizer_class"])
-    if "chat_template" in original and isinstance(template, str):
+    if isinstance(template, str):  # Ollama does not read chat_template.jinja
         settings["chat_template"] = template
     write_json(folder / _CONFIG, settings)
 

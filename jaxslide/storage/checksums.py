@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, UInt64
 
 _MODULUS = 2**64
-_WORDS_AT_ONCE = 1 << 15  # few enough to stay in the processor's cache
+_WORDS_AT_ONCE = 1 << 17  # few enough to stay in the processor's cache
 
 
 def checksum(block: np.ndarray, corner: Sequence[int] = ()) -> int:
@@ -30,9 +30,7 @@ def checksum(block: np.ndarray, corner: Sequence[int] = ()) -> int:
     words = data.view("<u8")
 
     weights = _weights(len(starts), first_word, words.shape[-1])
-    rows, step = words.reshape(-1, len(weights)), max(_WORDS_AT_ONCE // len(weights), 1)
-    sums = [_weigh(rows[first : first + step], weights) for first in range(0, len(rows), step)]
-    total = np.concatenate(sums).reshape(words.shape[:-1])
+    total = _weigh_rows(words.reshape(-1, len(weights)), weights).reshape(words.shape[:-1])
     for axis in reversed(range(len(starts))):
         total = np.einsum("...i,i", total, _weights(axis, starts[axis], words.shape[axis]))
     return int(total)
@@ -55,14 +53,19 @@ def add(checksums: Iterable[int]) -> int:
     return sum(checksums) % _MODULUS
 
 
-def _weigh(
+def _weigh_rows(
     rows: UInt64[np.ndarray, "rows words"], weights: UInt64[np.ndarray, " words"]
 ) -> UInt64[np.ndarray, " rows"]:
-    # A product only carries upwards, so two flips of a word's top bit would cancel. Adding the
-    # upper half to the lower lets them, too, reach the rest of the sum.
-    folded = rows >> np.uint64(32)
-    folded += rows
-    return np.einsum("ri,i", folded, weights)
+    step = max(_WORDS_AT_ONCE // len(weights), 1)
+    sums, spare = np.empty(len(rows), np.uint64), np.empty_like(rows[:step])
+    for first in range(0, len(rows), step):
+        piece = rows[first : first + step]
+        # A product only carries upwards, so two flips of a word's top bit would cancel. Adding the
+        # upper half to the lower lets them, too, reach the rest of the sum.
+        folded = np.right_shift(piece, np.uint64(32), out=spare[: len(piece)])
+        folded += piece
+        np.einsum("ri,i", folded, weights, out=sums[first : first + step])
+    return sums
 
 
 @functools.lru_cache(maxsize=32)

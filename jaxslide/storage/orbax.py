@@ -90,6 +90,7 @@ def read(arrays: StoredPath, manifest: dict[str, Any]) -> Tensors:
             layout.dtype,
             partial(reader.read, path, name),
             partial(reader.read_shards, path, name),
+            has_checksum=bool(sums),
         )
         for path, layouts in parts.items()
         for name, layout in layouts.items()

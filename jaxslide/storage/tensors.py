@@ -20,12 +20,14 @@ class Tensor(NamedTuple):
         read: Gives all of it, in this host's memory.
         read_shards: If its source allows that, gives it on a mesh of several hosts, of which each
             touches only its own shards. An array that is on such a mesh already needs none named.
+        has_checksum: Whether reading it raises unless it is exactly what jaxslide saved.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
     read_shards: Callable[..., Array] | None = None
+    has_checksum: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -74,7 +74,6 @@ def test_the_sources_files_and_keys_are_kept_and_a_turn_ends(source, tmp_path, r
 
 
 def test_the_callers_changes_win(source, tmp_path):
-    edit(source / "tokenizer_config.json", chat_template=tiny.TEMPLATE)
     model, tokenizer = jaxslide.load(source), jaxslide.load_tokenizer(source)
     tokenizer.add_special_tokens({"pad_token": "<unk>", "extra_special_tokens": ["<end>"]})
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"

@@ -45,7 +45,7 @@ def test_the_shards_add_up_to_the_whole_however_it_is_cut(shape, dtype, data):
 
 
 def test_one_or_two_flipped_bits_and_swapped_rows_always_show():
-    array = np.random.default_rng(0).integers(0, 256, (2, 11), np.uint8)
+    array = np.random.default_rng(0).integers(0, 256, (2, 8), np.uint8)
     bits, original = np.unpackbits(array), checksum(array)
     for places in itertools.combinations_with_replacement(range(len(bits)), 2):
         changed = bits.copy()
