@@ -1,6 +1,8 @@
 """`convert`: from one format to another, without the model ever being in memory."""
 
+import ctypes
 import dataclasses
+import platform
 from functools import partial
 
 import numpy as np
@@ -93,7 +95,14 @@ def _progress(tensors: Tensors, verb: str) -> tqdm:
 def _counted(tensors: Tensors, bar: tqdm) -> Tensors:
     def read(tensor: Tensor) -> np.ndarray:
         array = tensor.read()
+        _return_freed_memory()
         bar.update(tensor.nbytes)
         return array
 
     return {name: tensor._replace(read=partial(read, tensor)) for name, tensor in tensors.items()}
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what Orbax's threads have freed, which would add a gigabyte to the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -114,7 +114,8 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         tensors = orbax.read(source.folder(orbax.ARRAYS), manifest)
     else:
         config, tensors = hf.resolve_tying(config, hf.read_weights(source))
-    factors = {name: tensors.pop(name) for name in list(tensors) if lora and ".lora_" in name}
+    factor_names = [name for name in tensors if lora and ".lora_" in name]
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in factor_names}
     tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VISION)}
     checkpoint = Checkpoint(
         config,
@@ -130,7 +131,10 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
             settings = hf_vision.parse_config(top, _read_preprocessor(source))
         checked = hf_vision.validated(settings, config.hidden_size, tower, source.name)
         checkpoint = dataclasses.replace(checkpoint, vision=checked)
-    if lora:
+    if manifest and lora:
+        # Merging reads weights and factors in turn, and a reader holds only one group of tensors.
+        apart = orbax.read(source.folder(orbax.ARRAYS), manifest)
+        factors = {name: apart[name] for name in factor_names}
         replaced = tuple(lora.get("replaced", ()))
         stored = StoredAdapter(factors, float(lora["alpha"]), lora["base"], replaced)
         return with_adapter(checkpoint, stored, source.name)

@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.convert import convert
+from jaxslide.storage import checkpointer
 from jaxslide.storage.names import named_leaves
 from tests.support.checks import on_two_hosts, python, same_tree
 
@@ -122,3 +124,18 @@ def test_two_hosts_save_on_one_mesh_and_load_on_another(shallow, tmp_path):
     for name in ("model", "own disk 0", "hf"):
         same_tree(jaxslide.load(tmp_path / name, dtype="float32"), shallow.model)
     same_tree(with_plain_orbax(tmp_path / "model"), named_leaves(shallow.model.params))
+
+
+def test_merging_an_adapter_reads_each_part_once(shallow, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxslide.storage.orbax.PART_BYTES", 50_000)
+    jaxslide.save(shallow.model.with_lora(rank=2, key=jax.random.key(0)), tmp_path / "in")
+    restore, read = checkpointer.restore, []
+
+    def recorded(path, placements):
+        read.append(path.name)
+        return restore(path, placements)
+
+    monkeypatch.setattr(checkpointer, "restore", recorded)
+    convert(tmp_path / "in", tmp_path / "out", format="hf")
+    # One part may hold both weights and factors.
+    assert len(set(read)) > 2 and len(read) <= len(set(read)) + 1
