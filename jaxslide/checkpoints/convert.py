@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import platform
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -52,13 +53,14 @@ def convert(
     check = destination_check(format, overwrite)
     with claim(path, check, Hosts()) as destination:
         check_sources_are_outside(destination.folder, source, adapter)
-        checkpoint = for_format(open_checkpoint(locate(source), adapter, vision=None), format)
+        location = locate(source)
+        checkpoint = for_format(open_checkpoint(location, adapter, vision=None), format)
         if quantize:
             checkpoint = quantized(checkpoint, quantize)
         if dtype is not None:
             checkpoint = checkpoint.astype(resolve_dtype(dtype))
         if tokenizer is not None:
-            write_extras = partial(extras.write_tokenizer, tokenizer)
+            write_extras = partial(_write_extras_with, tokenizer, peft.base_of(location))
             checkpoint = dataclasses.replace(checkpoint, write_extras=write_extras)
 
         with _progress(checkpoint.all_tensors, "Converting") as bar:
@@ -68,6 +70,12 @@ def convert(
             _verify(checkpoint, Source(str(destination.staged)), format)
         commit_checkpoint(destination, format)
     return checkpoint.all_tensors
+
+
+def _write_extras_with(tokenizer: Tokenizer, source: Source, folder: Path) -> None:
+    if not source.gguf:
+        extras.copy_files(source, extras.PROCESSOR_FILES, folder)
+    extras.write_tokenizer(tokenizer, folder)
 
 
 def _verify(original: Checkpoint, written: Source, format: Format) -> None:

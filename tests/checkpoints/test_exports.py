@@ -124,6 +124,13 @@ def test_the_keys_of_a_multimodal_source_with_and_without_its_tower(seeing, tmp_
     assert not {"vision_config", "image_token_index"} & text.keys()
 
 
+def test_another_tokenizer_leaves_the_image_settings(seeing, tokenizer, tmp_path):
+    source = shutil.copytree(seeing.folder, tmp_path / "source")
+    edit(source / "preprocessor_config.json", pan_and_scan_max_num_crops=3)
+    convert(source, tmp_path / "out", format="hf", tokenizer=tokenizer)
+    assert read(tmp_path / "out/preprocessor_config.json")["pan_and_scan_max_num_crops"] == 3
+
+
 @pytest.mark.medium
 def test_a_base_model_tuned_on_chats_gives_the_same_reply_in_transformers(
     shallow, tmp_path, capsys
