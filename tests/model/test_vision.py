@@ -126,8 +126,10 @@ def test_the_tower_is_kept_through_conversion_under_the_published_names(seeing, 
     names = load_file(tmp_path / "hf/model.safetensors")
     assert "vision_tower.vision_model.encoder.layers.1.mlp.fc2.bias" in names
     assert "language_model.model.norm.weight" in names
-    for name in ("orbax", "hf"):
-        same_tree(jaxslide.load(tmp_path / name, vision=True), seeing.model)
+    # An export also stops at the template's end of a turn, as transformers would not by itself.
+    for name, stop_tokens in (("orbax", (tiny.EOS,)), ("hf", (tiny.EOS, tiny.END_OF_TURN))):
+        loaded = jaxslide.load(tmp_path / name, vision=True)
+        same_tree(loaded, seeing.model.replace(stop_tokens=stop_tokens))
         assert jaxslide.load(tmp_path / name).vision is None
     expected = image_logits(seeing.theirs, ONE, PIXELS[:1])
     close(image_logits(transformers_model(tmp_path / "hf"), ONE, PIXELS[:1]), expected, atol=0)
