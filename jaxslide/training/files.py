@@ -171,6 +171,7 @@ def _csv_records(path: Path, head: list[str], lines: Iterator[str]) -> Records:
         skipinitialspace=f"{delimiter} " in head[index],  # as a table is typed by hand
         strict=True,
     )
+    columns = [name or f"column {i + 1}" for i, name in enumerate(names)]
     line = index + 2
     try:
         for row in rows:
@@ -180,11 +181,10 @@ def _csv_records(path: Path, head: list[str], lines: Iterator[str]) -> Records:
                     f"{path}, {place}: This row has {len(row)} cells, and the header has "
                     f"{len(names)}. Put quotes around a cell that has {delimiter!r} in it."
                 )
-            columns = (name or f"column {i + 1}" for i, name in enumerate(names))
-            record = {name: cell for name, cell in zip(columns, row, strict=False) if cell.strip()}
+            cells = {name: cell for name, cell in zip(columns, row, strict=False) if cell.strip()}
             is_header_again = [cell.strip().lower() for cell in row] == names
-            if record and not is_header_again:
-                yield place, record
+            if cells and not is_header_again:
+                yield place, dict.fromkeys(columns) | cells  # an empty cell is a null
     except csv.Error as error:
         raise ValueError(
             f"{path}, line {line}: This row is not valid CSV ({error}). Close each quoted cell, "

@@ -65,7 +65,10 @@ def read_record(
     """What the record says, and the names of its fields that played no part in that."""
     if not isinstance(record, Mapping | str):
         raise ValueError(f"A record must be an object, not {to_plain(record)!r:.40}.")
-    fields = {"text": record} if isinstance(record, str) else without_nulls(to_plain(record))
+    given = {"text": record} if isinstance(record, str) else to_plain(record)
+    fields = without_nulls(given)
+    if "instruction" in fields and "output" in given:  # a table gives an empty output as a null
+        fields.setdefault("output", "")
     if reason := _reason_to_leave_out(fields):
         return LeftOut(reason), []
     form = _form_to_read(fields, has_template)

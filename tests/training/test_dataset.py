@@ -153,6 +153,13 @@ def test_a_space_after_each_delimiter_is_layout_only_if_the_header_has_it(read):
     assert read("id,text\n1, indented", "data.csv") == read('{"text": " indented"}')
 
 
+@pytest.mark.parametrize("empty", ["Skip,,,Skip is rendered here", "Skip,, ,", "Skip"])
+def test_an_empty_cell_for_an_output_reads_like_an_empty_string(read, empty):
+    table = read(f"instruction,input,output,text\nHi,,Ahoy,\n{empty}", "data.csv")
+    lines = '\n{"instruction": "Hi", "output": "Ahoy"}\n{"instruction": "Skip", "output": ""}'
+    assert table == read(lines)
+
+
 def test_parquet(read, tmp_path, monkeypatch):
     pyarrow = pytest.importorskip("pyarrow")
     from pyarrow import parquet

@@ -89,6 +89,8 @@ def test_a_reply_that_is_not_to_be_learned_is_context(tokenizer, flag):
         ({"messages": PAIR, "weight": 0}, "a `weight` of 0"),
         ({"messages": [U("a"), A("b", weight=0)]}, "a `weight` of 0 on every reply"),
         ({"instruction": "a", "output": ""}, "an empty `output`"),
+        ({"instruction": "a", "output": None, "text": "a"}, "an empty `output`"),
+        ({"instruction": "a", "output": float("nan")}, "an empty `output`"),
         ({"input_ids": [2, 5], "labels": [2, -100]}, "no label to learn"),
     ],
 )
