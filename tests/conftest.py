@@ -42,9 +42,10 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory):
-    """Workers and subprocesses compile each program once between them, and not into ~/.cache."""
+    """Workers and subprocesses share their programs and the CPU kernel, outside ~/.cache."""
     root = tmp_path_factory.getbasetemp()
     folder = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compiled")
+    os.environ["XDG_CACHE_HOME"] = f"{folder}-others"
     for name, value in (
         ("compilation_cache_dir", folder),
         ("persistent_cache_min_compile_time_secs", 0),

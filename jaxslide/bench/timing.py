@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxslide.bench.limits import Limits
+from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding.generate import generate
 from jaxslide.decoding.loop import advance
 from jaxslide.decoding.settings import Settings
@@ -79,7 +80,7 @@ def limit(model: Gemma, case: Case, quantize_cache: str | None, one_device: Limi
         return limits.prefill(model.config, case.context)
     filled = partial(model.init_cache, case.rows, case.context, quantize=quantize_cache)
     read = jax.tree.leaves((model, jax.eval_shape(filled).layers))
-    bytes_read = sum(leaf.size * leaf.dtype.itemsize for leaf in read)
+    bytes_read = sum(device_bytes(leaf.shape, leaf.dtype) for leaf in read)
     return limits.decoding(model.config, case.rows, case.context, bytes_read)
 
 

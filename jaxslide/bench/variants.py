@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxslide.core.config import Config
+from jaxslide.core.quantization import INT4, INT8
 from jaxslide.core.sharding import shardings
 from jaxslide.model.gemma import Gemma, abstract_params
 from jaxslide.ops import backend
@@ -37,14 +38,15 @@ class Variant(NamedTuple):
 def variants(config: Config, stored: str | None) -> list[Variant]:
     """From the default outwards, so that a run that is cut short has tried each option once.
 
-    Weights that are `stored` in int8 run only as that.
+    Weights that are `stored` quantized run only as that.
     """
     native = backend.default_dtype().name
     other = "float32" if native == "bfloat16" else "bfloat16"
     precisions = [
         Variant(native, stored),
-        Variant(native, "int8"),
-        Variant(native, "int8", "int8"),
+        Variant(native, stored or "int8"),
+        Variant(native, stored or "int4"),
+        Variant(native, stored or "int8", "int8"),
         Variant(other, stored),
     ]
     found = [
@@ -70,7 +72,8 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
 
     def make(path: tuple, leaf: jax.ShapeDtypeStruct, place: jax.sharding.Sharding | None) -> Array:
         if path[-1].key == "scale":
-            return jnp.full(leaf.shape, _LARGEST_WEIGHT / 127, leaf.dtype, device=place)
+            largest = 8 if leaf.dtype == INT4.scale_dtype else 127
+            return jnp.full(leaf.shape, _LARGEST_WEIGHT / largest, leaf.dtype, device=place)
         if leaf.ndim == 1:
             return jnp.zeros(leaf.shape, leaf.dtype, device=place)
         return _random_matrix(jax.random.key(next(seeds)), leaf.shape, leaf.dtype, place)
@@ -81,8 +84,13 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _random_matrix(
-    key: Array, shape: tuple[int, int], dtype: jnp.dtype, place: jax.sharding.Sharding | None
+    key: Array, shape: tuple[int, ...], dtype: jnp.dtype, place: jax.sharding.Sharding | None
 ) -> Array:
     integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
-    matrix = integers if dtype == jnp.int8 else (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
+    if dtype == INT4.dtype:
+        matrix = jnp.rint(integers / 18).astype(dtype)
+    elif dtype == INT8.dtype:
+        matrix = integers
+    else:
+        matrix = (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
     return matrix if place is None else jax.lax.with_sharding_constraint(matrix, place)

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from jaxslide.checkpoints.identity import identity, mismatch
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.core.quantization import SCHEMES
+from jaxslide.core.quantization import CACHE_SCHEMES
 from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.vision.encoder import Features
@@ -70,7 +70,7 @@ def read_with_cache(
     shape: Any = [manifest.get(name) for name in _SHAPE]
     quantize = manifest.get("quantize")
     has_shape = all(isinstance(size, int) and size > 0 for size in shape)
-    if not has_shape or quantize not in (None, *SCHEMES):
+    if not has_shape or quantize not in (None, *CACHE_SCHEMES):
         raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
     rows, max_length, ring_size = shape
     empty = jax.eval_shape(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxslide.core.config import Config, SourceSettings, VisionConfig
+from jaxslide.core.quantization import INT4
 from jaxslide.core.sampler import Sampler
 from jaxslide.storage.tensors import Tensor, Tensors
 
@@ -75,11 +76,12 @@ class Checkpoint:
         return self.weights | (self.adapter.tensors if self.adapter else {})
 
     def astype(self, dtype: np.dtype) -> "Checkpoint":
-        """With the model's own floats in `dtype`. An adapter keeps its precision."""
+        """With the model's own floats in `dtype`. An adapter and int4's scales keep theirs."""
 
         def cast(tensors: Tensors) -> Tensors:
+            kept = {scale_name(name) for name, each in tensors.items() if each.dtype == INT4.dtype}
             floats = (name for name, each in tensors.items() if each.dtype.name in FLOATS)
-            return tensors | {name: tensors[name].astype(dtype) for name in floats}
+            return tensors | {n: tensors[n].astype(dtype) for n in floats if n not in kept}
 
         return dataclasses.replace(self.map_tensors(cast), adapter=self.adapter)
 

@@ -14,7 +14,7 @@ from jaxslide.checkpoints import extras
 from jaxslide.checkpoints.adapters import adaptable
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import peft
-from jaxslide.checkpoints.quantization import quantized
+from jaxslide.checkpoints.quantization import quantized, warn_of_int8
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer
@@ -56,6 +56,7 @@ def convert(
         location = locate(source)
         checkpoint = for_format(open_checkpoint(location, adapter, vision=None), format)
         if quantize:
+            warn_of_int8(checkpoint, quantize, str(source))
             checkpoint = quantized(checkpoint, quantize)
         if dtype is not None:
             checkpoint = checkpoint.astype(resolve_dtype(dtype))

@@ -51,6 +51,7 @@ def fingerprint(model: Gemma) -> str:
 
 @jax.jit
 def _checksum(weight: Array) -> UInt32[Array, ""]:
+    weight = weight.astype(jnp.int8) if weight.dtype == jnp.int4 else weight
     bits = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(weight.ndim):  # mix each entry with its place, so that order counts
         bits = (bits + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)

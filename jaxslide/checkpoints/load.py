@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from jaxslide.checkpoints.fit import check_fit
 from jaxslide.checkpoints.formats import hf_generation
-from jaxslide.checkpoints.quantization import in_precision
+from jaxslide.checkpoints.quantization import in_precision, warn_of_int8
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
 from jaxslide.core.quantization import check_quantize
@@ -37,8 +37,8 @@ def load(
             file, a PEFT adapter that names its base, or "demo". A path may begin with gs://.
         dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
         mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
-        quantize: "int8" rounds the decoder's matrices as they are read. What was saved in int8
-            loads in int8 either way.
+        quantize: "int8" or "int4" rounds the decoder's matrices as they are read, and "int4" keeps
+            a Q4_0 GGUF's values. What was saved quantized loads so without the option.
         adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
         vision: Also load the tower and the projector, so that the model takes images.
         attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training, and
@@ -53,6 +53,7 @@ def load(
     check_fit(checkpoint, dtype, quantize, mesh, str(source))
     settings = checkpoint.source_settings
     hf_generation.warn_of_unused(settings.generation, checkpoint.config, str(source))
+    warn_of_int8(checkpoint, quantize, str(source))
     checkpoint = in_precision(checkpoint, dtype, quantize)
     params = as_tree(on_devices(checkpoint.tensors, mesh))
     model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)

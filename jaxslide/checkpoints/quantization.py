@@ -1,13 +1,21 @@
 """Quantizing and expanding tensors as they are read, so that the model never exists in floats."""
 
 import dataclasses
+import warnings
 from functools import partial
 
 import numpy as np
 
 from jaxslide.checkpoints.checkpoint import Checkpoint, scale_name
-from jaxslide.checkpoints.validation import expected_tensors
-from jaxslide.core.quantization import SCHEMES, Scheme, scheme_of
+from jaxslide.core.quantization import (
+    INT4,
+    INT8,
+    Scheme,
+    matrix_shape,
+    quantization_of,
+    scheme_for,
+    scheme_of,
+)
 from jaxslide.storage.tensors import Tensor, Tensors
 
 _VALUES_AT_ONCE = 1 << 18
@@ -19,56 +27,79 @@ def in_precision(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) 
 
 
 def quantized(checkpoint: Checkpoint, quantize: str) -> Checkpoint:
-    """With the weights that a quantized model has in integers, each followed by its scales."""
-    wanted = expected_tensors(checkpoint.config, quantize)
+    """With every matrix in integers, each followed by its scales.
+
+    A source that was made for 4 bits keeps those, and gets 8 where its makers used more.
+    """
+    if quantization_of(checkpoint.tensors.values()) != quantize:
+        checkpoint = expanded(checkpoint, np.dtype(np.float32))
+    keeps_int4 = _keeps_int4(checkpoint, quantize)
     tensors: Tensors = {}
     for name, tensor in checkpoint.tensors.items():
-        if scale_name(name) in wanted and scale_name(name) not in checkpoint.tensors:
-            tensors[name], tensors[scale_name(name)] = _quantize(tensor, SCHEMES[quantize])
-        else:
+        is_matrix = name.endswith(".weight") and len(tensor.shape) == 2
+        if not is_matrix or scale_name(name) in checkpoint.tensors:
             tensors[name] = tensor
+        elif keeps_int4:
+            tensors[name], tensors[scale_name(name)] = tensor.as_int4 or _quantize(tensor, INT8)
+        else:
+            scheme = scheme_for(quantize, name.split(".")[-2], tensor.shape)
+            tensors[name], tensors[scale_name(name)] = _quantize(tensor, scheme)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
+def _keeps_int4(checkpoint: Checkpoint, quantize: str | None) -> bool:
+    return quantize == INT4.name and any(each.as_int4 for each in checkpoint.tensors.values())
+
+
+def warn_of_int8(checkpoint: Checkpoint, quantize: str | None, where: str) -> None:
+    """Name the matrices of a Q4_0 file whose values are not kept exactly."""
+    tensors = checkpoint.tensors.items()
+    others = [name for name, each in tensors if len(each.shape) == 2 and not each.as_int4]
+    if others and _keeps_int4(checkpoint, quantize):
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        warnings.warn(
+            f"{where}: its Q4_0 matrices are kept exactly. The rest are rounded to int8: "
+            f"{', '.join(others[:3])}{more}.",
+            stacklevel=3,
+        )
+
+
 def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """The integers and the scales. The scales are small, and kept so that one read serves both."""
+    """The integers and the scales. Those are kept until they are read, so one read serves both."""
     rows, width = tensor.shape
-    scale_shape = scheme.scale_shape(tensor.shape)
-    scales: np.ndarray | None = None
+    shape, scale_shape = scheme.shapes(tensor.shape)
+    scale_dtype = scheme.scale_dtype or np.dtype(np.float32)
+    unread: list[np.ndarray] = []
 
     def read_integers() -> np.ndarray:
-        nonlocal scales
         floats = tensor.read()
-        integers = np.empty(tensor.shape, scheme.dtype)
-        new_scales = np.empty(scale_shape, np.float32)
+        parts = np.empty(shape, scheme.dtype), np.empty(scale_shape, scale_dtype)
         rows_at_once = max(_VALUES_AT_ONCE // width, 1)
         for first in range(0, rows, rows_at_once):
             block = slice(first, first + rows_at_once)
-            integers[block], new_scales[block] = scheme.quantize(floats[block])
-        scales = new_scales
-        return integers
+            place = (block,) if scheme.output_axis == 0 else (..., block)
+            parts[0][place], parts[1][place] = scheme.quantize(floats[block])
+        unread[:] = [parts[1]]
+        return parts[0]
 
     def read_scales() -> np.ndarray:
-        if scales is None:
+        if not unread:
             read_integers()
-        return np.asarray(scales)
+        return unread.pop()
 
-    return (
-        Tensor(tensor.shape, scheme.dtype, read_integers),
-        Tensor(scale_shape, np.dtype(np.float32), read_scales),
-    )
+    return Tensor(shape, scheme.dtype, read_integers), Tensor(scale_shape, scale_dtype, read_scales)
 
 
-def expanded(checkpoint: Checkpoint) -> Checkpoint:
-    """With each quantized weight in the dtype of the other weights."""
-    tensors, dtype = dict(checkpoint.tensors), checkpoint.tensors["norm.weight"].dtype
+def expanded(checkpoint: Checkpoint, dtype: np.dtype | None = None) -> Checkpoint:
+    """With each quantized weight in `dtype`, or else in the dtype of the other weights."""
+    tensors, dtype = dict(checkpoint.tensors), dtype or checkpoint.tensors["norm.weight"].dtype
 
     def read(integers: Tensor, scales: Tensor) -> np.ndarray:
         floats = scheme_of(integers).expand(integers.read(), scales.read())
-        return floats.astype(dtype, copy=False)
+        return floats.astype(dtype, order="C", copy=False)
 
     for name, tensor in checkpoint.tensors.items():
         if scale_name(name) in checkpoint.tensors:
             scales = tensors.pop(scale_name(name))
-            tensors[name] = Tensor(tensor.shape, dtype, partial(read, tensor, scales))
+            tensors[name] = Tensor(matrix_shape(tensor), dtype, partial(read, tensor, scales))
     return dataclasses.replace(checkpoint, tensors=tensors)

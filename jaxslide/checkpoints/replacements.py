@@ -17,6 +17,7 @@ from jaxslide.checkpoints.formats import hf_vision
 from jaxslide.checkpoints.quantization import expanded
 from jaxslide.checkpoints.validation import validated
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.quantization import matrix_shape
 from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 
@@ -56,7 +57,9 @@ def with_replacements(
     stale_scales = set(map(scale_name, new))
     tensors = {n: each for n, each in checkpoint.tensors.items() if n not in stale_scales} | new
     config = dataclasses.replace(
-        checkpoint.config, vocab_size=tensors[EMBEDDING].shape[0], tie_word_embeddings=is_tied
+        checkpoint.config,
+        vocab_size=matrix_shape(tensors[EMBEDDING])[0],
+        tie_word_embeddings=is_tied,
     )
     changed = dataclasses.replace(checkpoint, config=config, tensors=tensors)
     return validated(changed, f"The model with {where}"), names

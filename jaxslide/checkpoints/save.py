@@ -38,8 +38,8 @@ def save(
     Args:
         model: The model.
         path: A new or empty folder, which may be in a bucket (gs://).
-        format: "orbax" keeps an adapter beside the weights; "hf" merges it and expands int8, into
-            safetensors that transformers loads; "peft" writes the adapter alone.
+        format: "orbax" keeps an adapter beside the weights; "hf" merges it and expands integers,
+            into safetensors that transformers loads; "peft" writes the adapter alone.
         tokenizer: Stored too, so that `load_tokenizer` and the command line open the folder.
         base: The source that the adapter was trained on, for PEFT's config to name.
         overwrite: Replace the checkpoint at `path`. Other files in that folder are kept.

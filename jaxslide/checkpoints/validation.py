@@ -13,27 +13,27 @@ from jaxtyping import Array, Bool
 from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.quantization import quantization_of
+from jaxslide.core.quantization import SCHEMES, quantization_of
 from jaxslide.model.gemma import abstract_params
 from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor, Tensors, blocks
 
 
-def expected_tensors(config: Config, quantize: str | None = None) -> dict[str, Any]:
-    """The name, shape and dtype of each tensor of a model."""
-    return named_leaves(abstract_params(config, jnp.dtype("float32"), quantize))
+def expected_tensors(config: Config) -> dict[str, Any]:
+    """The name, shape and dtype of each tensor of a model in floats."""
+    return named_leaves(abstract_params(config, jnp.dtype("float32")))
 
 
 def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
     """The checkpoint, once it has exactly the tensors that its config calls for."""
     expected = expected_tensors(checkpoint.config)
-    if quantize := quantization_of(checkpoint.tensors.values()):
-        # Merging an adapter expands the weights that it changes, so each is judged by itself.
-        quantized = expected_tensors(checkpoint.config, quantize)
-        for name in list(expected):
-            scale = scale_name(name)
-            if scale in quantized and scale in checkpoint.tensors:
-                expected[name], expected[scale] = quantized[name], quantized[scale]
+    # A model may mix floats, int8 and int4, so each matrix is judged by itself.
+    for name in expected.keys() & checkpoint.tensors.keys():
+        quantize = quantization_of([checkpoint.tensors[name]])
+        if quantize and expected[name].ndim == 2 and scale_name(name) in checkpoint.tensors:
+            shape, scale_shape = SCHEMES[quantize].shapes(expected[name].shape)
+            expected[name] = jax.ShapeDtypeStruct(shape, SCHEMES[quantize].dtype)
+            expected[scale_name(name)] = jax.ShapeDtypeStruct(scale_shape, jnp.float32)
     tensors = checked_tensors(checkpoint.tensors, expected, where)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
@@ -84,6 +84,9 @@ def _finite(tensor: Tensor, label: str) -> Tensor:
             )
         return array
 
+    if tensor.as_int4:
+        integers, scales = tensor.as_int4
+        tensor = tensor._replace(as_int4=(integers, _finite(scales, label)))
     return tensor.then(
         partial(check, is_finite=_is_finite_on_host), partial(check, is_finite=_is_finite_on_mesh)
     )

@@ -17,6 +17,7 @@ from jaxslide.cli.compilations import remember_compilations
 from jaxslide.cli.setup import choose_mesh
 from jaxslide.cli.terminal import notice, show
 from jaxslide.core.config import SIZES
+from jaxslide.ops import cpu_kernel
 from jaxslide.ops.backend import forms_in_use
 
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     is_size = name.lower() in SIZES and not (args.model and Path(name).exists())
     config, stored = (SIZES[name.lower()], None) if is_size else read_architecture(locate(name))
     mesh = choose_mesh(args.mesh, config, rows=1)
-    setting = {
+    setting: dict[str, Any] = {
         "device": device_name(),
         "devices": 1 if mesh is None else mesh.size,
         "forms": forms_in_use(),
@@ -37,8 +38,17 @@ def run(args: argparse.Namespace) -> None:
         "model": name,
         "random_weights": is_size,
     }
+    if setting["forms"] == jax.default_backend() == "cpu":
+        unused = cpu_kernel.why_unused(setting["devices"])
+        setting |= {"cpu_kernel": not unused, "cpu_kernel_unused_because": unused}
     say = notice if args.json else lambda line: show(f"{line}\n")
     say(_title(setting))
+    if "cpu_kernel" in setting:
+        say(
+            f"CPU kernel: XLA's forms run instead, since {unused}"
+            if unused
+            else "CPU kernel: in use"
+        )
     suite = Suite(None if is_size else name, config, stored, mesh, 60 * args.minutes)
     for dtype, limits in suite.limits.items():
         say(

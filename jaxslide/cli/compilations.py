@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from jaxslide.core.paths import cache_folder
+
 _FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(\w+)'")
 
 
@@ -13,8 +15,7 @@ def remember_compilations() -> None:
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxslide" / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

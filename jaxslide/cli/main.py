@@ -15,7 +15,8 @@ from jaxslide.cli.terminal import notice
 from jaxslide.core.devices import DEVICES
 
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
-_SCHEMES = ["int8"]  # those of core/quantization.py, which imports JAX
+# Those of core/quantization.py, which imports JAX.
+_SCHEMES, _CACHE_SCHEMES = ["int8", "int4"], ["int8"]
 _SIZES = "270m, 1b, 4b, 12b or 27b"
 
 
@@ -85,7 +86,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--to", choices=["orbax", "hf", "peft"], default="orbax", help="default: orbax")
     add("--adapter", metavar="SRC", help="a LoRA adapter to include")
     add("--dtype", help="float32 or bfloat16 (default: as stored)")
-    add("--quantize", choices=_SCHEMES, help="store the decoder's matrices in 8 bits")
+    add("--quantize", choices=_SCHEMES, help="store the decoder's matrices in 8 or 4 bits")
     add("--verify", action="store_true", help="read the result back and compare every tensor")
     add("--overwrite", action="store_true", help="replace the checkpoint at DST")
     _tokenizer(add)
@@ -121,8 +122,8 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--device", type=str.lower, choices=DEVICES, default="v5e", help="default: v5e")
     add("--mesh", type=_mesh, default=(1, 1), metavar="DATA,MODEL", help="default: one device")
     add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
-    add("--quantize", choices=_SCHEMES, help="weights in 8 bits")
-    add("--quantize-cache", choices=_SCHEMES, help="keys and values in 8 bits")
+    add("--quantize", choices=_SCHEMES, help="weights in 8 or 4 bits")
+    add("--quantize-cache", choices=_CACHE_SCHEMES, help="keys and values in 8 bits")
     add("--vision", action="store_true", help="count the published vision tower too")
     add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
@@ -142,7 +143,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--adapter", metavar="SRC", help="a LoRA adapter to apply")
     _tokenizer(add)
     add("--dtype", help="float32 or bfloat16 (default: what suits the device)")
-    add("--quantize", choices=_SCHEMES, help="round the weights to 8 bits while loading")
+    add("--quantize", choices=_SCHEMES, help="round the weights to 8 or 4 bits while loading")
     add("--mesh", type=_mesh, metavar="DATA,MODEL", help="default: a layout over all devices")
     kernels = ["portable", "ragged", "splash", "cudnn"]
     add("--attention", choices=kernels, default="portable", help="default: portable")
@@ -183,7 +184,7 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; repeatable")
     add("--draft", metavar="SRC", help="speculate with a smaller model, or with `lookup`")
     add("--draft-tokens", type=int, default=4, metavar="N", help="guesses a step (default: 4)")
-    add("--quantize-cache", choices=_SCHEMES, help="keep keys and values in 8 bits")
+    add("--quantize-cache", choices=_CACHE_SCHEMES, help="keep keys and values in 8 bits")
 
     add = parser.add_argument_group("images").add_argument
     add("--image", action="append", default=[], metavar="FILE", help="goes first; repeatable")

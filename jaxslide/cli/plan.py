@@ -66,7 +66,8 @@ def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> 
 
     longest, count = figures["longest_context"], args.mesh[0] * args.mesh[1]
     limit = ", the model's limit" if longest == model.config.max_position_embeddings else ""
-    smaller = "a shorter --context" if model.quantize else "--quantize int8"
+    narrower = {None: "--quantize int8", "int8": "--quantize int4, a shorter --context"}
+    smaller = narrower.get(model.quantize, "a shorter --context")
     verdict = "fits" if figures["fits"] else f"does not fit. Try {smaller} or a larger --mesh"
     lines = {
         "Weights": f"{gigabytes('weights')} in {model.quantize or model.dtype}",

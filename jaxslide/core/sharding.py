@@ -23,6 +23,7 @@ _TABLE: dict[str, tuple[str | None, ...]] = {
     "residual": (DATA,),
 }
 _RANK_DIMENSION = {"lora_A": 0, "lora_B": 1}
+_INT4_PARTS = (("weight", 3), ("scale", 2))  # by their names and numbers of dimensions
 
 
 def check_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -46,6 +47,8 @@ def suggested_shape(num_devices: int, kv_heads: int, rows: int) -> tuple[int, in
 def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]) -> PartitionSpec:
     """The table's entry for a path. A dimension that its axis does not divide stays whole."""
     axes = next((_TABLE[name] for name in reversed(names) if name in _TABLE), ())
+    if axes and (names[-1], len(shape)) in _INT4_PARTS:  # groups of inputs first, outputs last
+        axes = (axes[1], *[None] * (len(shape) - 2), axes[0])
     rank = _RANK_DIMENSION.get(names[-1]) if names else None
     split = [
         axis if axis and i != rank and sizes[axis] > 1 and size % sizes[axis] == 0 else None

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
 from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.ops.functions import argmax
 
 _BLOCK = 64
 _MAX_PAIRWISE = 512
@@ -74,10 +75,6 @@ def filtered_scores(
     if "min_p" in options:
         scores = jnp.where(scores >= jnp.log(options["min_p"]), scores, -jnp.inf)
     return scores
-
-
-def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:
-    return jnp.argmax(scores, axis=-1).astype(jnp.int32)
 
 
 def top_k(

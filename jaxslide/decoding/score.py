@@ -16,6 +16,7 @@ from jaxslide.decoding.sampling import log_probability
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible, forward, to_logits
 from jaxslide.model.prompt import Ids, Prompt, pack
+from jaxslide.ops.backend import or_zeros
 
 _LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096
@@ -111,7 +112,7 @@ def target_logprobs(
     places = pad_axis(places, round_up(time, chunk), axis=1)
 
     name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
-    head = model.replace(params={name: model.params[name]}, adapter=None)
+    head = model.replace(params={key: model.params[key] for key in (name, "norm")}, adapter=None)
 
     def score_chunk(places: Array) -> Array:
         before = jnp.take_along_axis(hidden, places[:, :, None] - 1, axis=1, mode="clip")
@@ -132,20 +133,31 @@ def _predict(
 
 @jax.custom_vjp
 def _predict_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Array:
-    """`_predict`, or zeros. The backward pass makes the logits again instead of keeping them."""
-    nothing = jnp.zeros(tokens.shape, jnp.float32)
-    return lax.cond(needed, lambda: _predict(tokens, head, hidden), lambda: nothing)
+    """`_predict`, or zeros. The logits are not kept for the backward pass."""
+    return or_zeros(needed, lambda: _predict(tokens, head, hidden))
 
 
-def _pull_back_if(inputs: tuple, cotangent: Array) -> tuple:
+def _predict_with_slopes(needed: Array, tokens: Array, head: Gemma, hidden: Array) -> tuple:
+    """Each result depends on one hidden state, so its gradient is taken while the logits exist."""
+
+    def both() -> tuple[Array, Array]:
+        logprobs, pull_back = jax.vjp(partial(_predict, tokens, head), hidden)
+        return logprobs, pull_back(jnp.ones_like(logprobs))[0]
+
+    logprobs, slopes = or_zeros(needed, both)
+    return logprobs, (needed, tokens, head, hidden, slopes)
+
+
+def _pull_back_if(saved: tuple, cotangent: Array) -> tuple:
     # JAX's own derivative of a `cond` would copy the head's weights from one branch to the next.
-    needed, tokens, *primals = inputs
-    grads = lax.cond(
+    # This makes the logits again, and the compiler drops it if the head is frozen, as under LoRA.
+    needed, tokens, head, hidden, slopes = saved
+    (for_head,) = lax.cond(
         needed,
-        lambda: jax.vjp(partial(_predict, tokens), *primals)[1](cotangent),
-        lambda: jax.tree.map(jax.custom_derivatives.zero_from_primal, tuple(primals)),
+        lambda: jax.vjp(lambda head: _predict(tokens, head, hidden), head)[1](cotangent),
+        lambda: jax.tree.map(jax.custom_derivatives.zero_from_primal, (head,)),
     )
-    return None, None, *grads
+    return None, None, for_head, cotangent[..., None] * slopes
 
 
-_predict_if.defvjp(lambda *inputs: (_predict_if.fun(*inputs), inputs), _pull_back_if)
+_predict_if.defvjp(_predict_with_slopes, _pull_back_if)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, Key
 
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import array_module, check_count, check_keys, known_value
-from jaxslide.core.quantization import check_quantize
+from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
 from jaxslide.core.sampler import GREEDY, Sampler
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.row_settings import RowSettings
@@ -54,7 +54,7 @@ class Settings:
     def for_rows(self, model: Gemma, batch_size: int) -> RowSettings:
         """Check every setting, and give each row its own values."""
         _check_draft(self.draft, model)
-        check_quantize(self.quantize_cache, "quantize_cache")
+        check_quantize(self.quantize_cache, "quantize_cache", CACHE_SCHEMES)
         for name in ("max_new_tokens", "sampler"):
             if _is_list(value := getattr(self, name)):
                 _check_one_for_each_row(name, len(value), batch_size)

@@ -1,6 +1,5 @@
 """The memory that generation takes on each device, from shapes and the sharding table alone."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 from jaxtyping import PyTree
 
+from jaxslide.core.quantization import INT4, device_bytes
 from jaxslide.core.sharding import DATA, MODEL, shardings
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops.backend import ACCELERATOR_CHUNK
@@ -37,9 +37,13 @@ def footprint(
     )
     if model.quantize and model.dtype == jnp.float32 and own_rows > FEW_ROWS:
         working += 4 * config.vocab_size * config.hidden_size / shape[1]  # the head, widened
+    if model.quantize == INT4.name:  # prefill widens a layer's largest matrices
+        working += (
+            2 * model.dtype.itemsize * config.hidden_size * config.intermediate_size / shape[1]
+        )
     return Footprint(bytes_per_device(model, mesh), bytes_per_device(cache, mesh), int(working))
 
 
 def bytes_per_device(tree: PyTree, mesh: AbstractMesh) -> int:
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings(tree, mesh)), strict=True)
-    return sum(math.prod(at.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf, at in pairs)
+    return sum(device_bytes(at.shard_shape(leaf.shape), leaf.dtype) for leaf, at in pairs)

@@ -17,10 +17,10 @@ from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, when_out_of_memory
-from jaxslide.core.quantization import SCHEMES, check_quantize, quantization_of, scheme_of
+from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize, quantization_of
 from jaxslide.core.sampler import GREEDY, Sampler
 from jaxslide.core.sharding import check_mesh, constrain, place
-from jaxslide.model import lora
+from jaxslide.model import lora, precision
 from jaxslide.model.cache import (
     KVCache,
     allocate,
@@ -88,6 +88,21 @@ class Gemma(struct.PyTreeNode):
     def image_token(self) -> int | None:
         return None if self.vision is None else self.vision.config.image_token_index
 
+    def astype(self, dtype: DTypeLike) -> "Gemma":
+        """The same model in "float32" or "bfloat16". Integers and an adapter stay as they are."""
+        dtype = resolve_dtype(dtype)
+        params, vision = precision.cast((self.params, self.vision), dtype)
+        return self.replace(params=params, vision=vision)
+
+    @when_out_of_memory("Pass quantize= to load, which never holds the model in floats.")
+    def quantized(self, quantize: str) -> "Gemma":
+        """The same model with the decoder's matrices in "int8" or "int4", as `load` rounds them."""
+        if not check_quantize(quantize):
+            return self
+        return self.replace(
+            params=precision.quantized(self.params, quantize, self.dtype, self.mesh)
+        )
+
     def with_lora(
         self, rank: int = 8, *, alpha: float | None = None, key: Array | None = None
     ) -> "Gemma":
@@ -109,8 +124,9 @@ class Gemma(struct.PyTreeNode):
             return self
         weights = flatten_dict(self.params)
         for path, factors in self.adapter.factors().items():
-            weight, scale = weights[(*path, "weight")], weights.pop((*path, "scale"), None)
-            weight = weight if scale is None else scheme_of(weight).expand(weight, scale)
+            weight = precision.expanded(
+                weights[(*path, "weight")], weights.pop((*path, "scale"), None)
+            )
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         return self.replace(params=place(unflatten_dict(weights), self.mesh), adapter=None)
 
@@ -140,7 +156,7 @@ class Gemma(struct.PyTreeNode):
             check_count("batch_size", batch_size, 1, MAX_ROWS),
             check_max_length(self.config, max_length),
             ring_size_for(self.config, min(check_count("max_rewind", max_rewind, 0), context)),
-            check_quantize(quantize),
+            check_quantize(quantize, "A cache's quantize", CACHE_SCHEMES),
         )
 
     def __call__(
@@ -239,7 +255,7 @@ def forward(
     """
     _refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
     decoder = _bind(model, remat)
-    x = decoder.embed(tokens, model.dtype)
+    x = decoder.embed(tokens)
     at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)
     if images is not None:
         x = images.fill(x)
@@ -254,38 +270,29 @@ def to_logits(model: Gemma, hidden: Float[Array, "*rows hidden"]) -> Float[Array
 
 def _bind(model: Gemma, remat: bool = False) -> Decoder:
     adapted = {} if model.adapter is None else model.adapter.variables()
-    decoder = Decoder(model.config, Attend(model.attention, model.mesh), remat)
+    decoder = Decoder(model.config, model.dtype, Attend(model.attention, model.mesh), remat)
     return decoder.bind({"params": model.params, "lora": adapted})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _initialize(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array) -> PyTree:
     def touch_every_weight(decoder: Decoder) -> None:
-        x = decoder.embed(jnp.zeros((1, 1), jnp.int32), dtype)
+        x = decoder.embed(jnp.zeros((1, 1), jnp.int32))
         hidden, _ = decoder(x, [None] * config.num_hidden_layers, Positions(jnp.zeros(1, int)))
         decoder.logits(hidden)
 
-    params = Decoder(config).init(key, method=touch_every_weight)["params"]
+    params = Decoder(config, dtype).init(key, method=touch_every_weight)["params"]
     return constrain(jax.tree.map(lambda weight: weight.astype(dtype), params), mesh)
 
 
 @functools.cache
 def abstract_params(config: Config, dtype: jnp.dtype, quantize: str | None = None) -> PyTree:
-    """The shape and dtype of every weight, without allocating any.
-
-    This is also what decides which weights are quantized: every matrix, and nothing else.
-    """
+    """The shape and dtype of every weight, without allocating any."""
     # All layers have the same weights, and tracing one is quicker than tracing 62.
     shallow = dataclasses.replace(config, layer_types=config.layer_types[:1])
     shapes = jax.eval_shape(lambda: _initialize(shallow, dtype, None, jax.random.key(0)))
-    flat = flatten_dict(shapes)
     if quantize:
-        scheme = SCHEMES[quantize]
-        matrices = {path: weight.shape for path, weight in flat.items() if weight.ndim == 2}
-        for path, shape in matrices.items():
-            flat[path] = jax.ShapeDtypeStruct(shape, scheme.dtype)
-            flat[(*path[:-1], "scale")] = jax.ShapeDtypeStruct(scheme.scale_shape(shape), dtype)
-    shapes = unflatten_dict(flat)
+        shapes = jax.eval_shape(lambda floats: precision.quantized(floats, quantize, dtype), shapes)
     return shapes | {f"layers_{i}": shapes["layers_0"] for i in range(config.num_hidden_layers)}
 
 

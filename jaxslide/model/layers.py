@@ -16,41 +16,40 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.config import Config, LayerConfig, layer_configs
-from jaxslide.core.quantization import scheme_of
 from jaxslide.core.sharding import by_rows
+from jaxslide.ops.functions import cos_and_sin
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
-from jaxslide.ops.products import project, take_rows
+from jaxslide.ops.products import look_up, project
 from jaxslide.ops.remat import recomputed
 
 _normal = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
-    """A matrix in the model's dtype, or quantized with a `scale` per row. LoRA acts beside it."""
+    """A matrix of floats, or of integers with a `scale`. LoRA acts beside it."""
 
     inputs: int
     outputs: int
+    dtype: jnp.dtype
 
     def setup(self) -> None:
-        self.weight = self.param("weight", _normal, (self.outputs, self.inputs))
         self.scale: Array | None = self.get_variable("params", "scale")
+        if self.scale is None:
+            self.weight = self.param("weight", _normal, (self.outputs, self.inputs))
+        else:
+            self.weight = self.get_variable("params", "weight")
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        dtype = (self.weight if self.scale is None else self.scale).dtype
-        y = project(x, self.weight, dtype)
-        if self.scale is not None:
-            y *= self.scale
+        dtype = self.weight.dtype if self.scale is None else self.dtype
+        y = project(x, self.weight, dtype, self.scale)
         if self.has_variable("lora", "factors"):
             a, b = self.variables["lora"]["factors"]
             y += project(project(x, a, dtype), b, dtype)
         return y
 
     def rows(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows inputs"]:
-        rows = take_rows(self.weight, ids)
-        if self.scale is None:
-            return rows.astype(jnp.float32)
-        return scheme_of(rows).expand(rows, jnp.take(self.scale, ids, mode="clip"))
+        return look_up(self.weight, self.scale, ids)
 
 
 class RMSNorm(nn.Module):
@@ -74,13 +73,14 @@ def rotate(
     # Rounded as transformers rounds them: a far position magnifies the last bit.
     frequencies = 1 / (base ** exponents.astype(np.float64)).astype(np.float32) / scaling
     angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = cos_and_sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 class Attention(nn.Module):
     config: LayerConfig
+    dtype: jnp.dtype
     attend: Attend
 
     @nn.compact
@@ -94,7 +94,7 @@ class Attention(nn.Module):
         positions = at.starts[:, None] + jnp.arange(time)
 
         def to_heads(name: str, count: int) -> Array:
-            projection = Linear(hidden, count * config.head_dim, name=name)
+            projection = Linear(hidden, count * config.head_dim, self.dtype, name=name)
             return projection(x).reshape(batch, time, count, config.head_dim)
 
         norm = partial(RMSNorm, config.rms_norm_eps)
@@ -102,27 +102,28 @@ class Attention(nn.Module):
         k = rotate(norm(name="k_norm")(to_heads("k_proj", kv_heads)), positions, *rope)
         v = to_heads("v_proj", kv_heads)
 
-        dtype = self.variables["params"]["k_norm"]["weight"].dtype
-        chunk = KV(k.swapaxes(1, 2).astype(dtype), v.swapaxes(1, 2).astype(dtype))
+        chunk = KV(k.swapaxes(1, 2).astype(self.dtype), v.swapaxes(1, 2).astype(self.dtype))
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, config.head_dim)
         y = self.attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, at, config.window)
         y = jnp.moveaxis(y, 3, 1).reshape(batch, time, -1)
-        return Linear(heads * config.head_dim, hidden, name="o_proj")(y), chunk
+        return Linear(heads * config.head_dim, hidden, self.dtype, name="o_proj")(y), chunk
 
 
 class MLP(nn.Module):
     config: LayerConfig
+    dtype: jnp.dtype
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
         hidden, wide = self.config.hidden_size, self.config.intermediate_size
-        gate = nn.gelu(Linear(hidden, wide, name="gate_proj")(x), approximate=True)
-        up = Linear(hidden, wide, name="up_proj")(x)
-        return Linear(wide, hidden, name="down_proj")(gate * up)
+        gate = nn.gelu(Linear(hidden, wide, self.dtype, name="gate_proj")(x), approximate=True)
+        up = Linear(hidden, wide, self.dtype, name="up_proj")(x)
+        return Linear(wide, hidden, self.dtype, name="down_proj")(gate * up)
 
 
 class Block(nn.Module):
     config: LayerConfig
+    dtype: jnp.dtype
     attend: Attend
 
     @nn.compact
@@ -130,10 +131,11 @@ class Block(nn.Module):
         self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions
     ) -> tuple[Float[Array, "batch time hidden"], KV]:
         norm = partial(RMSNorm, self.config.rms_norm_eps)
-        attention = Attention(self.config, self.attend, name="self_attn")
+        attention = Attention(self.config, self.dtype, self.attend, name="self_attn")
         y, chunk = attention(norm(name="input_layernorm")(x), past, at)
         x += norm(name="post_attention_layernorm")(by_rows(y, self.attend.mesh))
-        y = MLP(self.config, name="mlp")(norm(name="pre_feedforward_layernorm")(x))
+        mlp = MLP(self.config, self.dtype, name="mlp")
+        y = mlp(norm(name="pre_feedforward_layernorm")(x))
         return x + norm(name="post_feedforward_layernorm")(by_rows(y, self.attend.mesh)), chunk
 
 
@@ -151,22 +153,21 @@ def _apply(
 
 class Decoder(nn.Module):
     config: Config
+    dtype: jnp.dtype
     attend: Attend = Attend()
     remat: bool = False
 
     def setup(self) -> None:
         config = self.config
-        self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        self.layers = [Block(layer, self.attend) for layer in layer_configs(config)]
+        self.embed_tokens = Linear(config.hidden_size, config.vocab_size, self.dtype)
+        self.layers = [Block(layer, self.dtype, self.attend) for layer in layer_configs(config)]
         self.norm = RMSNorm(config.rms_norm_eps)
         if not config.tie_word_embeddings:
-            self.lm_head = Linear(config.hidden_size, config.vocab_size)
+            self.lm_head = Linear(config.hidden_size, config.vocab_size, self.dtype)
 
-    def embed(
-        self, tokens: Int[Array, "batch time"], dtype: jnp.dtype
-    ) -> Float[Array, "batch time hidden"]:
+    def embed(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time hidden"]:
         # Gemma rounds the scale to the weights' dtype: 34.0, not 33.94, for the 1B in bfloat16.
-        scale = float(np.asarray(self.config.hidden_size**0.5).astype(dtype))
+        scale = float(np.asarray(self.config.hidden_size**0.5).astype(self.dtype))
         return by_rows(self.embed_tokens.rows(tokens) * scale, self.attend.mesh)
 
     def __call__(

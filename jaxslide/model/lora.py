@@ -8,6 +8,7 @@ from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
+from jaxslide.core.quantization import matrix_shape
 from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
@@ -54,7 +55,7 @@ def projections(params: PyTree) -> Iterator[tuple[Path, tuple[int, int]]]:
     """The path and shape of each module that can be adapted."""
     for path, weight in sorted(flatten_dict(params).items()):
         if path[-2].endswith("_proj") and path[-1] == "weight" and path[0].startswith("layers_"):
-            yield path[:-1], weight.shape
+            yield path[:-1], matrix_shape(weight)
 
 
 @jax.jit

@@ -15,10 +15,12 @@ from jaxtyping import Array, Float, Int
 from jaxslide.core import ring
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.ops import filled
+from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV, Positions, as_stored
 from jaxslide.ops.softmax import Queries, Softmax, absorb
 
 QUERY_BLOCK = 256
+LARGE_RING = 512
 
 AbsorbRing = Callable[[Softmax, Queries, KV, Int[Array, " batch"], int | None], Softmax]
 
@@ -33,8 +35,25 @@ def _absorb_ring(
 ) -> Softmax:
     if window is None and past.capacity > filled.KEY_BLOCK:
         return absorb_global(softmax, queries, past, lengths)
-    held = ring.slot_positions(jnp.arange(past.capacity), lengths[:, None, None], past.capacity)
-    return absorb(softmax, queries, past, ring.visible(queries.positions[:, :, None], held, window))
+
+    def absorb_first(count: int) -> Softmax:
+        held = ring.slot_positions(jnp.arange(count), lengths[:, None, None], past.capacity)
+        visible = ring.visible(queries.positions[:, :, None], held, window)
+        return absorb(softmax, queries, past.span(0, count), visible)
+
+    def on_cpu() -> Softmax:
+        # A short text leaves most of a ring empty, and reading that is up to a third of a step.
+        quarter = past.capacity // 4
+        return lax.cond(lengths.max() <= quarter, partial(absorb_first, quarter), absorb_whole)
+
+    absorb_whole = partial(absorb_first, past.capacity)
+    if (
+        window is None
+        or past.capacity < LARGE_RING
+        or queries.vectors.shape[2] > filled.FEW_QUERIES
+    ):
+        return absorb_whole()
+    return per_platform(cpu=on_cpu, default=absorb_whole)
 
 
 @partial(jax.jit, static_argnames=("window", "absorb_ring"))

@@ -56,6 +56,11 @@ def wide_if(needed: Bool[Array, ""], wide: Callable[[], Any], narrow: Callable[[
     return per_platform(needed, tpu=lambda _: wide(), default=lambda it: lax.cond(it, wide, narrow))
 
 
+def or_zeros(needed: Bool[Array, ""], compute: Callable[[], Any]) -> Any:
+    """`compute()` in a branch of its own, or zeros if it is not `needed`."""
+    return lax.cond(needed, compute, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute)))
+
+
 def forms_in_use() -> str:
     return _forced() or jax.default_backend()
 

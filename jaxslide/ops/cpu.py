@@ -1,32 +1,56 @@
-"""The forms in which XLA reads weights fast on a CPU, each with its reason.
+"""The forms that are fast on a CPU, each with its reason.
 
-Only `products` calls these, as the CPU's forms.
+A product with narrow weights goes to `cpu_kernel`, together with the XLA form that runs without it.
+Those forms stand in a branch, `or_zeros`, because XLA compiles a branch apart. Otherwise it would
+hoist the widening of a weight out of the decode loop, and read the wide copy.
 """
 
-from collections.abc import Callable
+import functools
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Int8, Int16, Shaped
+from jaxtyping import Array, Float, Int, Int4, Int8, Int16, Shaped
 
 from jaxslide.core.buckets import pad_axis, round_up
+from jaxslide.core.quantization import INT4
+from jaxslide.ops import cpu_kernel
+from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.sums import product_rule, sum_together
 
-_MAX_INTEGER_ROWS = 8  # beyond this, expanding the weight once is cheaper
+_MAX_INTEGER_ROWS = 8  # up to this, the rows that meet int8 are rounded to 16 bits
+_MAX_KERNEL_ROWS = 64  # beyond this, widening a weight once and XLA's own product are faster
 _SUMS_PER_PASS = 4
 
 
 def project(
     x: Float[Array, "rows inputs"], weight: Shaped[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
-    if weight.dtype == jnp.float32:
-        return _product(x, weight)
-    if weight.dtype == jnp.bfloat16 and len(x) > 1:
-        return _product(x.astype(weight.dtype), weight)
-    return _narrow_product(x, weight)
+    return _product(x, weight) if weight.dtype == jnp.float32 else _narrow_product(x, weight)
+
+
+@jax.custom_jvp
+def project_int4(
+    x: Float[Array, "rows inputs"],
+    weight: Int4[Array, "groups 32 outputs"],
+    scale: Float[Array, "groups outputs"],
+) -> Float[Array, "rows outputs"]:
+    if scale.dtype != INT4.scale_dtype or weight.shape[-1] % cpu_kernel.INT4_OUTPUTS:
+        return _int4_form(x, weight, scale)
+    return cpu_kernel.product("int4", x, weight, scale, otherwise=_int4_form)
+
+
+@partial(project_int4.defjvp, symbolic_zeros=True)
+def _differentiate_expanded(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x, weight, scale), (dx, _, dscale) = primals, tangents
+
+    def product(x: Array, scale: Array) -> Array:
+        return _product(x, INT4.expand(weight, scale))
+
+    return project_int4(*primals), product_rule(product, (x, scale), (dx, dscale))
 
 
 def take_rows(
@@ -34,16 +58,18 @@ def take_rows(
 ) -> Shaped[Array, "*rows width"]:
     take = partial(jnp.take, table, ids, axis=0, mode="clip")
     # XLA gathers bfloat16 from a float32 copy of the table, unless it fuses the two.
-    return _isolated((ids >= 0).any(), take) if table.dtype == jnp.bfloat16 else take()
+    return or_zeros((ids >= 0).any(), take) if table.dtype == jnp.bfloat16 else take()
 
 
-def _isolated(needed: Array, compute: Callable[[], Array]) -> Array:
-    """`compute()`, or zeros if not `needed`. The point is the branch, which XLA compiles apart.
+def for_many_rows(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """An operand of a large product. Where bfloat16 is emulated, float32 is twice as fast."""
+    return x.astype(jnp.float32) if _emulates_bfloat16() else x
 
-    Otherwise it hoists the widening of a weight out of the decode loop, and reads the wide copy.
-    """
-    result = jax.eval_shape(compute)
-    return lax.cond(needed, compute, lambda: jnp.zeros(result.shape, result.dtype))
+
+@functools.cache
+def _emulates_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and b"bf16" not in info.read_bytes()
 
 
 def _product(x: Array, weight: Array) -> Array:
@@ -63,23 +89,49 @@ def _product(x: Array, weight: Array) -> Array:
 
 @jax.custom_jvp
 def _narrow_product(x: Array, weight: Array) -> Array:
-    needed = (x != 0).any()
     if weight.dtype == jnp.bfloat16:
-        # As a product, one bfloat16 row is ten times slower than two; as a sum it is streamed.
-        x = x.astype(weight.dtype).astype(jnp.float32)
-        return _isolated(needed, lambda: (weight.astype(jnp.float32) * x).sum(axis=1)[None])
-    if not 0 < len(x) <= _MAX_INTEGER_ROWS:
-        return _isolated(needed, lambda: _product(x, weight.astype(jnp.float32)))
-    # 16 bits, since 8 cost 3% in perplexity. The second bound keeps any sum within 31 bits.
-    size = jnp.abs(x)
-    step = jnp.maximum(size.max(1, keepdims=True) / 32767, size.sum(1, keepdims=True) / 2**23)
-    rounded = jnp.rint(x / jnp.where(step > 0, step, 1)).astype(jnp.int16)
-    return _isolated(needed, partial(_integer_product, rounded, weight)) * step
+        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        name, form = "bfloat16", _bfloat16_form
+    elif 0 < len(x) <= _MAX_INTEGER_ROWS:
+        name, form = "int8_by_int16", _integer_form
+    else:
+        name, form = "int8", _widened_form
+    if len(x) > _MAX_KERNEL_ROWS:
+        return form(x, weight)
+    return cpu_kernel.product(name, x, weight, otherwise=form)
 
 
 @partial(_narrow_product.defjvp, symbolic_zeros=True)
 def _differentiate_plainly(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _narrow_product(*primals), product_rule(_product, primals, tangents)
+
+
+def _widened_form(x: Array, weight: Array) -> Array:
+    return or_zeros((x != 0).any(), lambda: _product(x, weight.astype(jnp.float32)))
+
+
+def _int4_form(x: Array, weight: Array, scale: Array) -> Array:
+    def compute() -> Array:
+        return lax.optimization_barrier(x @ INT4.expand(weight, scale).T)
+
+    return or_zeros((x != 0).any(), compute)
+
+
+def _bfloat16_form(x: Array, weight: Array) -> Array:
+    if len(x) == 1:
+        # As a product, one bfloat16 row is ten times slower than two; as a sum it is streamed.
+        return or_zeros((x != 0).any(), lambda: (weight.astype(jnp.float32) * x).sum(axis=1)[None])
+    if len(x) > _MAX_KERNEL_ROWS and _emulates_bfloat16():
+        return _widened_form(x, weight)
+    return _product(x.astype(weight.dtype), weight)
+
+
+def _integer_form(x: Array, weight: Array) -> Array:
+    # 16 bits, since 8 cost 3% in perplexity. The second bound keeps any sum within 31 bits.
+    size = jnp.abs(x)
+    step = jnp.maximum(size.max(1, keepdims=True) / 32767, size.sum(1, keepdims=True) / 2**23)
+    rounded = jnp.rint(x / jnp.where(step > 0, step, 1)).astype(jnp.int16)
+    return or_zeros((x != 0).any(), partial(_integer_product, rounded, weight)) * step
 
 
 def _integer_product(

@@ -21,7 +21,7 @@ from jaxslide.ops.softmax import Queries, Softmax, absorb
 KEY_BLOCK = 512
 _LARGE_KEY_BLOCK = 2048
 _SCORES_PER_BLOCK = 2**24  # 64 MiB, which stays in a TPU's on-chip memory
-_FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
+FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
 
 Lengths = Int[Array, " batch"]
 
@@ -31,7 +31,7 @@ def absorb_filled(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
     num_queries = math.prod(queries.vectors.shape[:-1])
     fitting = 1 << (max(_SCORES_PER_BLOCK // num_queries, KEY_BLOCK).bit_length() - 1)
     large = min(fitting, _LARGE_KEY_BLOCK, past.capacity)
-    is_decoding = queries.vectors.shape[2] <= _FEW_QUERIES
+    is_decoding = queries.vectors.shape[2] <= FEW_QUERIES
     return per_platform(
         softmax,
         queries,

@@ -45,6 +45,8 @@ class KV(NamedTuple):
 
     def span(self, first: Int[Array, ""] | int, size: int) -> "KV":
         """`size` slots, from `first` on."""
+        if size == self.capacity:
+            return self
 
         def take(part: Array) -> Array:
             return lax.dynamic_slice_in_dim(part, first, size, 2, allow_negative_indices=False)

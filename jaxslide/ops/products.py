@@ -1,18 +1,22 @@
 """Products with the weights and with the cache, in the form that each compiler reads them best."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Float, Int, Int4, Shaped
 
 from jaxslide.core.buckets import pad_axis, round_up
+from jaxslide.core.quantization import INT4, INT8, scaled_groups
 from jaxslide.ops import cpu, gpu
 from jaxslide.ops.backend import per_platform
 
 FEW_ROWS = 8  # beyond this, widening an int8 matrix for cuBLAS should be the faster way
+FEW_INT4_ROWS = 32  # the same for int4, whose widening is a greater share of its traffic
 _MAX_CACHE_ROWS = 32  # the heads of a group, times the tokens of a verification
 _TPU_TILE_ROWS = 8
 
@@ -24,26 +28,48 @@ def dot(a: Array, b: Array, dtype: jnp.dtype, *, axes: tuple[int, int]) -> Float
         a.astype(dtype),
         b.astype(dtype),
         (((axes[0] % a.ndim,), (axes[1] % b.ndim,)), (stack, stack)),
-        # By default, TPUs and GPUs round float32 inputs to fewer bits.
-        precision=lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT,
+        precision=_precision(dtype),
         preferred_element_type=jnp.float32,
     )
 
 
+def large_dot(a: Array, b: Array, dtype: jnp.dtype, *, axes: tuple[int, int]) -> Array:
+    """`dot`, where both matrices have many rows."""
+    plain = partial(dot, dtype=dtype, axes=axes)
+
+    def on_cpu(a: Array, b: Array) -> Array:
+        a, b = cpu.for_many_rows(a.astype(dtype)), cpu.for_many_rows(b.astype(dtype))
+        return dot(a, b, a.dtype, axes=axes)
+
+    return plain(a, b) if dtype == jnp.float32 else per_platform(a, b, cpu=on_cpu, default=plain)
+
+
+def _precision(dtype: jnp.dtype) -> lax.Precision:
+    """By default, TPUs and GPUs round float32 inputs to fewer bits."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
 @partial(jax.jit, static_argnames="dtype")
 def project(
-    x: Float[Array, "*rows inputs"], weight: Shaped[Array, "outputs inputs"], dtype: jnp.dtype
+    x: Float[Array, "*rows inputs"], weight: Array, dtype: jnp.dtype, scale: Array | None = None
 ) -> Float[Array, "*rows outputs"]:
-    """`x @ weight.T`, with the product in `dtype` and the result in float32."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    plain = partial(dot, dtype=dtype, axes=(-1, -1))
+    """`x @ weight.T`, with the product in `dtype` and the result in float32.
 
-    def on_tpu(rows: Array, weight: Array) -> Array:
-        if len(rows) != 1:
-            return plain(rows, weight)
-        # One row would become a multiplication and a sum, and leave the matrix unit idle.
-        padded = lax.optimization_barrier(pad_axis(rows.astype(dtype), _TPU_TILE_ROWS, axis=0))
-        return plain(padded, weight)[:1]
+    A quantized weight comes with its `scale`.
+    """
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if weight.dtype == INT4.dtype:
+        y = _project_int4(rows, weight, scale, dtype)
+    else:
+        y = _project(rows, weight, dtype)
+        y = y if scale is None else y * scale
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def _project(
+    rows: Float[Array, "rows inputs"], weight: Shaped[Array, "outputs inputs"], dtype: jnp.dtype
+) -> Float[Array, "rows outputs"]:
+    plain = partial(dot, dtype=dtype, axes=(-1, -1))
 
     def on_gpu(rows: Array, weight: Array) -> Array:
         if dtype != jnp.float32:
@@ -52,8 +78,48 @@ def project(
             return gpu.product(rows, weight, -1)
         return plain(gpu.for_one_matrix(rows, weight), weight)
 
-    y = per_platform(rows, weight, cpu=cpu.project, gpu=on_gpu, tpu=on_tpu, default=plain)
-    return y.reshape(*x.shape[:-1], len(weight))
+    on_tpu = partial(_on_matrix_unit, plain, dtype)
+    return per_platform(rows, weight, cpu=cpu.project, gpu=on_gpu, tpu=on_tpu, default=plain)
+
+
+def _project_int4(
+    rows: Float[Array, "rows inputs"],
+    weight: Int4[Array, "groups 32 outputs"],
+    scale: Float[Array, "groups outputs"] | None,
+    dtype: jnp.dtype,
+) -> Float[Array, "rows outputs"]:
+    def plain(rows: Array, weight: Array, scale: Array) -> Array:
+        # Over both axes as they lie: after a reshape, the scaling would not fuse into the product.
+        return jnp.tensordot(
+            rows.reshape(len(rows), *weight.shape[:2]).astype(dtype),
+            scaled_groups(weight, scale).astype(dtype),
+            precision=_precision(dtype),
+            preferred_element_type=jnp.float32,
+        )
+
+    def on_gpu(rows: Array, weight: Array, scale: Array) -> Array:
+        # Here the scaling fuses into no product kernel, in either dtype, but it does into a sum.
+        matrix = scaled_groups(weight, scale).reshape(-1, weight.shape[-1])
+        if 0 < len(rows) <= FEW_INT4_ROWS:
+            # For an odd number of rows, XLA would transpose or widen the matrix in memory.
+            even = lax.optimization_barrier(pad_axis(rows, round_up(len(rows), 2), axis=0))
+            return gpu.product(even, matrix, -2)[: len(rows)]
+        # Or it would keep a transposed copy of every matrix for as long as a loop runs.
+        matrix = with_layout_constraint(matrix.astype(dtype), Layout((0, 1)))
+        return dot(gpu.for_one_matrix(rows, weight), matrix, dtype, axes=(-1, -2))
+
+    on_cpu, on_tpu = cpu.project_int4, partial(_on_matrix_unit, plain, dtype)
+    return per_platform(rows, weight, scale, cpu=on_cpu, gpu=on_gpu, tpu=on_tpu, default=plain)
+
+
+def _on_matrix_unit(
+    product: Callable[..., Array], dtype: jnp.dtype, rows: Array, *matrix: Array
+) -> Array:
+    """On a TPU, one row would become a multiplication and a sum, and leave that unit idle."""
+    if len(rows) != 1:
+        return product(rows, *matrix)
+    padded = lax.optimization_barrier(pad_axis(rows.astype(dtype), _TPU_TILE_ROWS, axis=0))
+    return product(padded, *matrix)[:1]
 
 
 def dot_with_cache(
@@ -61,7 +127,9 @@ def dot_with_cache(
 ) -> Float[Array, "batch kv_heads rows outer"]:
     """Multiply by a layer's keys or values, or by a span of them, along their `axis`."""
     plain = partial(dot, dtype=dtype, axes=(-1, axis))
-    if dtype != jnp.float32 or x.shape[-2] > _MAX_CACHE_ROWS:
+    if x.shape[-2] > _MAX_CACHE_ROWS:
+        return large_dot(x, stored, dtype, axes=(-1, axis))
+    if dtype != jnp.float32:
         return plain(x, stored)
     return per_platform(x, stored, gpu=partial(gpu.product, axis=axis), default=plain)
 
@@ -80,7 +148,19 @@ def sum_rows(
     return plain(x) if x.shape[2] <= _MAX_CACHE_ROWS else per_platform(x, tpu=on_tpu, default=plain)
 
 
-def take_rows(
+def look_up(
+    table: Array, scale: Array | None, ids: Int[Array, "*rows"]
+) -> Float[Array, "*rows width"]:
+    """Rows of a matrix in float32. A quantized one comes with its `scale`."""
+    if scale is None:
+        return _take_rows(table, ids).astype(jnp.float32)
+    if table.dtype == INT4.dtype:
+        parts = (jnp.take(part, ids.ravel(), axis=-1, mode="clip") for part in (table, scale))
+        return INT4.expand(*parts).reshape(*ids.shape, -1)
+    return INT8.expand(_take_rows(table, ids), jnp.take(scale, ids, mode="clip"))
+
+
+def _take_rows(
     table: Shaped[Array, "vocab width"], ids: Int[Array, "*rows"]
 ) -> Shaped[Array, "*rows width"]:
     plain = partial(jnp.take, axis=0, mode="clip")

@@ -44,7 +44,10 @@ def write(
         written = (scattered if is_many_short_rows or is_retiled else row_by_row)(*arguments)
         return with_layout_constraint(written, Layout(tuple(range(written.ndim))))
 
-    return per_platform(ring, chunk, starts, counts, gpu=on_gpu, tpu=on_tpu, default=plain)
+    # To update a slice of bfloat16, a CPU's compiler widens the whole ring and then narrows it.
+    on_cpu = partial(select, axis=axis) if ring.dtype == jnp.bfloat16 and width == 1 else plain
+    arguments = (ring, chunk, starts, counts)
+    return per_platform(*arguments, cpu=on_cpu, gpu=on_gpu, tpu=on_tpu, default=plain)
 
 
 def update_slices(
@@ -96,6 +99,21 @@ def update_slices(
             0, len(ring), lambda i, ring: write_row(ring, chunk[i], starts[i], counts[i], i), ring
         )
     return jax.vmap(partial(write_row, row=0))(ring, chunk, starts, counts)
+
+
+def select(
+    ring: Shaped[Array, "batch ..."],
+    chunk: Shaped[Array, "batch ..."],
+    starts: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+    *,
+    axis: int,
+) -> Shaped[Array, "batch ..."]:
+    """`write` for a chunk of one entry, as one pass over the ring."""
+    capacity = ring.shape[axis]
+    is_new = (jnp.arange(capacity) == starts[:, None] % capacity) & (counts[:, None] > 0)
+    others = [other for other in range(1, ring.ndim) if other != axis]
+    return jnp.where(jnp.expand_dims(is_new, others), chunk.astype(ring.dtype), ring)
 
 
 def scatter(

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxslide.core.limits import is_out_of_memory
+from jaxslide.core.quantization import INT4
 from jaxslide.storage.files import StoredPath, os_error
 
 
@@ -21,9 +22,11 @@ def save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:
 
     chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=32 << 20))
     args = ocp.args.PyTreeSave(arrays, save_args=chunked, ocdbt_target_data_file_size=128 << 20)
+    # Orbax spends a byte on each int4, and compression wins the spare half back.
+    compress = any(array.dtype == INT4.dtype for array in arrays.values())
     try:
         with _failing_once():
-            _checkpointer(together).save(path, args=args)
+            _checkpointer(together, compress).save(path, args=args)
     except ValueError as error:
         raise os_error(error) from error
     if not together or jax.process_index() == 0:
@@ -53,14 +56,14 @@ def restore(path: StoredPath, placements: dict[str, Sharding | None]) -> dict[st
         raise OSError(str(error)) from error
 
 
-def _checkpointer(together: bool) -> Any:
+def _checkpointer(together: bool, compress: bool = False) -> Any:
     import orbax.checkpoint as ocp
 
     host = jax.process_index()
     alone = {} if together else {"primary_host": host, "active_processes": {host}}
     hosts = ocp.options.MultiprocessingOptions(**alone)
     handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True, use_compression=False, multiprocessing_options=hosts
+        use_zarr3=True, use_compression=compress, multiprocessing_options=hosts
     )
     # Orbax's default renames a folder, which not every file system can.
     in_place = ocp.path.atomicity.CommitFileTemporaryPath

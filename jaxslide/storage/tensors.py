@@ -21,6 +21,7 @@ class Tensor(NamedTuple):
         read_shards: If its source allows that, gives it on a mesh of several hosts, of which each
             touches only its own shards. An array that is on such a mesh already needs none named.
         has_checksum: Whether reading it raises unless it is exactly what jaxslide saved.
+        as_int4: The integers and scales that give exactly these values, if its source has them.
     """
 
     shape: tuple[int, ...]
@@ -28,6 +29,7 @@ class Tensor(NamedTuple):
     read: Callable[[], np.ndarray]
     read_shards: Callable[..., Array] | None = None
     has_checksum: bool = False
+    as_int4: "tuple[Tensor, Tensor] | None" = None
 
     @property
     def nbytes(self) -> int:

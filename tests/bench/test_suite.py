@@ -12,7 +12,7 @@ from jaxslide.cli.main import main
 from jaxslide.core import ring
 from jaxslide.core.config import SIZES
 from jaxslide.model.gemma import Gemma, abstract_params
-from jaxslide.ops import backend
+from jaxslide.ops import backend, cpu_kernel
 
 pytestmark = pytest.mark.medium
 
@@ -57,6 +57,9 @@ def test_what_there_is_no_time_for_is_named(bench):
     assert status == 0 and out.count("passed") == 1 and "tokens/s" not in out
     assert "--quantize int8\n" in out and "skipped: out of time" in out and "--minutes" in out
     assert bench("--minutes=0")[0] == 1
+    assert "CPU kernel: in use" in out
+    with cpu_kernel.enabled("0"):
+        assert "run instead, since JAXSLIDE_CPU_KERNEL is 0" in bench("--minutes=1e-9")[1]
 
 
 @pytest.mark.long
@@ -94,9 +97,12 @@ def test_the_probe_catches_one_wrong_key_in_the_ring(shallow, variant, monkeypat
 def test_each_device_tries_its_own_kernels_and_each_option_early(monkeypatch):
     pretend(monkeypatch, "tpu", "bfloat16")
     found = variants(SIZES["4b"], None)
-    assert len(found) == 3 * 3 + 2 and found[0] == Variant("bfloat16")
-    assert {each.attention for each in found[:5]} == {"portable", "ragged", "splash"}
-    assert Variant("bfloat16", "int8", "int8") in found[:5]
+    assert len(found) == 4 * 3 + 2 and found[0] == Variant("bfloat16")
+    assert {each.attention for each in found[:6]} == {"portable", "ragged", "splash"}
+    assert (
+        Variant("bfloat16", "int8", "int8") in found[:6]
+        and Variant("bfloat16", "int4") in found[:6]
+    )
 
     pretend(monkeypatch, "gpu", "bfloat16", cudnn=128)
     assert {each.attention for each in variants(SIZES["4b"], None)} == {"portable"}

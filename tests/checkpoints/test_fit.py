@@ -48,7 +48,8 @@ def load(monkeypatch):
     ("size", "memory", "options", "advice"),
     [
         ("4b", T4, {}, r'15.5 GB in float32 .* Tesla T4 has 11.9 GB .*quantize="int8".* 3.9 GB'),
-        ("12b", T4, {}, 'XLA_CLIENT_MEM_FRACTION=0.95 .* room for quantize="int8"'),
+        ("12b", T4, {}, r"\(--quantize int4\), which takes 7.1 GB"),
+        ("12b", T4._replace(free=7 * 10**9), {}, 'MEM_FRACTION=0.95 .* room for quantize="int4"'),
         ("27b", T4, {"quantize": "int8"}, "Use a smaller model"),
         ("4b", L4._replace(free=10**10), {"dtype": "float32"}, 'hold 7.8 GB.* dtype="bfloat16"'),
         ("27b", V5E, {"count": 8}, r"with mesh=jax.make_mesh\(\(1, 8\).* 6.8 GB"),

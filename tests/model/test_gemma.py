@@ -127,8 +127,8 @@ def test_other_dtypes_are_refused_with_advice(folder, dtype, advice):
 def test_the_embedding_scale_is_rounded_to_the_weights(model, dtype, scale):
     config = jaxslide.Config(**vars(model.config) | {"hidden_size": 1152})
     params = {"embed_tokens": {"weight": jnp.ones((VOCAB, 1152), dtype)}}
-    decoder = Decoder(config).bind({"params": params})
-    assert (decoder.embed(jnp.array([[5]]), jnp.dtype(dtype)) == scale).all()
+    decoder = Decoder(config, jnp.dtype(dtype)).bind({"params": params})
+    assert (decoder.embed(jnp.array([[5]])) == scale).all()
 
 
 def test_far_positions_stay_distinct_in_bfloat16():

@@ -7,6 +7,7 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
+from jaxslide.ops import cpu_kernel
 from tests.support import tiny
 from tests.support.checks import (
     close,
@@ -58,11 +59,14 @@ def test_weights_match_the_rounded_reference_in_a_quarter_of_the_memory(small, m
     assert ours < 0.3 * theirs and (small.quantize, model.quantize) == ("int8", None)
 
 
+@pytest.mark.parametrize("kernel", ["0", "1"])
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}], ids=str)
-def test_decoding_makes_no_wide_copy_of_narrow_weights(options, tmp_path):
+def test_decoding_makes_no_wide_copy_of_narrow_weights(options, kernel, tmp_path):
     spec = tiny.Spec.create(layer_types=[tiny.LOCAL], vocab_size=8192, hidden_size=256)
     model = jaxslide.load(spec.write(tmp_path), **options)
-    compiled = lowered_loop(model, started(model, [[2]])).compile()
+    state = started(model, [[2]])
+    with cpu_kernel.enabled(kernel):
+        compiled = lowered_loop(model, state).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192 * 256
 
 
@@ -137,8 +141,12 @@ def test_a_conversation_with_both_is_saved_and_resumed(small, folder, tmp_path, 
 
 
 def test_misuse_is_explained(small, folder, tmp_path, capsys):
-    with pytest.raises(ValueError, match="quantize must be 'int8' or None"):
-        jaxslide.load(folder, quantize="int4")
+    with pytest.raises(ValueError, match="quantize must be 'int8', 'int4' or None"):
+        jaxslide.load(folder, quantize="int2")
+    with pytest.raises(ValueError, match="cache's quantize must be 'int8' or None"):
+        small.init_cache(1, 8, quantize="int4")
+    with pytest.raises(ValueError, match="quantize_cache must be 'int8' or None"):
+        jaxslide.generate(small, [[2]], quantize_cache="int4")
     with pytest.raises(ValueError, match="Train an adapter"):
         jaxslide.TrainState.create(small, optax.sgd(1))
     with pytest.raises(jaxslide.CacheError, match="not int8"):

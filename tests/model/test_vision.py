@@ -120,6 +120,15 @@ def test_int8_weights(seeing, tmp_path):
     close(model([TWO], cache, images=PIXELS[:2])[0][0], expected, atol=0.2)
 
 
+def test_int4_weights_and_another_dtype(seeing, tmp_path):
+    model = seeing.model.quantized("int4")
+    jaxslide.save(model, tmp_path / "expanded", format="hf")
+    expected = image_logits(transformers_model(tmp_path / "expanded"), TWO, PIXELS[:2])
+    close(model([TWO], images=PIXELS[:2])[0][0], expected, atol=2e-3)
+    loaded = jaxslide.load(seeing.folder, vision=True, quantize="int4", dtype="bfloat16")
+    same_tree(model.astype("bfloat16"), loaded)
+
+
 def test_the_tower_is_kept_through_conversion_under_the_published_names(seeing, tmp_path):
     convert(seeing.folder, tmp_path / "orbax", verify=True)
     convert(tmp_path / "orbax", tmp_path / "hf", format="hf", verify=True)

@@ -34,7 +34,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(filled, "KEY_BLOCK", 16)
         patch.setattr(filled, "_LARGE_KEY_BLOCK", 16)
-        patch.setattr(filled, "_FEW_QUERIES", 16)
+        patch.setattr(filled, "FEW_QUERIES", 16)
         jax.clear_caches()
         yield
     jax.clear_caches()

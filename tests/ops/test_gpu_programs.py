@@ -8,6 +8,8 @@ import importlib.util
 import pytest
 
 from jaxslide.core.config import SIZES
+from jaxslide.core.devices import DEVICES
+from jaxslide.model.footprint import footprint
 from tests.support import gpus
 from tests.support.hlo import Module
 from tests.support.programs import (
@@ -15,7 +17,9 @@ from tests.support.programs import (
     cache_of,
     decoding_case,
     is_pairwise,
+    memory,
     three_layers,
+    two_layers,
 )
 
 pytestmark = [
@@ -97,6 +101,41 @@ def test_a_step_of_the_4b_is_few_kernels_at_any_length(card, rows, context):
     print(f"\n{card}, {rows} x {context}: {module.launches()} kernels in a step")
     assert module.launches() <= 1100 and not module.open_loops()
     assert not module.copies([*target.shards(model, rank=2), *target.shards(cache, rank=4)])
+
+
+@pytest.mark.parametrize(
+    ("card", "rows"),
+    [
+        ("t4", 1),
+        ("h100", 3),
+        *(pytest.param(card, rows, marks=slow) for card in gpus.CARDS for rows in (2, 8, 32)),
+    ],
+)
+def test_decoding_widens_no_int4_matrix(card, rows):
+    target = Target(gpus.devices(card))
+    model = target.model(two_layers("12b"), "int4", default_dtype(card))
+    module = Module(target.decode(model, cache_of(model, rows, 512)).lower().compile().as_text())
+    weights = target.shards(model, rank=3)
+    assert len(list(module.reading(weights))) >= 2 * 3 and not module.copies(weights)
+
+
+@pytest.mark.parametrize(
+    ("program", "config"),
+    [
+        ("prefill", two_layers),
+        pytest.param("prefill", SIZES.get, marks=slow),
+        pytest.param("decode", SIZES.get, marks=slow),
+    ],
+)
+def test_the_12b_in_int4_fits_a_t4(program, config):
+    target = Target(gpus.devices("t4"))
+    model = target.model(config("12b"), "int4", "float32")
+    compiled = getattr(target, program)(model, cache_of(model, 1, 8192)).lower().compile()
+    planned = footprint(model, 1, 8192, (1, 1))
+    print(f"\n{program}: {memory(compiled) / 1e9:.2f} GB; {planned}")
+    assert memory(compiled) <= sum(planned) < 0.75 * DEVICES["t4"].gigabytes * 1e9
+    made = Module(compiled.as_text()).results("fusion", "copy", "transpose")
+    assert not [each for each in made if each.dtype == "s4"]
 
 
 @pytest.mark.parametrize("card", ["h100", pytest.param("t4", marks=slow)])

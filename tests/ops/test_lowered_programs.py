@@ -17,7 +17,7 @@ pytestmark = pytest.mark.long
 
 def has_cpu_trick(module):
     """A module's text names the file that each of its operations came from."""
-    return Path(cpu.__file__).name in module or "xi16>" in module
+    return Path(cpu.__file__).name in module or "xi16>" in module or "@jaxslide_" in module
 
 
 @pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)
@@ -42,6 +42,16 @@ def test_every_program_lowers_without_a_cpu_trick(quantize, mesh):
     for_cpu = target.decode(model, cache)
     assert has_cpu_trick(for_cpu.export("cpu").mlir_module())
     assert has_cpu_trick(for_cpu.lower("cpu").as_text(debug_info=True))
+
+
+def test_int4_lowers_without_the_cpu_kernel():
+    target = Target(jax.devices())
+    model = target.model(two_layers("4b"), "int4")
+    cache = cache_of(model, 1, 4096)
+    for program in (target.prefill(model, cache), target.decode(model, cache)):
+        for platform in ("tpu", "cuda"):
+            assert not has_cpu_trick(program.lower(platform).as_text(debug_info=True))
+        assert "@jaxslide_int4" in program.lower("cpu").as_text()
 
 
 @pytest.mark.parametrize("mesh", [(1, 1), (2, 4)], ids=str)

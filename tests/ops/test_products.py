@@ -1,13 +1,22 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxslide.ops import products
+from jaxslide.ops import backend, cpu_kernel, functions, products
 from tests.support.checks import close
 
 
-@pytest.mark.parametrize("num_rows", [1, 2, 5, 8, 9, 40])
+@pytest.fixture(params=["0", "1"], ids=["xla", "kernel"])
+def with_and_without_the_kernel(request):
+    with cpu_kernel.enabled(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("with_and_without_the_kernel")
+@pytest.mark.parametrize("num_rows", [1, 2, 5, 8, 9, 40, 65])
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_every_form_of_the_product_and_its_gradient(num_rows, dtype):
     rng = np.random.default_rng(num_rows)
@@ -20,3 +29,30 @@ def test_every_form_of_the_product_and_its_gradient(num_rows, dtype):
     exact = x.astype(np.float64) @ weight.T
     assert (abs(y - exact) < 5e-3 * abs(exact).max(axis=1, keepdims=True)).all()
     close(pull_back(np.ones_like(y))[0][0], weight.sum(axis=0), atol=2)
+
+
+@pytest.mark.parametrize("forms", ["cpu", "gpu", "tpu"])
+@pytest.mark.parametrize("num_rows", [1, 3, 33])
+def test_every_form_of_the_int4_product_and_its_gradient(forms, num_rows):
+    rng = np.random.default_rng(num_rows)
+    integers, scale = rng.integers(-8, 8, (3, 32, 64)), rng.normal(size=(3, 64)).astype(np.float16)
+    x = rng.normal(size=(num_rows, 96)).astype(np.float32)
+    weight = (integers * scale[:, None].astype(np.float64)).reshape(96, 64)
+
+    @jax.jit
+    def product_and_gradient(x):
+        project = partial(products.project, weight=integers.astype(jnp.int4), scale=scale)
+        y, pull_back = jax.vjp(partial(project, dtype=jnp.dtype("float32")), x)
+        return y, pull_back(np.ones(y.shape, np.float32))[0]
+
+    with backend.forced_forms(forms):
+        y, gradient = product_and_gradient(x)
+    close(y, x @ weight, atol=1e-2 if forms == "cpu" else 1e-4)  # rows in 16 bits; sums of about 50
+    close(gradient[0], weight.sum(axis=1))
+
+
+@pytest.mark.parametrize("size", [7, 513, 4096, 4160])
+def test_argmax_takes_the_first_of_equals(size):
+    scores = np.random.default_rng(size).integers(0, 300, (3, 2, size)).astype(np.float32)
+    scores[0, 0], scores[0, 1, -1] = -np.inf, 300
+    assert (functions.argmax(scores) == scores.argmax(axis=-1)).all()

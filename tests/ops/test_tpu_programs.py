@@ -13,6 +13,7 @@ import pytest
 
 import jaxslide
 from jaxslide.core.config import SIZES, VisionConfig
+from jaxslide.core.devices import DEVICES
 from jaxslide.model.footprint import footprint
 from jaxslide.model.vision.encoder import abstract_vision
 from tests.support.hlo import Module
@@ -197,6 +198,20 @@ def test_generation_fits_as_plan_says(compile_, program, size, quantize, mesh, r
     # Prefill makes no logits, so it is not given the last layer's MLP.
     assert planned.weights + planned.cache == pytest.approx(arguments, rel=0.03)
     assert memory(compiled) <= sum(planned) < V5E_BYTES
+
+
+@slow
+@pytest.mark.parametrize("program", ["prefill", "decode"])
+@pytest.mark.parametrize(("chip", "size"), [("v5e", "12b"), ("v6e", "27b")])
+def test_int4_with_32k_tokens_fits_one_chip(chip, size, program):
+    target = tpu(TOPOLOGIES[chip])
+    model = target.model(SIZES[size], "int4")
+    compiled = getattr(target, program)(model, cache_of(model, 1, 32768)).lower().compile()
+    planned = footprint(model, 1, 32768, (1, 1))
+    print(f"\n{program}: {memory(compiled) / 1e9:.2f} GB; {planned}")
+    assert memory(compiled) <= sum(planned) < DEVICES[chip].gigabytes * 1e9
+    if program == "decode":
+        assert not Module(compiled.as_text()).copies(target.shards(model, rank=3))
 
 
 @pytest.mark.parametrize("program", ["prefill", "decode"])

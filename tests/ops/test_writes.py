@@ -6,18 +6,19 @@ import pytest
 
 from jaxslide.ops import writes
 
+FORMS = {
+    "slices": partial(writes.update_slices, wraps=True),
+    "row by row": partial(writes.update_slices, wraps=True, row_by_row=True),
+    "scatter": writes.scatter,
+    "select": writes.select,
+}
 
-@pytest.mark.parametrize("width", [1, 2, 3, 5, 12])
+
 @pytest.mark.parametrize(
-    "write",
-    [
-        partial(writes.update_slices, wraps=True),
-        partial(writes.update_slices, wraps=True, row_by_row=True),
-        writes.scatter,
-    ],
-    ids=["slices", "row by row", "scatter"],
+    ("form", "width"), [(f, w) for f in FORMS for w in (1, 2, 3, 5, 12) if f != "select" or w == 1]
 )
-def test_a_ring_write_equals_writing_one_slot_at_a_time(width, write):
+def test_a_ring_write_equals_writing_one_slot_at_a_time(form, width):
+    write = FORMS[form]
     cases = np.array([(start, n) for start in range(11) for n in range(width + 1)], np.int32)
     chunk = np.arange(len(cases) * 2 * width * 3).reshape(len(cases), 2, width, 3)
     expected = np.full((len(cases), 2, 5, 3), -1)

@@ -4,7 +4,7 @@ import math
 import re
 from collections import namedtuple
 
-_TYPES = {"bfloat16": "bf16", "float32": "f32", "int8": "s8"}
+_TYPES = {"bfloat16": "bf16", "float32": "f32", "float16": "f16", "int8": "s8", "int4": "s4"}
 _CONTROL = {"while", "conditional", "call"}
 _FREE = {"parameter", "constant", "get-tuple-element", "tuple", "bitcast", "opt-barrier"}
 _PRODUCTS = {"dot", "convolution", "reduce", "custom-call"}
@@ -141,7 +141,7 @@ class Module:
         """
         found = []
         for each, array in self.reading(stored):
-            least = array.size // 16 if array.ndim == 2 else array.size // array.shape[2] * slots
+            least = array.size // 16 if array.ndim < 4 else array.size // array.shape[2] * slots
             kinds, is_move = self.kinds_in(each), each.kind.endswith("-start")
             if is_move and any(result.on_chip for result in self.destinations(each)):
                 continue

@@ -52,7 +52,10 @@ class Target:
         )
 
     def shards(self, tree, rank):
-        """One device's part of each array of `rank` dimensions: 2 for weights, 4 for a cache."""
+        """One device's part of each array of `rank` dimensions: 2 for weights, 4 for a cache.
+
+        int4 weights have 3, and then 2 is their scales and the embedding.
+        """
         leaves = [leaf for leaf in jax.tree.leaves(self.placed(tree)) if leaf.ndim == rank]
         return [leaf.update(shape=leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves]
 

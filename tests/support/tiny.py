@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import numpy as np
+from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
@@ -135,6 +136,20 @@ def rounded(x):
     fraction, exponent = np.frexp(abs(x).max(axis=-1, keepdims=True).astype(np.float32) / 127)
     step = np.ldexp(np.ceil(fraction * 256) / 256, exponent)
     return np.rint(x / step) * step
+
+
+def matrices(model):
+    """The values of a quantized model's matrices, read by the documented layouts."""
+    found, flat = {}, flatten_dict(model.params, sep=".")
+    for module in (name.removesuffix(".scale") for name in flat if name.endswith(".scale")):
+        integers, scale = (
+            np.array(flat[f"{module}.{n}"]).astype(float) for n in ("weight", "scale")
+        )
+        if integers.ndim == 3:
+            integers, scale = np.vstack(integers).T, np.repeat(scale.T, 32, axis=1)
+        name = f"model.{module.replace('layers_', 'layers.')}.weight"
+        found[name] = (integers * scale.reshape(len(integers), -1)).astype(np.float32)
+    return found
 
 
 def log_softmax(x):

@@ -1,8 +1,9 @@
-"""GGUF files from llama.cpp and Ollama. Quantized weights are expanded as they are read."""
+"""GGUF files from llama.cpp and Ollama. Weights are expanded as they are read, or kept as Q4_0."""
 
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxslide.checkpoints.formats import hf_config
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.quantization import GROUP, INT4
 from jaxslide.core.sampler import OPTIONS
 from jaxslide.storage.files import StoredPath, check_not_lfs_pointer, local_copy
 from jaxslide.storage.tensors import Tensor, Tensors
@@ -105,9 +107,11 @@ def _tensor(path: Path, stored: Any) -> Tensor:
         "shape": stored.data.shape,
     }
 
+    def mapped() -> np.ndarray:
+        return np.asarray(np.memmap(path, mode="r", **place))
+
     def read() -> np.ndarray:
-        data = np.asarray(np.memmap(path, mode="r", **place))
-        values = np.empty(shape, np.float32)
+        data, values = mapped(), np.empty(shape, np.float32)
         try:
             if len(shape) == 1:
                 values[:] = dequantize(data, kind)
@@ -122,7 +126,25 @@ def _tensor(path: Path, stored: Any) -> Tensor:
             ) from None
         return values - 1 if is_norm else values  # GGUF stores a norm's 1 + w
 
-    return Tensor(shape, np.dtype(np.float32), read)
+    as_int4 = _q4_0(shape, mapped) if kind.name == "Q4_0" and len(shape) == 2 else None
+    return Tensor(shape, np.dtype(np.float32), read, as_int4=as_int4)
+
+
+def _q4_0(shape: tuple[int, ...], mapped: Callable[[], np.ndarray]) -> tuple[Tensor, Tensor]:
+    """A block is a float16 scale and 16 bytes, whose low halves come first. Each is 8 too high."""
+    layout = np.dtype([("scale", "<f2"), ("pairs", np.uint8, GROUP // 2)])
+
+    def read_integers() -> np.ndarray:
+        pairs = np.ascontiguousarray(mapped().view(layout)["pairs"].transpose(1, 2, 0))
+        nibbles = np.concatenate([pairs & 15, pairs >> 4], axis=1)
+        nibbles ^= 8  # subtracts 8, in two's complement
+        return nibbles.view(INT4.dtype)
+
+    def read_scales() -> np.ndarray:
+        return mapped().view(layout)["scale"].T.copy()
+
+    integers, scales = INT4.shapes(shape)
+    return Tensor(integers, INT4.dtype, read_integers), Tensor(scales, layout["scale"], read_scales)
 
 
 def parse_config(metadata: Metadata, tensors: Tensors) -> Config:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import on_each_shard
 from jaxslide.model.layers import RMSNorm
-from jaxslide.ops.products import dot, project
+from jaxslide.ops.products import dot, large_dot, project
 
 _normal = nn.initializers.normal(0.02)
 _QUERY_BLOCK = 512
@@ -72,9 +72,9 @@ def _attend_to_all(
         q, k, v = head
 
         def attend_query(query: Array) -> Array:
-            scores = dot(query[None], k, k.dtype, axes=(-1, -1))
+            scores = large_dot(query[None], k, k.dtype, axes=(-1, -1))
             weights = jnp.exp(scores - scores.max())
-            return dot(weights, v, v.dtype, axes=(-1, -2))[0] / weights.sum()
+            return large_dot(weights, v, v.dtype, axes=(-1, -2))[0] / weights.sum()
 
         return jax.lax.map(attend_query, q, batch_size=_QUERY_BLOCK)
 

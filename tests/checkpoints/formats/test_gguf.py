@@ -7,6 +7,7 @@ from jaxslide.checkpoints.convert import convert
 from jaxslide.checkpoints.formats.gguf import parse_config
 from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.cli.main import main
+from jaxslide.ops import cpu_kernel
 from tests.support import tiny
 from tests.support.checks import close, same_tree
 from tests.support.tiny import GLOBAL, LOCAL, Spec, ids
@@ -14,7 +15,10 @@ from tests.support.tiny import GLOBAL, LOCAL, Spec, ids
 gguf = pytest.importorskip("gguf")
 
 
-def write(path, tokenizer, kind=gguf.GGMLQuantizationType.F32, architecture="gemma3", more=None):
+KINDS = gguf.GGMLQuantizationType
+
+
+def write(path, tokenizer, kind=KINDS.F32, architecture="gemma3", more=None, others=None):
     """Write a file as llama.cpp does, with the gguf package's own names. Returns its reference."""
     spec = Spec.create(intermediate_size=64, query_pre_attn_scalar=16)
     writer = gguf.GGUFWriter(path, architecture)
@@ -43,9 +47,10 @@ def write(path, tokenizer, kind=gguf.GGMLQuantizationType.F32, architecture="gem
         if weight.ndim == 1:
             writer.add_tensor(stored, weight + 1)
         else:
-            packed = gguf.quants.quantize(weight, kind)
-            writer.add_tensor(stored, packed, raw_dtype=kind)
-            spec.weights[name] = gguf.quants.dequantize(packed, kind)
+            own = (others or {}).get(stored, kind)
+            packed = gguf.quants.quantize(weight, own)
+            writer.add_tensor(stored, packed, raw_dtype=own)
+            spec.weights[name] = gguf.quants.dequantize(packed, own)
     writer.add_tensor("v.patch_embedding.weight", np.ones(4, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -60,6 +65,46 @@ def test_logits_match_the_reference(tmp_path, tokenizer, kind):
     model = jaxslide.load(tmp_path / "sha256-blob", dtype="float32")
     close(model([ids(20)])[0][0], spec.logits(ids(20)))
     assert model.stop_tokens == (1, 106)
+
+
+@pytest.mark.filterwarnings("error:.*int8")
+def test_q4_0_is_kept_exactly_and_never_expanded(tmp_path, tokenizer, monkeypatch):
+    """The embedding is Q4_0 too, as `llama-quantize --pure` leaves it."""
+    spec = write(tmp_path / "m.gguf", tokenizer, KINDS.Q4_0)
+    expand = gguf.quants.dequantize
+
+    def expand_norms(data, kind):
+        assert kind == KINDS.F32
+        return expand(data, kind)
+
+    monkeypatch.setattr(gguf.quants, "dequantize", expand_norms)
+    model = jaxslide.load(tmp_path / "m.gguf", dtype="float32", quantize="int4")
+    ours = tiny.matrices(model)
+    assert len(ours) == 43 and all((ours[name] == spec.weights[name]).all() for name in ours)
+    with cpu_kernel.enabled("0"):  # which would round the activations
+        close(model([ids(20)])[0][0], spec.logits(ids(20)))
+
+
+def test_the_other_matrices_of_a_q4_0_file_become_int8_with_a_notice(tmp_path, tokenizer):
+    others = {"token_embd.weight": KINDS.F16, "blk.1.ffn_down.weight": KINDS.Q8_0}
+    spec = write(tmp_path / "m.gguf", tokenizer, KINDS.Q4_0, others=others)
+    notice = "rounded to int8: embed_tokens.weight, layers.1.mlp.down_proj.weight.$"
+    with pytest.warns(UserWarning, match=notice):
+        model = jaxslide.load(tmp_path / "m.gguf", quantize="int4")
+    for name, ours in tiny.matrices(model).items():
+        is_int8 = "embed" in name or "1.mlp.down" in name
+        assert (ours == (tiny.rounded if is_int8 else np.asarray)(spec.weights[name])).all()
+    with pytest.warns(UserWarning, match=notice):
+        convert(tmp_path / "m.gguf", tmp_path / "orbax", quantize="int4", verify=True)
+    same_tree(jaxslide.load(tmp_path / "orbax", quantize="int4"), model)
+
+
+def test_a_q4_0_scale_that_is_not_finite(tmp_path, tokenizer):
+    write(tmp_path / "m.gguf", tokenizer, KINDS.Q4_0)
+    tensors = gguf.GGUFReader(tmp_path / "m.gguf", "r+").tensors
+    next(t for t in tensors if t.name == "blk.2.ffn_up.weight").data[3, :2] = 0xFF
+    with pytest.raises(CheckpointError, match="layers.2.mlp.up_proj.weight holds NaN"):
+        jaxslide.load(tmp_path / "m.gguf", quantize="int4")
 
 
 def test_the_tokenizer_comes_along_and_through_conversion(tmp_path, tokenizer):

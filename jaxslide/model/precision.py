@@ -1,0 +1,59 @@
+"""Changing the precision of weights that are on their devices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PyTree
+
+from jaxslide.core.quantization import (
+    INT4,
+    matrix_shape,
+    quantization_of,
+    scheme_for,
+    scheme_of,
+)
+from jaxslide.core.sharding import constrain
+
+
+def cast(tree: PyTree, dtype: jnp.dtype) -> PyTree:
+    """Every float in `dtype`, except int4's scales."""
+
+    def cast_leaf(path: tuple, leaf: Array) -> Array:
+        is_kept = path[-1].key == "scale" and leaf.dtype == INT4.scale_dtype
+        return leaf if is_kept or jnp.issubdtype(leaf.dtype, jnp.integer) else leaf.astype(dtype)
+
+    return jax.tree.map_with_path(cast_leaf, tree)
+
+
+def expanded(weight: Array, scale: Array | None) -> Float[Array, "outputs inputs"]:
+    return weight if scale is None else scheme_of(weight).expand(weight, scale)
+
+
+def quantized(params: PyTree, quantize: str, dtype: jnp.dtype, mesh: Mesh | None = None) -> PyTree:
+    """With every matrix in integers, beside its scales. One at a time, to save memory."""
+    weights = flatten_dict(params)
+    is_begun = quantization_of(weights.values()) == quantize
+    for *path, name in list(weights):
+        weight, scale = weights[(*path, name)], weights.get((*path, "scale"))
+        if name == "weight" and weight.ndim > 1 and (scale is None or not is_begun):
+            rounded = _rounded(weight, scale, path[-1], quantize, dtype, mesh)
+            weights |= {(*path, part): array for part, array in rounded.items()}
+    return unflatten_dict(weights)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _rounded(
+    weight: Array,
+    scale: Array | None,
+    module: str,
+    quantize: str,
+    dtype: jnp.dtype,
+    mesh: Mesh | None,
+) -> dict[str, Array]:
+    scheme = scheme_for(quantize, module, matrix_shape(weight))
+    integers, scale = scheme.quantize(expanded(weight, scale))
+    parts = {"weight": integers, "scale": scale.astype(scheme.scale_dtype or dtype)}
+    return constrain({module: parts}, mesh)[module]

@@ -1,0 +1,355 @@
+// x @ weight.T for bfloat16, int8 and int4 weights, which are widened in registers and never in
+// memory. `cpu_kernel.py` builds and calls it. x and the result are float32.
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <thread>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+#if defined(__AVX512BW__)
+#include <immintrin.h>
+#define X86(name) _mm512_##name
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+#define X86(name) _mm256_##name
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+namespace {
+namespace ffi = xla::ffi;
+using Size = int64_t;
+
+constexpr int kTileRows = kLanes / 2;  // two sums for each then fill half of the registers
+constexpr Size kTaskRows = 64;
+constexpr Size kBlockBytes = 512 << 10;  // of weights, which stay in the L2 cache for a block's rows
+constexpr Size kBlockSums = 8192;        // which stay in the L1 cache
+constexpr Size kCacheLine = 64;
+constexpr Size kGroup = 32;
+
+// ---- Vectors. Only `widen` and `multiply_add` know an instruction set. ----
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = 4 * kLanes / sizeof(T)>
+using Vector = typename VectorOf<T, N>::Type;
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;
+using Shorts = Vector<int16_t>;
+
+template <class V>
+V load(const void* from, Size bytes = sizeof(V)) {
+  V vector{};
+  std::memcpy(&vector, from, bytes);
+  return vector;
+}
+
+// The address may lie past the end of the array, so it is not formed as a pointer into it.
+void prefetch(const void* from, Size bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(from) + bytes_ahead), 0, 3);
+}
+
+// A vector of `To` from as many `From`, or from the first `count` and then zeros.
+template <class To, class From, int N = 4 * kLanes / sizeof(To)>
+Vector<To> widen(const From* from, Size count = N) {
+  auto narrow = load<Vector<From, N>>(from, count * sizeof(From));
+#ifdef X86
+  using Half = Vector<long long, kLanes / 4>;
+  if constexpr (std::is_same_v<From, uint16_t>) return Vector<To>(X86(cvtepu16_epi32)(Half(narrow)));
+  else if constexpr (sizeof(To) == 2) return Vector<To>(X86(cvtepi8_epi16)(Half(narrow)));
+  else if constexpr (N == 16) return Vector<To>(X86(cvtepi8_epi32)(__m128i(narrow)));
+  else return Vector<To>(X86(cvtepi8_epi32)(_mm_loadu_si64(&narrow)));
+#else
+  return __builtin_convertvector(narrow, Vector<To>);
+#endif
+}
+
+Floats multiply_add(Floats sum, Floats a, Floats b) { return sum + a * b; }
+
+// Each lane of `sum` gains the products of two neighbours.
+Ints multiply_add(Ints sum, Shorts a, Shorts b) {
+  using Whole [[maybe_unused]] = Vector<long long>;
+#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(Whole(sum), Whole(a), Whole(b)));
+#elif defined(X86)
+  return sum + Ints(X86(madd_epi16)(Whole(a), Whole(b)));
+#else
+  for (int i = 0; i < kLanes; ++i) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sum;
+#endif
+}
+
+// The sums of neighbouring lanes: those of `a`, then those of `b`.
+template <class V, int... I>
+V fold(V a, V b, std::integer_sequence<int, I...>) {
+  return V{a[2 * I]..., b[2 * I]...} + V{a[2 * I + 1]..., b[2 * I + 1]...};
+}
+
+// Lane i of the result is the total of `vectors[i]`.
+template <int N = kLanes, class V>
+V totals(const V* vectors) {
+  if constexpr (N == 1) return *vectors;
+  else return fold(totals<N / 2>(vectors), totals<N / 2>(vectors + N / 2),
+                   std::make_integer_sequence<int, kLanes / 2>());
+}
+
+// The float16 in the low half of each lane. By integers, since XLA's threads flush subnormals.
+Floats from_float16(Words bits) {
+  Words magnitude = bits & 0x7FFF;
+  Words normal = (magnitude << 13) + ((127 - 15) << 23);
+  Words subnormal = Words(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
+  return Floats((magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+// ---- Dividing the work. ----
+
+Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
+
+struct Span {
+  Size begin, end;
+};
+
+// The width that gives every thread as many blocks, of about `widest` columns at most.
+Size even_width(ffi::ThreadPool& pool, Size columns, Size widest, Size multiple) {
+  Size threads = std::max<Size>(pool.num_threads(), 1);
+  Size blocks = threads * divide_up(columns, threads * std::max(widest, multiple));
+  return multiple * divide_up(columns, multiple * blocks);
+}
+
+// Calls `work(rows, columns)` for each block. The caller works too, and waits only for blocks that
+// have begun, so a busy pool cannot stall it.
+template <class Work>
+void for_each_block(ffi::ThreadPool& pool, Size rows, Size columns, Size height, Size width,
+                    const Work& work) {
+  struct Progress {
+    std::atomic<Size> begun{0}, done{0};
+  };
+  Size down = divide_up(rows, height), count = down * divide_up(columns, width);
+  auto progress = std::make_shared<Progress>();  // a helper may start after this has returned
+  auto help = [=, &work] {
+    for (Size i; (i = progress->begun++) < count; ++progress->done) {
+      Size row = i % down * height, column = i / down * width;
+      work(Span{row, std::min(row + height, rows)}, Span{column, std::min(column + width, columns)});
+    }
+  };
+  for (Size i = std::min(pool.num_threads(), count); i > 1; --i) pool.Schedule(decltype(help)(help));
+  help();
+  while (progress->done < count) std::this_thread::yield();
+}
+
+// Calls `tile(first row, height)`. The height is a constant, so that sums can stay in registers.
+template <int Height = kTileRows, class Tile>
+void for_each_tile(Span rows, const Tile& tile) {
+  for (; rows.begin + Height <= rows.end; rows.begin += Height)
+    tile(rows.begin, std::integral_constant<int, Height>());
+  if constexpr (Height > 1) for_each_tile<Height - 1>(rows, tile);
+}
+
+// ---- The rows of x, rounded as the forms in `cpu.py` round them. ----
+
+// As they are. Returns what the row has been divided by.
+float round_row(const float* x, Size size, float* rounded) {
+  std::copy_n(x, size, rounded);
+  return 1;
+}
+
+// To 16-bit integers, so small that no sum of their products with int8 exceeds 31 bits.
+float round_row(const float* x, Size size, int16_t* rounded) {
+  Floats peaks{}, sums{};
+  auto measure = [&](Size i, Size count) {
+    Floats magnitudes = Floats(load<Words>(x + i, 4 * count) & 0x7FFFFFFF);
+    peaks = magnitudes > peaks ? magnitudes : peaks;
+    sums += magnitudes;
+  };
+  for (Size i = 0; i + kLanes <= size; i += kLanes) measure(i, kLanes);
+  measure(size - size % kLanes, size % kLanes);
+  float peak = 0, sum = 0;
+  for (int i = 0; i < kLanes; ++i) peak = std::max(peak, peaks[i]), sum += sums[i];
+
+  float step = std::max(sum / 0x1p23f, peak / 32767);  // in this order, a NaN in x is kept
+  float divisor = step > 0 ? step : 1;
+  for (Size i = 0; i < size; ++i) {
+    float shifted = x[i] / divisor + 0x1.8p23f;  // leaves the nearest integer in the last bits
+    rounded[i] = int16_t(load<int32_t>(&shifted));
+  }
+  return step;
+}
+
+template <class T>
+struct Rows {
+  static constexpr Size kPerVector = 4 * kLanes / sizeof(T);
+  struct alignas(4 * kLanes) Aligned {
+    T values[kPerVector];
+  };
+  Size count, size, vectors_per_row;
+  std::vector<Aligned> vectors;  // each row is padded with zeros to whole vectors
+  std::vector<float> steps;
+
+  Rows(ffi::ThreadPool& pool, ffi::BufferR2<ffi::F32> x)
+      : count(x.dimensions()[0]), size(x.dimensions()[1]),
+        vectors_per_row(divide_up(size, kPerVector)), vectors(count * vectors_per_row),
+        steps(count) {
+    for_each_block(pool, count, 1, 16, 1, [&](Span rows, Span) {
+      for (Size r = rows.begin; r < rows.end; ++r)
+        steps[r] = round_row(x.typed_data() + r * size, size, const_cast<T*>((*this)[r]));
+    });
+  }
+  const T* operator[](Size row) const {
+    return reinterpret_cast<const T*>(vectors.data() + row * vectors_per_row);
+  }
+};
+
+// ---- bfloat16 and int8: weight is [outputs, inputs], and the lanes run along the inputs. ----
+
+template <class Input, class Weight>
+Vector<Input> widen_weights(const Weight* w, Size count) {
+  if constexpr (std::is_same_v<Weight, uint16_t>) return Floats(widen<uint32_t>(w, count) << 16);
+  else if constexpr (std::is_same_v<Input, int16_t>) return widen<int16_t>(w, count);
+  else return __builtin_convertvector(widen<int32_t>(w, count), Floats);
+}
+
+template <int Height, class Input, class Weight>
+void dense_tiles(const Rows<Input>& x, Size row, const Weight* weight, Span columns, float* y,
+                 Size outputs) {
+  constexpr int kWidth = std::min(kLanes / Height, 8);
+  constexpr Size kStep = Rows<Input>::kPerVector;
+  using Sum = std::conditional_t<std::is_same_v<Input, float>, Floats, Ints>;
+  // A tile's columns lie far apart, since memory is read faster in several streams than in one.
+  const Size size = x.size, apart = divide_up(columns.end - columns.begin, kWidth);
+  const Input* rows[Height];
+  for (int r = 0; r < Height; ++r) rows[r] = x[row + r];
+
+  for (Size first = columns.begin; first < columns.begin + apart; ++first) {
+    auto column = [&](int c) { return std::min(first + c * apart, columns.end - 1); };
+    const Weight* lines[kWidth];
+    for (int c = 0; c < kWidth; ++c) lines[c] = weight + column(c) * size;
+    Sum sums[kLanes] = {};
+    auto add = [&](Size i, Size count) __attribute__((always_inline)) {
+      for (int c = 0; c < kWidth; ++c) {
+        prefetch(lines[c] + i, 1024);
+        Vector<Input> w = widen_weights<Input>(lines[c] + i, count);
+        for (int r = 0; r < Height; ++r)
+          sums[r * kWidth + c] =
+              multiply_add(sums[r * kWidth + c], w, load<Vector<Input>>(rows[r] + i));
+      }
+    };
+    if (size % kStep) add(size - size % kStep, size % kStep);
+    for (Size i = 0; i + kStep <= size; i += kStep) add(i, kStep);
+    Floats results = __builtin_convertvector(totals(sums), Floats);
+    for (int r = 0; r < Height; ++r)
+      for (int c = 0; c < kWidth; ++c)
+        y[(row + r) * outputs + column(c)] = results[r * kWidth + c] * x.steps[row + r];
+  }
+}
+
+template <class Input, ffi::DataType Type>
+ffi::Error dense(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::BufferR2<Type> weight,
+                 ffi::ResultBufferR2<ffi::F32> y) {
+  Rows<Input> x(pool, floats);
+  Size outputs = weight.dimensions()[0], line_bytes = x.size * sizeof(*weight.typed_data());
+  Size width = even_width(pool, outputs, kBlockBytes / line_bytes, 16);
+  for_each_block(pool, x.count, outputs, kTaskRows, width, [&](Span rows, Span columns) {
+    for_each_tile(rows, [&](Size row, auto height) {
+      dense_tiles<height>(x, row, weight.typed_data(), columns, y->typed_data(), outputs);
+    });
+  });
+  return ffi::Error::Success();
+}
+
+// ---- int4: weight is [groups, 32, outputs], two to a byte, and the lanes run along outputs. ----
+
+// Adds one group's products for 2 * kLanes outputs to `sums`: the even ones, then the odd ones.
+template <int Height>
+void int4_tile(const int16_t* x, Size x_stride, const int8_t* weight, Size stride,
+               const Floats* scales, Floats* sums) {
+  Ints evens[Height] = {}, odds[Height] = {};
+#pragma GCC unroll 2
+  for (Size i = 0; i < kGroup; i += 2) {
+    Words first = widen<uint32_t>(weight + i * stride);
+    Words second = widen<uint32_t>(weight + (i + 1) * stride);
+    Words bytes = (first & 0xFFFF) | second << 16;
+    Shorts even = Shorts(Vector<uint16_t>(bytes) << 12) >> 12, odd = Shorts(bytes) >> 4;
+    for (int r = 0; r < Height; ++r) {
+      Shorts pair = Shorts(Ints{} + load<int32_t>(x + r * x_stride + i));
+      evens[r] = multiply_add(evens[r], even, pair);
+      odds[r] = multiply_add(odds[r], odd, pair);
+    }
+  }
+  for (int r = 0; r < Height; ++r) {
+    sums[2 * r] += __builtin_convertvector(evens[r], Floats) * scales[0];
+    sums[2 * r + 1] += __builtin_convertvector(odds[r], Floats) * scales[1];
+  }
+}
+
+// Goes through the groups in order, so that memory is read in runs as long as the block is wide.
+void int4_block(const Rows<int16_t>& x, Span rows, const int8_t* weight, const uint16_t* scales,
+                Size outputs, Span columns, float* y) {
+  constexpr Size kWidth = 2 * kLanes;
+  const Size height = rows.end - rows.begin, width = columns.end - columns.begin;
+  const Size stride = outputs / 2, x_stride = x[1] - x[0];
+  std::vector<Floats> all_sums(height * width / kLanes);
+
+  for (Size first = 0; first < x.size; first += kGroup) {
+    const int8_t* group = weight + first * stride + columns.begin / 2;
+    const uint16_t* group_scales = scales + first / kGroup * outputs + columns.begin;
+    Size next_line = kGroup, next_byte = 0;
+    for (Size c = 0; c < width; c += kWidth) {
+      constexpr Size kStreams = kGroup * kLanes / kCacheLine;  // as much of the next group
+      for (Size i = 0; i < kStreams; ++i)
+        prefetch(group, (next_line + i * kGroup / kStreams) * stride + next_byte);
+      if ((next_byte += kCacheLine) >= width / 2) ++next_line, next_byte = 0;
+      prefetch(group_scales + c, 2 * outputs);
+      Words halves = load<Words>(group_scales + c);
+      Floats scale[2] = {from_float16(halves), from_float16(halves >> 16)};
+      Floats* sums = &all_sums[c / kLanes * height];
+      for_each_tile({0, height}, [&](Size r, auto count) {
+        int4_tile<count>(x[rows.begin + r] + first, x_stride, group + c / 2, stride, scale,
+                         sums + 2 * r);
+      });
+    }
+  }
+  for (Size r = 0; r < height; ++r)
+    for (Size c = 0; c < width; c += kWidth) {
+      const Floats* sums = &all_sums[c / kLanes * height + 2 * r];
+      Floats even = sums[0] * x.steps[rows.begin + r], odd = sums[1] * x.steps[rows.begin + r];
+      float* to = y + (rows.begin + r) * outputs + columns.begin + c;
+      for (int i = 0; i < kLanes; ++i) to[2 * i] = even[i], to[2 * i + 1] = odd[i];
+    }
+}
+
+ffi::Error int4(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::AnyBuffer weight,
+                ffi::BufferR2<ffi::F16> scales, ffi::ResultBufferR2<ffi::F32> y) {
+  Rows<int16_t> x(pool, floats);
+  Size outputs = scales.dimensions()[1];
+  Size width = even_width(pool, outputs, kBlockSums / std::min(x.count, kTaskRows), 2 * kCacheLine);
+  for_each_block(pool, x.count, outputs, kTaskRows, width, [&](Span rows, Span columns) {
+    int4_block(x, rows, static_cast<const int8_t*>(weight.untyped_data()), scales.typed_data(),
+               outputs, columns, y->typed_data());
+  });
+  return ffi::Error::Success();
+}
+
+auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>(); }
+using Result = ffi::BufferR2<ffi::F32>;
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16, (dense<float, ffi::BF16>),
+                              bind().Arg<ffi::BufferR2<ffi::BF16>>().Ret<Result>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8, (dense<float, ffi::S8>),
+                              bind().Arg<ffi::BufferR2<ffi::S8>>().Ret<Result>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, (dense<int16_t, ffi::S8>),
+                              bind().Arg<ffi::BufferR2<ffi::S8>>().Ret<Result>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int4, int4,
+                              bind().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR2<ffi::F16>>().Ret<Result>());

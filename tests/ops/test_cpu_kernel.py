@@ -1,0 +1,98 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxslide.ops import cpu_build, cpu_kernel
+from tests.support.checks import close
+from tests.support.kernel_sweep import SHAPES, operands, product, sweep
+
+pytestmark = pytest.mark.skipif(not cpu_build.compiler(), reason="needs a C++ compiler")
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="has flags for x86")
+each_kind = pytest.mark.parametrize("kind", SHAPES)
+
+
+def start_sweep(cache, flags, **variables):
+    variables |= {"CXX": f"c++ {flags}", "XDG_CACHE_HOME": str(cache)}
+    command = [sys.executable, "-m", "tests.support.kernel_sweep"]
+    return subprocess.Popen(command, env=os.environ | variables, cwd=Path(__file__).parents[2])
+
+
+@each_kind
+def test_it_agrees_with_xla_at_odd_shapes(kind):
+    sweep(kind)
+
+
+@on_x86
+@pytest.mark.medium
+@pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"], ids=["avx2", "plain"])
+def test_other_instruction_sets_built_by_two_processes_at_once(flags, tmp_path):
+    assert [each.wait() for each in [start_sweep(tmp_path, flags) for _ in range(2)]] == [0, 0]
+    assert [path.suffix for path in (tmp_path / "jaxslide" / "kernels").iterdir()] == [".so"]
+
+
+@pytest.mark.slow
+def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
+    runtimes = (f"c++ -print-file-name={name}.so" for name in ("libasan", "libstdc++"))
+    variables = {
+        "LD_PRELOAD": " ".join(map(subprocess.getoutput, runtimes)),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    assert start_sweep(tmp_path, flags, **variables).wait() == 0
+
+
+@each_kind
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_stays_so_and_spares_the_others(kind, bad):
+    x, *matrix = operands(kind, 3, 32, 64)
+    expected = product(x, *matrix)
+    x = x.copy()
+    x[0, 40] = bad
+    found = product(x, *matrix)
+    assert not np.isfinite(found[0]).any() and (found[1:] == expected[1:]).all()
+
+
+@each_kind
+def test_vmap_export_and_disable_jit_use_the_xla_form(kind):
+    x, *matrix = operands(kind, 3, 32, 64)
+    with cpu_kernel.enabled("0"):
+        expected = np.array(product(x, *matrix))
+    exported = jax.export.export(jax.jit(product))(x, *matrix)
+    assert "@jaxslide_" not in exported.mlir_module()
+    mapped = jax.vmap(product, (0, None, None))(np.stack([x, 2 * x]), *matrix)
+    with jax.disable_jit():
+        eager = product(x, *matrix)
+    for found in (exported.call(x, *matrix), mapped[0], mapped[1] / 2, eager):
+        close(found, expected, atol=1e-4 * abs(expected).max())
+
+
+@pytest.fixture
+def unbuilt(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cpu_build, "library", cpu_build.library.__wrapped__)
+
+
+def test_without_a_compiler_xla_runs_in_silence(unbuilt, monkeypatch, recwarn):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", "")
+    x, weight, _ = operands("int8", 2, 3, 5)
+    close(product(x, weight, None), x @ weight.T, atol=1e-7)
+    assert cpu_kernel.why_unused(1) == "there is no C++ compiler" and not recwarn
+
+
+@pytest.mark.parametrize("command", ["c++ --no-such-flag", "no-such-compiler"])
+def test_a_failed_build_warns_with_its_cause(unbuilt, monkeypatch, command):
+    monkeypatch.setenv("CXX", command)
+    with pytest.warns(UserWarning, match="(?s)JAXSLIDE_CPU_KERNEL=0.*no-such-"):
+        assert cpu_kernel.why_unused(1) == "it could not be built"
+
+
+def test_the_switch_takes_0_or_1():
+    with cpu_kernel.enabled("off"), pytest.raises(ValueError, match="must be 0 or 1, not 'off'"):
+        product(*operands("int8", 2, 3, 5))
