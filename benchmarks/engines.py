@@ -21,7 +21,7 @@ class Jaxslide:
     def __init__(self, source: str, precision: str) -> None:
         import jaxslide
 
-        options = {"quantize" if precision == "int8" else "dtype": precision}
+        options = {"quantize" if precision.startswith("int") else "dtype": precision}
         self.api, self.model = jaxslide, jaxslide.load(source, **options)
 
     def generate(self, prompts: Rows, count: int) -> Rows:
@@ -30,6 +30,19 @@ class Jaxslide:
 
     def instructions(self) -> str:
         return XLA_INSTRUCTIONS
+
+
+class RandomJaxslide(Jaxslide):
+    """Random weights at a published size."""
+
+    def __init__(self, size: str, precision: str) -> None:
+        import jaxslide
+        from jaxslide.bench.variants import Variant, random_model
+        from jaxslide.core.config import SIZES
+
+        is_quantized = precision.startswith("int")
+        variant = Variant("float32", precision) if is_quantized else Variant(precision)
+        self.api, self.model = jaxslide, random_model(SIZES[size], variant, None)
 
 
 class Transformers:

@@ -31,10 +31,11 @@ class Features:
 
         self.api, self.model = jaxslide, jaxslide.load(source)
         self.tokenizer = jaxslide.load_tokenizer(source)
+        small = jaxslide.load(draft) if draft else self.model.quantized("int4")
         self.drafts = {
             "LookupDraft(4)": jaxslide.LookupDraft(4),
             "LookupDraft(7)": jaxslide.LookupDraft(7),
-            "ModelDraft": jaxslide.ModelDraft(jaxslide.load(draft) if draft else self.model),
+            "ModelDraft": jaxslide.ModelDraft(small),
         }
 
     def prepare(self, task: str, variant: str, count: int) -> None:

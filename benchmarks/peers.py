@@ -55,7 +55,7 @@ def compare(args: argparse.Namespace) -> None:
     with Process(Setting) as call:
         setting = call("describe", args.model).result
     limits, config = Limits(*setting["limits"]), Config(**setting["config"])
-    weights = layer_weights(config) + config.vocab_size * config.hidden_size
+    layers, head = layer_weights(config), config.vocab_size * config.hidden_size
     print(
         f"{setting['device']}: {limits.bytes_per_second / 1e9:.1f} GB/s, "
         f"{limits.flops_per_second / 1e9:.0f} GFLOP/s"
@@ -70,11 +70,12 @@ def compare(args: argparse.Namespace) -> None:
         for key in args.cases:
             case, entrants = CASES[key], [engine for engine in engines if key in engine.cases]
             ids = np.random.default_rng(0).integers(3, config.vocab_size // 8, case[1:3]).tolist()
-            results = _race(case, ids, entrants, 1 if key == "long" else args.repeats)
+            results = race(case, ids, entrants, 1 if key == "long" else args.repeats)
             for engine, (first, *runs) in results.items():
                 speeds = [case.tokens / run.seconds for run in runs]
                 rates.setdefault(case.name, {})[engine.name] = speeds
-                limit = limits.decoding(config, case.rows, 0, weights * engine.bytes_per_weight)
+                size = engine.bytes_per_weight  # beside 4-bit layers, the head has 8 bits
+                limit = limits.decoding(config, case.rows, 0, layers * size + head * max(size, 1))
                 limit = limit if case.count > 1 else limits.prefill(config, case.length)
                 same = np.equal(runs[0].result, next(iter(results.values()))[1].result).mean()
                 compiling = f"{first.seconds - runs[0].seconds:.0f}" if engine.compiles else ""
@@ -97,17 +98,18 @@ def _list_instructions(engines: list[Engine], available: list[str]) -> None:
         row(name, f"{used}. **Not built for this CPU: rebuild it.**" if is_behind else used)
 
 
+def serve(file: str, case: Case) -> Process:
+    return Process(LlamaCpp, file, case.rows, case.length + 256)
+
+
 def _installed(args: argparse.Namespace, scratch: Path) -> Iterator[Engine]:
     def started(*arguments: object, **options: str) -> Callable[[Case], Process]:
         return lambda case: Process(*arguments, **options)
 
-    def serve(file: str, case: Case) -> Process:
-        return Process(LlamaCpp, file, case.rows, case.length + 256)
-
     every, decoding = tuple(CASES), ("decode", "batch")
     ours, theirs = (partial(started, kind, args.model) for kind in (Jaxslide, Transformers))
     floats = {"float32": 4, "bfloat16": 2}
-    for kind, size in (floats | {"int8": 1}).items():
+    for kind, size in (floats | {"int8": 1, "int4": 18 / 32}).items():
         cases = every if kind in floats else every[:3]
         yield Engine(f"jaxslide {kind}", size, ours(kind), True, cases)
         if args.other_python:
@@ -117,7 +119,8 @@ def _installed(args: argparse.Namespace, scratch: Path) -> Iterator[Engine]:
         yield Engine(f"transformers {kind}", size, theirs(kind), False, every)
         yield Engine(f"transformers {kind} compiled", size, theirs(kind, True), True, decoding)
     if args.gguf and shutil.which("llama-server"):
-        for kind, size, cases in (("BF16", 2, every), ("Q8_0", 34 / 32, every[:3])):
+        for kind, size in {"BF16": 2, "Q8_0": 34 / 32, "Q4_0": 18 / 32}.items():
+            cases = every if kind == "BF16" else every[:3]
             file = str(scratch / f"{kind}.gguf")
             command = ["llama-quantize", "--allow-requantize", args.gguf, file, kind]
             subprocess.run(command, check=True, capture_output=True)
@@ -127,7 +130,7 @@ def _installed(args: argparse.Namespace, scratch: Path) -> Iterator[Engine]:
         yield Engine("gemma float32", 4, start, True, every[:3])
 
 
-def _race(
+def race(
     case: Case, prompts: Rows, engines: list[Engine], repeats: int
 ) -> dict[Engine, list[Timed]]:
     """Each engine's warm-up and timed calls. Processes are fresh, so peaks are this case's."""

@@ -16,7 +16,7 @@ def main() -> None:
     add("--gguf", help="the same weights as GGUF, for llama.cpp (with llama-server on the PATH)")
     add("--gemma-python", help="a Python that has DeepMind's gemma; the model must be a folder")
     add("--other-python", help="a Python that has jaxslide with another version of JAX")
-    add("--draft", help="the draft model (default: the model itself)")
+    add("--draft", help="the draft model (default: the model's own int4 copy)")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--cases", nargs="+", choices=peers.CASES, default=list(peers.CASES))
     add("--engines", default="", metavar="REGEX", help="only those whose name matches this")

@@ -1,7 +1,9 @@
 """Quantizing and expanding tensors as they are read, so that the model never exists in floats."""
 
 import dataclasses
+import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -19,6 +21,7 @@ from jaxslide.core.quantization import (
 from jaxslide.storage.tensors import Tensor, Tensors
 
 _VALUES_AT_ONCE = 1 << 18
+_MAX_THREADS = 16
 
 
 def in_precision(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Checkpoint:
@@ -75,10 +78,14 @@ def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         floats = tensor.read()
         parts = np.empty(shape, scheme.dtype), np.empty(scale_shape, scale_dtype)
         rows_at_once = max(_VALUES_AT_ONCE // width, 1)
-        for first in range(0, rows, rows_at_once):
+
+        def round_block(first: int) -> None:
             block = slice(first, first + rows_at_once)
             place = (block,) if scheme.output_axis == 0 else (..., block)
             parts[0][place], parts[1][place] = scheme.quantize(floats[block])
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+            list(pool.map(round_block, range(0, rows, rows_at_once)))
         unread[:] = [parts[1]]
         return parts[0]
 

@@ -20,7 +20,7 @@ from jaxslide.ops.kv import KV, Positions, as_stored
 from jaxslide.ops.softmax import Queries, Softmax, absorb
 
 QUERY_BLOCK = 256
-LARGE_RING = 512
+_LARGE_RING = 512 * 128  # slots times the width of a head
 
 AbsorbRing = Callable[[Softmax, Queries, KV, Int[Array, " batch"], int | None], Softmax]
 
@@ -47,11 +47,8 @@ def _absorb_ring(
         return lax.cond(lengths.max() <= quarter, partial(absorb_first, quarter), absorb_whole)
 
     absorb_whole = partial(absorb_first, past.capacity)
-    if (
-        window is None
-        or past.capacity < LARGE_RING
-        or queries.vectors.shape[2] > filled.FEW_QUERIES
-    ):
+    is_large = past.capacity * past.keys.shape[3] >= _LARGE_RING
+    if not is_large or queries.vectors.shape[2] > filled.FEW_QUERIES:
         return absorb_whole()
     return per_platform(cpu=on_cpu, default=absorb_whole)
 

@@ -22,14 +22,18 @@ from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.sums import product_rule, sum_together
 
 _MAX_INTEGER_ROWS = 8  # up to this, the rows that meet int8 are rounded to 16 bits
-_MAX_KERNEL_ROWS = 64  # beyond this, widening a weight once and XLA's own product are faster
+_MAX_KERNEL_ROWS = 128  # beyond this, widening a weight once and XLA's own product are faster
 _SUMS_PER_PASS = 4
 
 
 def project(
     x: Float[Array, "rows inputs"], weight: Shaped[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
-    return _product(x, weight) if weight.dtype == jnp.float32 else _narrow_product(x, weight)
+    if weight.dtype == jnp.float32:
+        return _product(x, weight)
+    if weight.dtype == jnp.bfloat16 and len(x) > _MAX_KERNEL_ROWS and not _emulates_bfloat16():
+        return _product(x.astype(weight.dtype), weight)
+    return _narrow_product(x, weight)
 
 
 @jax.custom_jvp
@@ -97,7 +101,7 @@ def _narrow_product(x: Array, weight: Array) -> Array:
     else:
         name, form = "int8", _widened_form
     if len(x) > _MAX_KERNEL_ROWS:
-        return form(x, weight)
+        return _widened_form(x, weight)
     return cpu_kernel.product(name, x, weight, otherwise=form)
 
 
@@ -121,8 +125,6 @@ def _bfloat16_form(x: Array, weight: Array) -> Array:
     if len(x) == 1:
         # As a product, one bfloat16 row is ten times slower than two; as a sum it is streamed.
         return or_zeros((x != 0).any(), lambda: (weight.astype(jnp.float32) * x).sum(axis=1)[None])
-    if len(x) > _MAX_KERNEL_ROWS and _emulates_bfloat16():
-        return _widened_form(x, weight)
     return _product(x.astype(weight.dtype), weight)
 
 

@@ -1,5 +1,8 @@
 // x @ weight.T for bfloat16, int8 and int4 weights, which are widened in registers and never in
-// memory. `cpu_kernel.py` builds and calls it. x and the result are float32.
+// memory. x and the result are float32. `cpu_build.py` builds this, and `cpu_kernel.py` calls it.
+//
+// The result is cut into blocks, which the threads share, and a block into tiles, whose sums stay
+// in registers. A column of the result is an output.
 
 #include <algorithm>
 #include <atomic>
@@ -30,9 +33,9 @@ namespace ffi = xla::ffi;
 using Size = int64_t;
 
 constexpr int kTileRows = kLanes / 2;  // two sums for each then fill half of the registers
-constexpr Size kTaskRows = 64;
-constexpr Size kBlockBytes = 512 << 10;  // of weights, which stay in the L2 cache for a block's rows
-constexpr Size kBlockSums = 8192;        // which stay in the L1 cache
+constexpr Size kBlockRows = 64;
+constexpr Size kBlockBytes = 512 << 10;  // of weights, which stay in the L2 cache
+constexpr Size kBlockSums = 8192;        // for int4, which stay in the L1 cache
 constexpr Size kCacheLine = 64;
 constexpr Size kGroup = 32;
 
@@ -65,9 +68,9 @@ void prefetch(const void* from, Size bytes_ahead) {
 template <class To, class From, int N = 4 * kLanes / sizeof(To)>
 Vector<To> widen(const From* from, Size count = N) {
   auto narrow = load<Vector<From, N>>(from, count * sizeof(From));
-#ifdef X86
+#ifdef X86  // for the portable form, GCC widens each half apart
   using Half = Vector<long long, kLanes / 4>;
-  if constexpr (std::is_same_v<From, uint16_t>) return Vector<To>(X86(cvtepu16_epi32)(Half(narrow)));
+  if constexpr (sizeof(From) == 2) return Vector<To>(X86(cvtepu16_epi32)(Half(narrow)));
   else if constexpr (sizeof(To) == 2) return Vector<To>(X86(cvtepi8_epi16)(Half(narrow)));
   else if constexpr (N == 16) return Vector<To>(X86(cvtepi8_epi32)(__m128i(narrow)));
   else return Vector<To>(X86(cvtepi8_epi32)(_mm_loadu_si64(&narrow)));
@@ -141,10 +144,12 @@ void for_each_block(ffi::ThreadPool& pool, Size rows, Size columns, Size height,
   auto help = [=, &work] {
     for (Size i; (i = progress->begun++) < count; ++progress->done) {
       Size row = i % down * height, column = i / down * width;
-      work(Span{row, std::min(row + height, rows)}, Span{column, std::min(column + width, columns)});
+      work(Span{row, std::min(row + height, rows)},
+           Span{column, std::min(column + width, columns)});
     }
   };
-  for (Size i = std::min(pool.num_threads(), count); i > 1; --i) pool.Schedule(decltype(help)(help));
+  for (Size i = std::min(pool.num_threads(), count); i > 1; --i)
+    pool.Schedule(decltype(help)(help));  // it takes temporaries only
   help();
   while (progress->done < count) std::this_thread::yield();
 }
@@ -157,15 +162,15 @@ void for_each_tile(Span rows, const Tile& tile) {
   if constexpr (Height > 1) for_each_tile<Height - 1>(rows, tile);
 }
 
-// ---- The rows of x, rounded as the forms in `cpu.py` round them. ----
+// ---- The rows of x. `round_row` returns the step by which it has divided one. ----
 
-// As they are. Returns what the row has been divided by.
+// As they are.
 float round_row(const float* x, Size size, float* rounded) {
   std::copy_n(x, size, rounded);
   return 1;
 }
 
-// To 16-bit integers, so small that no sum of their products with int8 exceeds 31 bits.
+// To 16-bit integers, as in `cpu.py`: so small that no sum of products with int8 exceeds 31 bits.
 float round_row(const float* x, Size size, int16_t* rounded) {
   Floats peaks{}, sums{};
   auto measure = [&](Size i, Size count) {
@@ -227,6 +232,7 @@ void dense_tiles(const Rows<Input>& x, Size row, const Weight* weight, Span colu
   constexpr Size kStep = Rows<Input>::kPerVector;
   using Sum = std::conditional_t<std::is_same_v<Input, float>, Floats, Ints>;
   // A tile's columns lie far apart, since memory is read faster in several streams than in one.
+  // Those that would lie past the end repeat the last.
   const Size size = x.size, apart = divide_up(columns.end - columns.begin, kWidth);
   const Input* rows[Height];
   for (int r = 0; r < Height; ++r) rows[r] = x[row + r];
@@ -260,7 +266,7 @@ ffi::Error dense(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::Buff
   Rows<Input> x(pool, floats);
   Size outputs = weight.dimensions()[0], line_bytes = x.size * sizeof(*weight.typed_data());
   Size width = even_width(pool, outputs, kBlockBytes / line_bytes, 16);
-  for_each_block(pool, x.count, outputs, kTaskRows, width, [&](Span rows, Span columns) {
+  for_each_block(pool, x.count, outputs, kBlockRows, width, [&](Span rows, Span columns) {
     for_each_tile(rows, [&](Size row, auto height) {
       dense_tiles<height>(x, row, weight.typed_data(), columns, y->typed_data(), outputs);
     });
@@ -279,7 +285,7 @@ void int4_tile(const int16_t* x, Size x_stride, const int8_t* weight, Size strid
   for (Size i = 0; i < kGroup; i += 2) {
     Words first = widen<uint32_t>(weight + i * stride);
     Words second = widen<uint32_t>(weight + (i + 1) * stride);
-    Words bytes = (first & 0xFFFF) | second << 16;
+    Words bytes = (first & 0xFFFF) | second << 16;  // in each lane, two inputs of two outputs
     Shorts even = Shorts(Vector<uint16_t>(bytes) << 12) >> 12, odd = Shorts(bytes) >> 4;
     for (int r = 0; r < Height; ++r) {
       Shorts pair = Shorts(Ints{} + load<int32_t>(x + r * x_stride + i));
@@ -298,7 +304,7 @@ void int4_block(const Rows<int16_t>& x, Span rows, const int8_t* weight, const u
                 Size outputs, Span columns, float* y) {
   constexpr Size kWidth = 2 * kLanes;
   const Size height = rows.end - rows.begin, width = columns.end - columns.begin;
-  const Size stride = outputs / 2, x_stride = x[1] - x[0];
+  const Size stride = outputs / 2, x_stride = x.vectors_per_row * x.kPerVector;
   std::vector<Floats> all_sums(height * width / kLanes);
 
   for (Size first = 0; first < x.size; first += kGroup) {
@@ -306,7 +312,8 @@ void int4_block(const Rows<int16_t>& x, Span rows, const int8_t* weight, const u
     const uint16_t* group_scales = scales + first / kGroup * outputs + columns.begin;
     Size next_line = kGroup, next_byte = 0;
     for (Size c = 0; c < width; c += kWidth) {
-      constexpr Size kStreams = kGroup * kLanes / kCacheLine;  // as much of the next group
+      // Fetch as many cache lines of the next group as this tile uses of its own.
+      constexpr Size kStreams = kGroup * kLanes / kCacheLine;
       for (Size i = 0; i < kStreams; ++i)
         prefetch(group, (next_line + i * kGroup / kStreams) * stride + next_byte);
       if ((next_byte += kCacheLine) >= width / 2) ++next_line, next_byte = 0;
@@ -333,23 +340,25 @@ ffi::Error int4(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::AnyBu
                 ffi::BufferR2<ffi::F16> scales, ffi::ResultBufferR2<ffi::F32> y) {
   Rows<int16_t> x(pool, floats);
   Size outputs = scales.dimensions()[1];
-  Size width = even_width(pool, outputs, kBlockSums / std::min(x.count, kTaskRows), 2 * kCacheLine);
-  for_each_block(pool, x.count, outputs, kTaskRows, width, [&](Span rows, Span columns) {
+  Size widest = kBlockSums / std::min(x.count, kBlockRows);
+  Size width = even_width(pool, outputs, widest, 2 * kCacheLine);
+  for_each_block(pool, x.count, outputs, kBlockRows, width, [&](Span rows, Span columns) {
     int4_block(x, rows, static_cast<const int8_t*>(weight.untyped_data()), scales.typed_data(),
                outputs, columns, y->typed_data());
   });
   return ffi::Error::Success();
 }
 
-auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>(); }
-using Result = ffi::BufferR2<ffi::F32>;
+using Matrix = ffi::BufferR2<ffi::F32>;
+auto with_x() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Matrix>(); }
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16, (dense<float, ffi::BF16>),
-                              bind().Arg<ffi::BufferR2<ffi::BF16>>().Ret<Result>());
+                              with_x().Arg<ffi::BufferR2<ffi::BF16>>().Ret<Matrix>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8, (dense<float, ffi::S8>),
-                              bind().Arg<ffi::BufferR2<ffi::S8>>().Ret<Result>());
+                              with_x().Arg<ffi::BufferR2<ffi::S8>>().Ret<Matrix>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, (dense<int16_t, ffi::S8>),
-                              bind().Arg<ffi::BufferR2<ffi::S8>>().Ret<Result>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int4, int4,
-                              bind().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR2<ffi::F16>>().Ret<Result>());
+                              with_x().Arg<ffi::BufferR2<ffi::S8>>().Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxslide_int4, int4,
+    with_x().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR2<ffi::F16>>().Ret<Matrix>());

@@ -131,7 +131,12 @@ def dot_with_cache(
         return large_dot(x, stored, dtype, axes=(-1, axis))
     if dtype != jnp.float32:
         return plain(x, stored)
-    return per_platform(x, stored, gpu=partial(gpu.product, axis=axis), default=plain)
+
+    def on_cpu(x: Array, stored: Array) -> Array:
+        # On the left, the keys are streamed and not repacked.
+        return plain(stored, x).swapaxes(-1, -2) if axis == -1 else plain(x, stored)
+
+    return per_platform(x, stored, cpu=on_cpu, gpu=partial(gpu.product, axis=axis), default=plain)
 
 
 def sum_rows(

@@ -44,8 +44,9 @@ def write(
         written = (scattered if is_many_short_rows or is_retiled else row_by_row)(*arguments)
         return with_layout_constraint(written, Layout(tuple(range(written.ndim))))
 
-    # To update a slice of bfloat16, a CPU's compiler widens the whole ring and then narrows it.
-    on_cpu = partial(select, axis=axis) if ring.dtype == jnp.bfloat16 and width == 1 else plain
+    # To update a slice of bfloat16, an older CPU compiler widens the whole ring and narrows it.
+    is_widened = ring.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
+    on_cpu = partial(select, axis=axis) if is_widened and width == 1 else plain
     arguments = (ring, chunk, starts, counts)
     return per_platform(*arguments, cpu=on_cpu, gpu=on_gpu, tpu=on_tpu, default=plain)
 
@@ -113,7 +114,9 @@ def select(
     capacity = ring.shape[axis]
     is_new = (jnp.arange(capacity) == starts[:, None] % capacity) & (counts[:, None] > 0)
     others = [other for other in range(1, ring.ndim) if other != axis]
-    return jnp.where(jnp.expand_dims(is_new, others), chunk.astype(ring.dtype), ring)
+    bits = f"uint{8 * ring.dtype.itemsize}"  # as floats, each would be widened and rounded again
+    new, old = chunk.astype(ring.dtype).view(bits), ring.view(bits)
+    return jnp.where(jnp.expand_dims(is_new, others), new, old).view(ring.dtype)
 
 
 def scatter(

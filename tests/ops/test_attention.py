@@ -1,16 +1,15 @@
 import numpy as np
 
 import jaxslide
-from jaxslide.ops.attention import LARGE_RING
 from tests.support import tiny
 from tests.support.checks import close, rows
 
 
 def test_decoding_past_the_first_quarter_of_a_large_ring(build):
     """Until then a CPU reads only that quarter. The rows get there at different steps."""
-    model, spec = build(layer_types=[tiny.LOCAL], sliding_window=LARGE_RING)
-    prompts = [tiny.ids(LARGE_RING // 4 - 3), tiny.ids(5, seed=1)]
-    cache = model.init_cache(2, 1024)
+    model, spec = build(layer_types=tiny.SHALLOW, sliding_window=100, head_dim=128)
+    prompts = [tiny.ids(125), tiny.ids(5, seed=1)]
+    cache = model.init_cache(2, 512, max_rewind=412)
     out = jaxslide.generate(model, prompts, max_new_tokens=12, stop_tokens=(), cache=cache)
     for prompt, reply, logprobs in zip(prompts, rows(out), np.array(out.logprobs), strict=True):
         close(logprobs, spec.logprobs(prompt, reply))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxslide.ops import backend, cpu_kernel, functions, products
+from jaxslide.ops import backend, cpu, cpu_kernel, functions, products
 from tests.support.checks import close
 
 
@@ -16,7 +16,7 @@ def with_and_without_the_kernel(request):
 
 
 @pytest.mark.usefixtures("with_and_without_the_kernel")
-@pytest.mark.parametrize("num_rows", [1, 2, 5, 8, 9, 40, 65])
+@pytest.mark.parametrize("num_rows", [1, 2, 5, 8, 9, 40, 129])
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_every_form_of_the_product_and_its_gradient(num_rows, dtype):
     rng = np.random.default_rng(num_rows)
@@ -29,6 +29,15 @@ def test_every_form_of_the_product_and_its_gradient(num_rows, dtype):
     exact = x.astype(np.float64) @ weight.T
     assert (abs(y - exact) < 5e-3 * abs(exact).max(axis=1, keepdims=True)).all()
     close(pull_back(np.ones_like(y))[0][0], weight.sum(axis=0), atol=2)
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_large_bfloat16_products_on_both_kinds_of_cpu(is_emulated, monkeypatch):
+    monkeypatch.setattr(cpu, "_emulates_bfloat16", lambda: is_emulated)
+    x, weight = np.random.default_rng(0).normal(size=(2, 130, 24)).astype(np.float32)
+    exact = np.inner(*(each.astype(jnp.bfloat16).astype(float) for each in (x, weight)))
+    close(cpu.project(jnp.array(x), jnp.array(weight, jnp.bfloat16)), exact)
+    close(products.large_dot(x, weight, jnp.dtype("bfloat16"), axes=(1, 1)), exact)
 
 
 @pytest.mark.parametrize("forms", ["cpu", "gpu", "tpu"])

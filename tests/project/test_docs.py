@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def in_its_tier(page):
-    is_long = page.stem in ("chat", "generation", "hardware", "int8", "training")
+    is_long = page.stem in ("chat", "generation", "hardware", "quantization", "training")
     return pytest.param(
         page, id=page.name, marks=pytest.mark.long if is_long else pytest.mark.medium
     )
