@@ -57,12 +57,10 @@ def _differentiate_expanded(primals: tuple, tangents: tuple) -> tuple[Array, Arr
     return project_int4(*primals), product_rule(product, (x, scale), (dx, dscale))
 
 
-def take_rows(
-    table: Shaped[Array, "vocab width"], ids: Int[Array, "*rows"]
-) -> Shaped[Array, "*rows width"]:
-    take = partial(jnp.take, table, ids, axis=0, mode="clip")
-    # XLA gathers bfloat16 from a float32 copy of the table, unless it fuses the two.
-    return or_zeros((ids >= 0).any(), take) if table.dtype == jnp.bfloat16 else take()
+def take(table: Array, ids: Int[Array, "*rows"], axis: int = 0) -> Array:
+    plain = partial(jnp.take, table, ids, axis=axis, mode="clip")
+    # XLA gathers bfloat16 and int4 from a wider copy of the table, unless it fuses the two.
+    return or_zeros((ids >= 0).any(), plain) if table.dtype in (jnp.bfloat16, jnp.int4) else plain()
 
 
 def for_many_rows(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -160,8 +160,9 @@ def look_up(
     if scale is None:
         return _take_rows(table, ids).astype(jnp.float32)
     if table.dtype == INT4.dtype:
-        parts = (jnp.take(part, ids.ravel(), axis=-1, mode="clip") for part in (table, scale))
-        return INT4.expand(*parts).reshape(*ids.shape, -1)
+        on_cpu, plain = partial(cpu.take, axis=-1), partial(jnp.take, axis=-1, mode="clip")
+        integers = per_platform(table, ids.ravel(), cpu=on_cpu, default=plain)
+        return INT4.expand(integers, plain(scale, ids.ravel())).reshape(*ids.shape, -1)
     return INT8.expand(_take_rows(table, ids), jnp.take(scale, ids, mode="clip"))
 
 
@@ -175,4 +176,4 @@ def _take_rows(
         several = pad_axis(ids.ravel(), round_up(ids.size, _TPU_TILE_ROWS), axis=0)
         return plain(table, several)[: ids.size].reshape(*ids.shape, table.shape[1])
 
-    return per_platform(table, ids, cpu=cpu.take_rows, tpu=on_tpu, default=plain)
+    return per_platform(table, ids, cpu=cpu.take, tpu=on_tpu, default=plain)

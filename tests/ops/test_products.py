@@ -65,3 +65,9 @@ def test_argmax_takes_the_first_of_equals(size):
     scores = np.random.default_rng(size).integers(0, 300, (3, 2, size)).astype(np.float32)
     scores[0, 0], scores[0, 1, -1] = -np.inf, 300
     assert (functions.argmax(scores) == scores.argmax(axis=-1)).all()
+
+
+def test_looking_up_in_an_int4_table_makes_no_wide_copy():
+    table, scale = jnp.ones((4, 32, 8192), jnp.int4), jnp.ones((4, 8192), jnp.float16)
+    compiled = jax.jit(products.look_up).lower(table, scale, jnp.zeros((2, 1), int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size / 4
