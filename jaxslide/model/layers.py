@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.config import Config, LayerConfig, layer_configs
@@ -67,13 +68,14 @@ def rotate(
     positions: Int[Array, "batch time"],
     base: float,
     scaling: float,
+    mesh: Mesh | None = None,
 ) -> Float[Array, "batch time heads head_dim"]:
     """Rotary position embedding: dimension j pairs with j + head_dim / 2."""
     exponents = np.arange(0, x.shape[-1], 2, dtype=np.float32) / x.shape[-1]
     # Rounded as transformers rounds them: a far position magnifies the last bit.
     frequencies = 1 / (base ** exponents.astype(np.float64)).astype(np.float32) / scaling
     angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
-    cos, sin = cos_and_sin(angles)
+    cos, sin = cos_and_sin(angles, mesh)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -90,7 +92,7 @@ class Attention(nn.Module):
         config = self.config
         batch, time, hidden = x.shape
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        rope = (config.rope_theta, config.rope_scaling_factor)
+        rope = (config.rope_theta, config.rope_scaling_factor, self.attend.mesh)
         positions = at.starts[:, None] + jnp.arange(time)
 
         def to_heads(name: str, count: int) -> Array:

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxslide.ops.backend import or_zeros, per_platform
@@ -28,7 +29,7 @@ def argmax(scores: Float[Array, "*rows size"]) -> Int[Array, "*rows"]:
 
 
 def cos_and_sin(
-    angles: Float[Array, "*shape"],
+    angles: Float[Array, "*shape"], mesh: Mesh | None
 ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
     def plain(angles: Array) -> tuple[Array, Array]:
         return jnp.cos(angles), jnp.sin(angles)
@@ -37,4 +38,6 @@ def cos_and_sin(
         # Outside a branch they are fused into their users, and computed again for each head.
         return or_zeros(~jnp.isnan(angles).all(), partial(plain, angles))
 
+    if mesh is not None:  # the branch's condition would be an all-reduce in every layer
+        return plain(angles)
     return per_platform(angles, cpu=on_cpu, default=plain)
