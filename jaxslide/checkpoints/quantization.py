@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from jaxslide.checkpoints.checkpoint import Checkpoint, scale_name
+from jaxslide.checkpoints.validation import listed
 from jaxslide.core.quantization import (
     INT4,
     INT8,
@@ -59,10 +60,9 @@ def warn_of_int8(checkpoint: Checkpoint, quantize: str | None, where: str) -> No
     tensors = checkpoint.tensors.items()
     others = [name for name, each in tensors if len(each.shape) == 2 and not each.as_int4]
     if others and _keeps_int4(checkpoint, quantize):
-        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
         warnings.warn(
             f"{where}: its Q4_0 matrices are kept exactly. The rest are rounded to int8: "
-            f"{', '.join(others[:3])}{more}.",
+            f"{listed(others)}.",
             stacklevel=3,
         )
 

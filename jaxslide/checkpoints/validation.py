@@ -49,11 +49,11 @@ def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -
             )
     if missing := sorted(expected.keys() - tensors.keys()):
         raise CheckpointError(
-            f"{where} is missing {_listed(missing)}. Fetch it again, or check its config."
+            f"{where} is missing {listed(missing)}. Fetch it again, or check its config."
         )
     if unexpected := sorted(tensors.keys() - expected.keys()):
         raise CheckpointError(
-            f"{where} has unexpected {_listed(unexpected)}, which Gemma 3 with its config would "
+            f"{where} has unexpected {listed(unexpected)}, which Gemma 3 with its config would "
             "not use. Use an unmodified, unquantized checkpoint, or check its config."
         )
     for name, tensor in tensors.items():
@@ -65,7 +65,7 @@ def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -
     return {name: _finite(tensor, f"{where}: {name}") for name, tensor in tensors.items()}
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     if len(names) == 1:
         return f"tensor {names[0]}"
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""

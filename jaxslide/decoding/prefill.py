@@ -17,6 +17,8 @@ from jaxslide.model.prompt import cut_outside_images
 from jaxslide.model.vision.placement import PlacedImages
 from jaxslide.ops import backend
 
+_FREE_TOKENS = 16  # in all rows together: so few cost little more than reading the weights once
+
 
 def prefill(
     model: Gemma,
@@ -33,7 +35,7 @@ def prefill(
     if not amount:
         return cache
     # Powers of four: each size is a compilation, and a chunk that is too small only loops more.
-    exponent = (bucket(amount, minimum=16).bit_length() - 1) // 2
+    exponent = (bucket(amount, minimum=_FREE_TOKENS // cache.batch_size).bit_length() - 1) // 2
     chunk = min(4**exponent, backend.prefill_chunk())
     if images is not None:
         chunk = max(chunk, images.tokens_per_image)

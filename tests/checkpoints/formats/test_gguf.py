@@ -88,7 +88,7 @@ def test_q4_0_is_kept_exactly_and_never_expanded(tmp_path, tokenizer, monkeypatc
 def test_the_other_matrices_of_a_q4_0_file_become_int8_with_a_notice(tmp_path, tokenizer):
     others = {"token_embd.weight": KINDS.F16, "blk.1.ffn_down.weight": KINDS.Q8_0}
     spec = write(tmp_path / "m.gguf", tokenizer, KINDS.Q4_0, others=others)
-    notice = "rounded to int8: embed_tokens.weight, layers.1.mlp.down_proj.weight.$"
+    notice = "rounded to int8: tensors embed_tokens.weight, layers.1.mlp.down_proj.weight.$"
     with pytest.warns(UserWarning, match=notice):
         model = jaxslide.load(tmp_path / "m.gguf", quantize="int4")
     for name, ours in tiny.matrices(model).items():
