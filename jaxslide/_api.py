@@ -6,18 +6,22 @@ from jaxslide.checkpoints.save import save
 from jaxslide.checkpoints.tokenizer import load_tokenizer
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CacheError, CheckpointError
-from jaxslide.core.sampler import Sampler
 from jaxslide.decoding.drafts import LookupDraft, ModelDraft
 from jaxslide.decoding.generate import Generation, generate
 from jaxslide.decoding.score import score
 from jaxslide.decoding.state import FinishReason
+from jaxslide.model.activations import activations
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.sampler import Sampler
 from jaxslide.text.chat import Chat
 from jaxslide.text.completion import complete, stream
 from jaxslide.text.encoding import encode
+from jaxslide.text.grammar import Grammar
 from jaxslide.text.multimodal import encode_with_images
 from jaxslide.text.replies import Reply
 from jaxslide.training.examples import make_batch
+from jaxslide.training.finetune import finetune
+from jaxslide.training.losses import Batch, dpo_loss
 from jaxslide.training.state import TrainState, load_state, save_state
-from jaxslide.training.step import Batch, loss, train_step
+from jaxslide.training.step import loss, train_step

@@ -46,7 +46,7 @@ def write_with_cache(
     check_compatible(cache, model)
     shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
     has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
-    details |= {"model": identity(model), "has_images": has_images, **shape}
+    details |= {"model": identity(model, cache.batch_size), "has_images": has_images, **shape}
     save_tree(_tree(without_spare_slots(cache), images), path, kind, version, overwrite, **details)
 
 
@@ -60,19 +60,19 @@ def read_with_cache(
     """The cache, the encoded images that were stored beside it, and the manifest."""
     folder = full_path(path)
     manifest = read_manifest(folder, kind, version)
-    if difference := mismatch(model, manifest.get("model")):
-        raise CacheError(
-            f"{folder} was saved with a different model: {difference}. Load the model, in the "
-            "dtype, that it was saved with."
-        )
-    if manifest.get("has_images") and model.vision is None:
-        raise CacheError(f"{folder} holds images. Load the model with vision=True (--vision).")
     shape: Any = [manifest.get(name) for name in _SHAPE]
     quantize = manifest.get("quantize")
     has_shape = all(isinstance(size, int) and size > 0 for size in shape)
     if not has_shape or quantize not in (None, *CACHE_SCHEMES):
         raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
     rows, max_length, ring_size = shape
+    if difference := mismatch(model, rows, manifest.get("model")):
+        raise CacheError(
+            f"{folder} was saved with a different model: {difference}. Load the model, in the "
+            "dtype, that it was saved with."
+        )
+    if manifest.get("has_images") and model.vision is None:
+        raise CacheError(f"{folder} holds images. Load the model with vision=True (--vision).")
     empty = jax.eval_shape(
         lambda: without_spare_slots(empty_cache(model, rows, max_length, ring_size, quantize))
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxslide.core.config import Config, SourceSettings, VisionConfig
 from jaxslide.core.quantization import INT4
-from jaxslide.core.sampler import Sampler
+from jaxslide.model.sampler import Sampler
 from jaxslide.storage.tensors import Tensor, Tensors
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")

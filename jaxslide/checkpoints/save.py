@@ -17,6 +17,7 @@ from jaxslide.checkpoints.writing import (
     for_format,
     stage_checkpoint,
 )
+from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.files import PathLike
 from jaxslide.storage.folders import Destination, claim
@@ -61,6 +62,11 @@ def write_model(
 
 
 def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | None) -> Checkpoint:
+    if model.hooks:
+        raise CheckpointError(
+            "A checkpoint cannot hold hooks, which are code. Save model.without_hooks(), and add "
+            "them again after loading."
+        )
     checkpoint = Checkpoint(
         model.config,
         model.stop_tokens,

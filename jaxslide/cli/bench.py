@@ -15,8 +15,8 @@ from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
 from jaxslide.cli.compilations import remember_compilations
 from jaxslide.cli.setup import choose_mesh
-from jaxslide.cli.terminal import notice, show
 from jaxslide.core.config import SIZES
+from jaxslide.core.terminal import notice, show
 from jaxslide.ops import cpu_kernel
 from jaxslide.ops.backend import forms_in_use
 

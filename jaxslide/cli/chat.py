@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from jaxslide.cli.errors import explain
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
-from jaxslide.cli.terminal import notice, show
+from jaxslide.core.terminal import notice, show
 from jaxslide.model.vision.encoder import require_vision
 from jaxslide.storage.files import StoredPath, full_path, stored_path
 from jaxslide.storage.manifest import holds

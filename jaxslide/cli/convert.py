@@ -4,7 +4,7 @@ import argparse
 
 from jaxslide.checkpoints.convert import convert
 from jaxslide.cli.setup import chosen_tokenizer
-from jaxslide.cli.terminal import notice, size
+from jaxslide.core.terminal import notice, size
 
 
 def run(args: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from jaxslide.cli.hosts import join_hosts
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
-from jaxslide.cli.terminal import notice, show
+from jaxslide.core.terminal import notice, show
 from jaxslide.storage.files import expand_path
 from jaxslide.text.completion import start_replies
 from jaxslide.text.files import read_text

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from jaxslide import __version__
 from jaxslide.cli.errors import explain, report_warning
-from jaxslide.cli.terminal import notice
 from jaxslide.core.devices import DEVICES
+from jaxslide.core.terminal import notice
 
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
 # Those of core/quantization.py, which imports JAX.
@@ -100,9 +100,12 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="start afresh, replacing the run in DIR")
     _hosts(parser)
     _model(parser)
-    add = parser.add_argument_group("training").add_argument
+    group = parser.add_argument_group("training")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--steps", type=int, default=200, metavar="N", help="optimizer steps (default: 200)")
+    add("--epochs", type=float, metavar="X", help="passes over the data, in place of --steps")
+    add = group.add_argument
     for flag, default, meaning in (
-        ("--steps", 200, "optimizer steps"),
         ("--batch-size", 4, "examples in a step"),
         ("--microbatches", 1, "slices that a batch is computed in, to save memory"),
         ("--max-length", 1024, "tokens in an example"),
@@ -111,7 +114,13 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
         ("--seed", 0, "for the adapter and the order of the data"),
     ):
         add(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
-    add("--learning-rate", type=float, metavar="X", help="default: 3e-4, or 2e-5 without LoRA")
+    rates = "default: 3e-4, or 2e-5 without LoRA or with DPO"
+    add("--learning-rate", type=float, metavar="X", help=rates)
+    add("--lora-layers", type=_layers, metavar="LIST", help="such as 0,4,12-17 (default: all)")
+    projections = "such as q_proj,v_proj (default: all seven)"
+    add("--lora-projections", type=_names, metavar="LIST", help=projections)
+    pairs = "for records with `chosen` and `rejected` (default: 0.1)"
+    add("--dpo-beta", type=float, metavar="X", help=pairs)
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:
@@ -177,11 +186,38 @@ def _mesh(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a token id and a number, such as 107=-100, not {text}"
+        ) from None
+
+
+def _layers(text: str) -> list[int]:
+    layers: list[int] = []
+    for part in text.split(","):
+        if not (match := re.fullmatch(r" ?(\d{1,3})(?:-(\d{1,3}))?", part)) or (
+            int(match[1]) > int(match[2] or match[1])
+        ):
+            raise argparse.ArgumentTypeError(f"expected layers such as 0,4,12-17, not {text}")
+        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return layers
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def _decoding(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reply").add_argument
     add("--system", metavar="TEXT", help="the system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="default: %(default)s")
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; repeatable")
+    add("--min-new-tokens", type=int, default=0, metavar="N", help="do not stop before this many")
+    add("--json-schema", metavar="SCHEMA", help="reply in JSON that fits a schema: a file, or JSON")
     add("--draft", metavar="SRC", help="speculate with a smaller model, or with `lookup`")
     add("--draft-tokens", type=int, default=4, metavar="N", help="guesses a step (default: 4)")
     add("--quantize-cache", choices=_CACHE_SCHEMES, help="keep keys and values in 8 bits")
@@ -197,4 +233,8 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that sum to P")
     add("--min-p", type=float, metavar="P", help="keep tokens at least P times the likeliest")
     add("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
+    add("--presence-penalty", type=float, metavar="X", help="lowers tokens that the reply has")
+    add("--frequency-penalty", type=float, metavar="X", help="lowers them by X for each use")
+    biases = "add X to the logit of token ID; repeatable"
+    add("--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help=biases)
     add("--seed", type=int, metavar="N", help="makes sampling repeatable (default: random)")

@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
-from jaxslide.cli.terminal import show
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import SIZES, VisionConfig
 from jaxslide.core.devices import (
@@ -19,6 +18,7 @@ from jaxslide.core.devices import (
     how_to_raise_fraction,
 )
 from jaxslide.core.limits import MAX_ROWS
+from jaxslide.core.terminal import show
 from jaxslide.model.footprint import Footprint, footprint
 from jaxslide.model.gemma import Gemma, abstract_params, resolve_dtype
 from jaxslide.model.vision.encoder import abstract_vision

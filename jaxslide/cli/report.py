@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxslide.cli.terminal import size
+from jaxslide.core.terminal import size
 from jaxslide.text.replies import Reply
 
 _ENDINGS = {

@@ -12,16 +12,18 @@ from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.compilations import remember_compilations
-from jaxslide.cli.terminal import notice
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
-from jaxslide.core.sampler import OPTIONS, Sampler
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
+from jaxslide.core.terminal import notice
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.files import PathLike
+from jaxslide.model.sampler import OPTIONS, Sampler
+from jaxslide.storage.files import PathLike, expand_path
 from jaxslide.storage.hosts import Hosts
+from jaxslide.text.files import read_text
+from jaxslide.text.grammar import Grammar
 from jaxslide.text.images import read_image
 from jaxslide.text.settings import Options
 
@@ -74,6 +76,10 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
 def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:
     # Flags are checked first, because loading can take minutes.
     check_count("--max-new-tokens", args.max_new_tokens, 0)
+    check_count("--min-new-tokens", args.min_new_tokens, 0, args.max_new_tokens)
+    grammar = None if args.json_schema is None else _grammar(args.json_schema)
+    if grammar and args.stop:
+        raise ValueError("--stop could cut the JSON short, so it cannot go with --json-schema.")
     check_count("--draft-tokens", args.draft_tokens, 1, MAX_DRAFT_TOKENS)
     _sampler(args, Sampler())
     if args.seed is None:
@@ -85,6 +91,8 @@ def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Option
     model, tokenizer = load_model(args, vision=args.vision or bool(args.image))
     options = Options(
         max_new_tokens=args.max_new_tokens,
+        min_new_tokens=args.min_new_tokens,
+        grammar=grammar,
         stop=args.stop,
         sampler=_sampler(args, model.sampler),
         key=jax.random.key(args.seed),
@@ -103,7 +111,16 @@ def _sampler(args: argparse.Namespace, default: Sampler) -> Sampler:
     asks_to_sample = any(not OPTIONS[name].affects_greedy for name in flags)
     if asks_to_sample and default.temperature == 0:
         flags.setdefault("temperature", 1.0)
+    if args.logit_bias:
+        flags["logit_bias"] = {**(default.logit_bias or {}), **dict(args.logit_bias)}
     return default.replace(**flags)
+
+
+def _grammar(schema: str) -> Grammar:
+    if schema.lstrip().startswith("{"):
+        return Grammar.json(schema)
+    with expand_path(schema).open("rb") as file:
+        return Grammar.json(read_text(file, schema))
 
 
 def _draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Draft | None:

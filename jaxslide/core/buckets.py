@@ -24,8 +24,9 @@ def pad_axis(array: Shaped[Array, "..."], size: int, axis: int) -> Shaped[Array,
 
 
 def resize_columns(
-    array: Shaped[Array | np.ndarray, "batch old"], width: int
-) -> Shaped[Array | np.ndarray, "batch new"]:
+    array: Shaped[Array | np.ndarray, "batch old *rest"], width: int
+) -> Shaped[Array | np.ndarray, "batch new *rest"]:
     """Cut or zero-pad to `width`. Outside a trace the host does this, so nothing compiles."""
     kept = as_array(array)[:, :width]
-    return array_module(kept).pad(kept, ((0, 0), (0, width - kept.shape[1])))
+    widths = [(0, 0), (0, width - kept.shape[1])] + [(0, 0)] * (kept.ndim - 2)
+    return array_module(kept).pad(kept, widths)

@@ -69,6 +69,14 @@ def check_count(name: str, value: object, minimum: int, maximum: int | None = No
     return int(value)
 
 
+def as_pytree(function: Any, name: str) -> Any:
+    """A function that `jax.jit` takes as an argument. A pytree's arrays are then traced."""
+    if not callable(function):
+        raise ValueError(f"{name} must be a function, not {function!r:.60}.")
+    is_plain = jax.tree_util.all_leaves([function])
+    return jax.tree_util.Partial(function) if is_plain else function
+
+
 def check_keys(keys: Any) -> Key[Array, "..."]:
     """Typed keys, from a key, an array of keys or a list of them. None is `jax.random.key(0)`."""
     if keys is None:
@@ -81,6 +89,26 @@ def check_keys(keys: Any) -> Key[Array, "..."]:
         return jax.random.wrap_key_data(keys)  # from `jax.random.PRNGKey`
     except (TypeError, AttributeError):
         raise ValueError(f"key must be like jax.random.key(0), not {keys!r}.") from None
+
+
+def check_row_keys(key: Any, batch_size: int) -> Key[Array, "..."]:
+    """One key for all rows, or one for each."""
+    keys = check_keys(key)
+    if keys.ndim > 1:
+        raise ValueError(
+            f"key must be one key or one for each prompt, not {list(keys.shape)} keys."
+        )
+    if keys.ndim == 1:
+        check_one_for_each_row("key", len(keys), batch_size)
+    return keys
+
+
+def check_one_for_each_row(name: str, count: int, batch_size: int) -> None:
+    if count != batch_size:
+        raise ValueError(
+            f"{name} has {count} values, and the batch size is {batch_size}. Give one value for "
+            "all prompts, not in a list, or a list with one for each prompt."
+        )
 
 
 def check_key(key: Any) -> Key[Array, ""]:

@@ -7,6 +7,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+NO_LIMIT = 2**30  # more than any count of tokens, and still an int32 with a length added
 MAX_ROWS = 2**16
 MAX_CONTEXT = 2**17  # of any published Gemma 3
 MAX_BATCH_TOKENS = 2**28
@@ -14,6 +15,8 @@ MAX_DRAFT_TOKENS = 1024
 MAX_LORA_RANK = 4096
 MAX_STEPS = 10**9
 MAX_STOP_STRINGS = 1024
+MAX_TOP_LOGPROBS = 256
+MAX_GRAMMAR_CHARACTERS = 2**22
 MAX_CHARACTERS = 2**26
 MAX_CHARACTERS_PER_TOKEN = 64
 MAX_NESTING = 100

@@ -1,18 +1,17 @@
 """Drafts guess the next tokens, so that the model can check several in one step."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.core.checks import check_count, is_deleted
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.decoding.prefill import prefill
-from jaxslide.decoding.row_settings import RowSettings
-from jaxslide.decoding.sampling import log_probability, sample
 from jaxslide.model.cache import (
     KVCache,
     append,
@@ -25,6 +24,13 @@ from jaxslide.model.cache import (
     write_tokens,
 )
 from jaxslide.model.gemma import Gemma, empty_cache, forward, to_logits
+from jaxslide.ops.sampling import log_probability
+
+Choose = Callable[
+    [Float[Array, "batch time vocab"], Int[Array, "batch time"], Int[Array, "batch capacity"]],
+    Int[Array, "batch time"],
+]
+"""From logits, their positions and the ids so far, to tokens: by each row's settings and noise."""
 
 
 class Guess(NamedTuple):
@@ -59,7 +65,7 @@ class Draft(Protocol):
         cache: KVCache | None,
         target: KVCache,
         room: Int[Array, " batch"],
-        settings: RowSettings,
+        choose: Choose,
     ) -> tuple[Guess, KVCache | None]:
         """Guess up to `room` tokens after each pending token of `target`. This is traced."""
 
@@ -98,7 +104,7 @@ class LookupDraft(struct.PyTreeNode):
         cache: KVCache | None,
         target: KVCache,
         room: Int[Array, " batch"],
-        settings: RowSettings,
+        choose: Choose,
     ) -> tuple[Guess, None]:
         tokens, pending = target.tokens, target.lengths
         positions = jnp.arange(target.max_length)
@@ -162,7 +168,7 @@ class ModelDraft(struct.PyTreeNode):
         cache: KVCache | None,
         target: KVCache,
         room: Int[Array, " batch"],
-        settings: RowSettings,
+        choose: Choose,
     ) -> tuple[Guess, KVCache]:
         assert cache is not None
         pending = target.lengths
@@ -170,10 +176,12 @@ class ModelDraft(struct.PyTreeNode):
 
         def guess_one(carry: Carry) -> Carry:
             cache, is_active = carry
-            hidden, chunks = forward(self.model, ring.read(cache.tokens, cache.lengths, 1), cache)
+            last = ring.read(cache.tokens, cache.lengths, 1)
+            hidden, chunks, _ = forward(self.model, last, cache)
             logits = to_logits(self.model, hidden)
             position = cache.lengths + 1
-            token = sample(settings, logits, position[:, None], cache.tokens)
+            # Where all is ruled out, any real id will do: the model is the judge of that.
+            token = jnp.maximum(choose(logits, position[:, None], cache.tokens), 0)
             confidence = jnp.exp(log_probability(logits, token))[:, 0]
 
             # If all of its last guesses were accepted, the draft is one token behind. It then

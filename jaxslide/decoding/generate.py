@@ -16,6 +16,7 @@ from jaxslide.decoding.loop import advance
 from jaxslide.decoding.settings import (
     MAX_NEW_TOKENS,
     Keys,
+    Processes,
     Samplers,
     Settings,
     StopTokens,
@@ -41,6 +42,8 @@ class Generation(struct.PyTreeNode):
         draft: The draft with its own cache: pass it back too.
         drafted: How many tokens the draft guessed for each row.
         accepted: How many of those were right.
+        top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
+        top_logprobs: Their log-probabilities. Both are 0 past a row's length or its own count.
     """
 
     tokens: Int[Array, "batch max_new_tokens"]
@@ -51,6 +54,8 @@ class Generation(struct.PyTreeNode):
     draft: Draft | None
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
+    top_tokens: Int[Array, "batch max_new_tokens top"] | None = None
+    top_logprobs: Float[Array, "batch max_new_tokens top"] | None = None
 
     @property
     def acceptance_rate(self) -> Float[Array, ""]:
@@ -73,11 +78,14 @@ def generate(
     stop_tokens: StopTokens = None,
     draft: Draft | None = None,
     quantize_cache: str | None = None,
+    min_new_tokens: TokenLimits = 0,
+    top_logprobs: TokenLimits = 0,
+    process: Processes = None,
 ) -> Generation:
     """Continue each prompt, in one compiled loop on the device. Also works inside `jax.jit`.
 
-    `max_new_tokens`, `sampler`, `key` and `stop_tokens` each take one value for all rows, or a list
-    with one for each row.
+    The token counts, `sampler`, `key`, `stop_tokens` and `process` each take one value for all
+    rows, or a list with one for each row. A row that is left with no token to choose is `INVALID`.
 
     Args:
         model: The model.
@@ -95,6 +103,11 @@ def generate(
         stop_tokens: The ids that end a row. None takes the checkpoint's; () never stops.
         draft: Speeds decoding up by guessing, without changing the result.
         quantize_cache: "int8" makes the new cache as `init_cache(quantize="int8")` does.
+        min_new_tokens: Stop tokens are ruled out until a row has this many tokens.
+        top_logprobs: How many of the likeliest tokens to report at each step.
+        process: A pure `process(logits[vocab], tokens[max_length], length)`, which gives one row's
+            logits for the sampler. The row's context is `tokens[:length]`. The arrays of a
+            `jax.tree_util.Partial` change without a compilation.
     """
     prompt = make_prompt(model, prompts, mask, encode_images(model.vision, images, model.mesh))
     settings = Settings(
@@ -104,36 +117,51 @@ def generate(
         stop_tokens=stop_tokens,
         draft=draft,
         quantize_cache=quantize_cache,
+        min_new_tokens=min_new_tokens,
+        top_logprobs=top_logprobs,
+        process=process,
     )
     state = start(model, prompt, settings, cache=cache, donate=donate)
     state = advance(model, state)
     width = settings.longest_reply
     if width > MAX_CONTEXT:  # such a number means "no limit", and is no width to allocate
         width = min(width, model.config.max_position_embeddings)
-    return to_generation(state, width)
+    return to_generation(state, width, max(settings.counts("top_logprobs")))
 
 
-def to_generation(state: DecodeState, width: int) -> Generation:
+def to_generation(state: DecodeState, width: int, num_top: int = 0) -> Generation:
     """The outcome once every row has ended, with `width` columns for the tokens."""
     bucketed_width = min(bucket(width, minimum=16), state.cache.max_length)
-    tokens, logprobs, lengths, reasons = _read_replies(state.replace(draft=None), bucketed_width)
+    columns, lengths, reasons = _read_replies(state.replace(draft=None), bucketed_width)
+    tokens, logprobs, *top = (resize_columns(array, width) for array in columns)
+    top_tokens, top_logprobs = [array[:, :, :num_top] for array in top] or (None, None)
     return Generation(
-        tokens=jax.device_put(resize_columns(tokens, width)),
+        tokens=jax.device_put(tokens),
         lengths=lengths,
-        logprobs=jax.device_put(resize_columns(logprobs, width)),
+        logprobs=jax.device_put(logprobs),
         finish_reason=reasons,
         cache=state.cache,
         draft=None if state.draft is None else state.draft.finish(state.draft_cache),
         drafted=state.drafted,
         accepted=state.accepted,
+        top_tokens=jax.device_put(top_tokens),
+        top_logprobs=jax.device_put(top_logprobs),
     )
 
 
 @partial(jax.jit, static_argnames="width")
-def _read_replies(state: DecodeState, width: int) -> tuple[Array, Array, Array, Array]:
-    """The tokens, log-probabilities, lengths and finish reasons of a `Generation`."""
+def _read_replies(state: DecodeState, width: int) -> tuple[list[Array], Array, Array]:
+    """The arrays that have a column for each token, the lengths and the finish reasons."""
     lengths = state.reply_lengths()
-    is_generated = jnp.arange(width) < lengths[:, None]
-    tokens = jnp.where(is_generated, ring.read(state.cache.tokens, state.starts, width), 0)
-    logprobs = jnp.where(is_generated, ring.read(state.logprobs, state.starts, width), 0)
-    return constrain((tokens, logprobs, lengths, state.finish_reasons()), state.cache.mesh)
+
+    def read(buffer: Array) -> Array:
+        is_generated = jnp.arange(width) < lengths[:, None]
+        return jnp.where(is_generated, ring.read(buffer, state.starts, width), 0)
+
+    columns = [read(state.cache.tokens), read(state.logprobs)]
+    if state.top is not None and state.settings.top_logprobs is not None:
+        ranks = jnp.arange(state.settings.max_top_logprobs)
+        is_asked = ranks < state.settings.top_logprobs[:, None, None]
+        read_each_rank = jax.vmap(read, in_axes=1, out_axes=2)
+        columns += [jnp.where(is_asked, read_each_rank(buffer), 0) for buffer in state.top]
+    return constrain((columns, lengths, state.finish_reasons()), state.cache.mesh)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jaxslide.core.limits import NO_LIMIT
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.row_settings import NO_LIMIT
 from jaxslide.decoding.state import DecodeState
 from jaxslide.decoding.step import step
 from jaxslide.model.cache import has_unread

@@ -59,10 +59,8 @@ def chunked_prefill(
             ends = cut_outside_images(cache.tokens, lengths, starts + counts, cache.image_token)
             counts = jnp.maximum(ends - starts, 0)
             chunk_images = images.replace(index=ring.read(images.index, starts, chunk))
-        _, keys_and_values = forward(
-            model, ring.read(cache.tokens, starts, chunk), cache, chunk_images
-        )
-        return append(cache, keys_and_values, counts)
+        outputs = forward(model, ring.read(cache.tokens, starts, chunk), cache, chunk_images)
+        return append(cache, outputs.chunks, counts)
 
     cache = lax.while_loop(partial(has_unread, lengths=lengths), read_chunk, cache)
     return constrain(cache, model.mesh)

@@ -1,98 +1,113 @@
-"""`RowSettings`: the settings of a request, in the form that compiled code takes."""
+"""`RowSettings`: a request's settings as compiled code takes them, and the tokens they choose."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int, Key, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core.buckets import bucket
-from jaxslide.core.checks import as_array
-from jaxslide.core.sampler import OPTIONS, Sampler, options_in_use
+from jaxslide.ops.sampling import RowSamplers, sample
 
-NO_LIMIT = 2**30  # more than any count of tokens, and still an int32 with a length added
-_FEWEST_CANDIDATES = 128  # so that every usual top_k shares one program
+Process = Callable[
+    [Float[Array, " vocab"], Int[Array, " max_length"], Int[Array, ""]], Float[Array, " vocab"]
+]
 
 
 class RowSettings(struct.PyTreeNode):
-    """A pytree in which every leaf has a row axis. New values in it compile nothing.
+    """A pytree of each row's values, which change without a compilation.
+
+    A setting that no row uses is None or empty, and costs nothing.
 
     Attributes:
         max_new_tokens: Each row's limit.
+        min_new_tokens: How many tokens each row has before it may choose a stop token.
         stop_tokens: The ids that end each row, padded with -1.
-        sampler: Each row's value of each `Sampler` option. An option that no row uses is left
-            out, and costs nothing.
-        key: Each row's own key, or None if every row is greedy.
-        num_candidates: How many of its likeliest tokens a row looks at for `top_k`.
-        max_candidates: The most that any row looks at, or None if no row has `top_k`.
-        samples_whole_vocabulary: Whether some row samples without `top_k`.
+        top_logprobs: How many of the likeliest tokens each row reports.
+        constraints: The handle of each row's `Constraint`, or 0.
+        samplers: Each row's sampler and key.
+        processes: One function for all rows, or one for each. Only their leaves have no row axis.
         is_prefill_only: Whether no row wants a token.
+        max_top_logprobs: The bucket for the largest of `top_logprobs`, or 0.
     """
 
     max_new_tokens: Int[Array | np.ndarray, " batch"]
+    min_new_tokens: Int[Array | np.ndarray, " batch"] | None
     stop_tokens: Int[Array | np.ndarray, "batch stops"]
-    sampler: dict[str, Shaped[Array | np.ndarray, " batch"]]
-    key: Key[Array, " batch"] | None
-    num_candidates: Int[Array | np.ndarray, " batch"]
-    max_candidates: int | None = struct.field(pytree_node=False)
-    samples_whole_vocabulary: bool = struct.field(pytree_node=False)
+    top_logprobs: Int[Array | np.ndarray, " batch"] | None
+    constraints: Int[Array | np.ndarray, " batch"] | None
+    samplers: RowSamplers
+    processes: tuple[Process | None, ...]
     is_prefill_only: bool = struct.field(pytree_node=False)
+    max_top_logprobs: int = struct.field(pytree_node=False)
 
-    @classmethod
-    def create(
-        cls,
-        batch_size: int,
-        max_new_tokens: Sequence[int],
-        stop_tokens: Int[Array | np.ndarray, "rows stops"],
-        samplers: Sequence[Sampler],
-        key: Key[Array, "..."],
-    ) -> "RowSettings":
-        """Each argument has been checked, and has one value for all rows or one for each."""
+    @property
+    def is_masked(self) -> bool:
+        """Whether tokens may be ruled out before the sampler."""
+        masks = (self.min_new_tokens, self.constraints)
+        return bool(self.processes) or any(each is not None for each in masks)
 
-        def for_each_row(values: Any) -> Any:
-            return as_array(values).astype(np.int32).repeat(batch_size // len(values), axis=0)
+    def choose(
+        self,
+        starts: Int[Array, " batch"],
+        logits: Float[Array, "batch time vocab"],
+        positions: Int[Array, "batch time"],
+        history: Int[Array, "batch capacity"],
+        allowed: Bool[Array, "batch time vocab"] | None = None,
+    ) -> Int[Array, "batch time"]:
+        """The tokens at `positions` of replies that began at `starts`, or `NO_TOKEN`.
 
-        in_use = [options_in_use(sampler) for sampler in samplers]
-        sampling_rows = [options for options in in_use if "temperature" in options]
-        top_ks = [options.get("top_k", 0) for options in in_use]
-        # The spare candidates hold tokens that tie with the k-th, which transformers keeps.
-        num_candidates = [min(bucket(k + 1, _FEWEST_CANDIDATES), NO_LIMIT) for k in top_ks]
-        return cls(
-            max_new_tokens=for_each_row([min(count, NO_LIMIT) for count in max_new_tokens]),
-            stop_tokens=for_each_row(stop_tokens),
-            sampler=_stack_options(in_use, batch_size),
-            key=_row_keys(key, batch_size) if sampling_rows else None,
-            num_candidates=for_each_row(num_candidates),
-            max_candidates=max(num_candidates) if any(top_ks) else None,
-            samples_whole_vocabulary=any("top_k" not in options for options in sampling_rows),
-            is_prefill_only=not any(max_new_tokens),
+        The masks come after `process`, which therefore cannot undo them.
+        """
+        if self.processes:
+            logits = _processed(self.processes, logits, positions, history)
+        if self.min_new_tokens is not None:
+            is_early = positions < (starts + self.min_new_tokens)[:, None]
+            is_stop = (jnp.arange(logits.shape[-1]) == self.stop_tokens[:, :, None]).any(axis=1)
+            logits = jnp.where(is_early[:, :, None] & is_stop[:, None], -jnp.inf, logits)
+        if allowed is not None:
+            logits = jnp.where(allowed, logits, -jnp.inf)
+        return sample(self.samplers, logits, positions, history, starts, self.is_masked)
+
+
+@jax.named_scope("process")
+def _processed(
+    processes: tuple[Process | None, ...],
+    logits: Float[Array, "batch time vocab"],
+    positions: Int[Array, "batch time"],
+    history: Int[Array, "batch capacity"],
+) -> Float[Array, "batch time vocab"]:
+    def for_rows(process: Process | None, rows: slice) -> Array:
+        if process is None:
+            return logits[rows]
+
+        def for_position(logits: Array, tokens: Array, length: Array) -> Array:
+            # Guesses lie past the length, and nothing may depend on whether there is a draft.
+            context = jnp.where(jnp.arange(len(tokens)) < length, tokens, 0)
+            return _checked(process(logits, context, length), logits)
+
+        for_row = jax.vmap(for_position, in_axes=(0, None, 0))
+        return jax.vmap(for_row)(logits[rows], history[rows], positions[rows])
+
+    if len(processes) == 1:
+        return for_rows(processes[0], slice(None))
+    return jnp.concatenate([for_rows(each, slice(i, i + 1)) for i, each in enumerate(processes)])
+
+
+def _checked(result: Any, logits: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
+    if getattr(result, "shape", None) != logits.shape:
+        found = f"shape {list(result.shape)}" if hasattr(result, "shape") else repr(result)[:40]
+        raise ValueError(
+            f"process returned {found}. It is given one row's logits, tokens and length, and must "
+            f"return logits of shape {list(logits.shape)}."
         )
+    return jnp.asarray(result, logits.dtype)
 
 
-def _stack_options(in_use: list[dict[str, Any]], batch_size: int) -> dict[str, Any]:
-    stacked = {}
-    for name, option in OPTIONS.items():
-        if any(name in options for options in in_use):
-            values = [as_array(options.get(name, option.off)).reshape(()) for options in in_use]
-            column = as_array(values)
-            if option.off.dtype == np.int32:
-                column = column.clip(max=NO_LIMIT)
-            stacked[name] = column.astype(option.off.dtype).repeat(batch_size // len(column))
-    return stacked
-
-
-@partial(jax.jit, static_argnames="batch_size")
-def _row_keys(key: Key[Array, "..."], batch_size: int) -> Key[Array, " batch"]:
-    """One key is folded with each row's index. A row with its own key is row 0, as it is alone."""
-    if key.ndim == 0:
-        return jax.vmap(partial(jax.random.fold_in, _as_threefry(key)))(jnp.arange(batch_size))
-    return jax.lax.map(lambda own: jax.random.fold_in(_as_threefry(own), 0), key)
-
-
-def _as_threefry(key: Key[Array, ""]) -> Key[Array, ""]:
-    """Under `vmap`, JAX's other generators draw numbers that depend on the rest of the batch."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+def check_process(process: Process, vocab_size: int, max_length: int) -> None:
+    """Trace it now, so that a mistake in it is raised before any cache is donated."""
+    logits = jax.ShapeDtypeStruct((1, 1, vocab_size), jnp.float32)
+    positions, history = (jax.ShapeDtypeStruct((1, n), jnp.int32) for n in (1, max_length))
+    jax.eval_shape(_processed, (process,), logits, positions, history)

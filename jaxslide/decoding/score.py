@@ -2,27 +2,57 @@
 
 import operator
 from functools import partial
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxslide.core import ring
 from jaxslide.core.buckets import bucket, pad_axis, resize_columns, round_up
 from jaxslide.core.checks import as_array, known_max, require
 from jaxslide.core.sharding import constrain
-from jaxslide.decoding.sampling import log_probability
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible, forward, to_logits
 from jaxslide.model.prompt import Ids, Prompt, pack
 from jaxslide.ops.backend import or_zeros
+from jaxslide.ops.functions import argmax
+from jaxslide.ops.sampling import log_probability
 
 _LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096
 
 
+class Scores(struct.PyTreeNode):
+    """What `score` returns with `details=True`. All are zero past the end of a continuation.
+
+    Attributes:
+        logprobs: The log-probability of each token.
+        is_greedy: Whether it is the token that greedy decoding would choose there.
+        entropy: That of the model's distribution there, in nats.
+    """
+
+    logprobs: Float[Array, "batch time"]
+    is_greedy: Bool[Array, "batch time"]
+    entropy: Float[Array, "batch time"]
+
+
+@overload
 def score(
+    model: Gemma, prompts: Ids, continuations: Ids, *, details: Literal[True], **options: Any
+) -> Scores: ...
+
+
+@overload
+def score(
+    model: Gemma, prompts: Ids, continuations: Ids, **options: Any
+) -> Float[Array, "batch time"]: ...
+
+
+def score(  # type: ignore[misc]
     model: Gemma,
     prompts: Ids,
     continuations: Ids,
@@ -30,7 +60,8 @@ def score(
     mask: Ids | None = None,
     continuation_mask: Ids | None = None,
     cache: KVCache | None = None,
-) -> Float[Array, "batch time"]:
+    details: bool = False,
+) -> Float[Array, "batch time"] | Scores:
     """The log-probability of each token of each continuation, laid out as `generate`'s `logprobs`.
 
     Works under `jit` and `grad`. Rows are scored a few at a time, so memory does not grow with
@@ -38,15 +69,28 @@ def score(
 
     Args:
         model: The model.
-        prompts: At least one id for each row, as for `generate`.
+        prompts: Ids, as for `generate`. An empty prompt continues a non-empty cache.
         continuations: The ids to score. Each row of the result has theirs first, then zeros.
         mask: False where `prompts` is padding.
         continuation_mask: False where `continuations` is padding.
         cache: What came before the prompts; it is only read. One row serves all rows.
+        details: Return `Scores`, which also has the entropy, and which tokens are greedy.
     """
     before = Prompt.create(prompts, mask, model.config.vocab_size)
     after = Prompt.create(continuations, continuation_mask, model.config.vocab_size)
-    rows = _join(model, before, after, cache)
+    if before.batch_size != after.batch_size:
+        raise ValueError(
+            f"There are {before.batch_size} prompts for {after.batch_size} continuations."
+        )
+    num_reread: Any = np.zeros(before.batch_size, np.int32)
+    if cache is not None:
+        check_compatible(cache, model)
+        if cache.batch_size not in (1, before.batch_size):
+            raise ValueError(f"The cache must have one row, or {before.batch_size}.")
+        last = _last_cached_token(cache, before)
+        before, num_reread = last.followed_by(before), last.lengths
+    cached = 0 if cache is None else as_array(cache.lengths) - num_reread
+    rows = _join(model, before, after, cached)
     longest = known_max(rows.lengths, default=rows.width)
     rows = rows.resized(round_up(longest, bucket(longest, minimum=64) // 4))
     targets = np.arange(rows.width) >= before.lengths[:, None]
@@ -56,23 +100,28 @@ def score(
     for first in range(0, rows.batch_size, rows_per_pass):
         # The last pass repeats its last row, so that every pass has the same shape.
         index = np.minimum(np.arange(first, first + rows_per_pass), rows.batch_size - 1)
-        past = None if cache is None else cache.take(index % cache.batch_size)
+        past = None
+        if cache is not None:
+            past = cache.take(index % cache.batch_size).rewind(num_reread[index])
         these = jax.tree.map(operator.itemgetter(index), rows)
-        passes.append(target_logprobs(model, these, targets[index], past))
-    logprobs = as_array(passes).reshape(-1, rows.width)[: rows.batch_size]
-    return jax.device_put(resize_columns(logprobs, after.width))
+        passes.append(score_targets(model, these, targets[index], past, details=details))
+
+    def joined(*parts: Array) -> Array:
+        whole = as_array(parts).reshape(-1, rows.width)[: rows.batch_size]
+        return jax.device_put(resize_columns(whole, after.width))
+
+    return jax.tree.map(joined, *passes)
 
 
-def _join(model: Gemma, before: Prompt, after: Prompt, cache: KVCache | None) -> Prompt:
-    """Each prompt followed by its continuation, once they are checked."""
-    if before.batch_size != after.batch_size:
-        raise ValueError(
-            f"There are {before.batch_size} prompts for {after.batch_size} continuations."
-        )
-    if cache is not None:
-        check_compatible(cache, model)
-        if cache.batch_size not in (1, before.batch_size):
-            raise ValueError(f"The cache must have one row, or {before.batch_size}.")
+def _last_cached_token(cache: KVCache, prompt: Prompt) -> Prompt:
+    """For each empty prompt. The first score needs its logits, so that token is read again."""
+    is_needed = ((prompt.lengths == 0) & (as_array(cache.lengths) > 0))[:, None]
+    ids = as_array(ring.read(cache.tokens, cache.lengths - 1, 1)) * is_needed
+    return Prompt(ids, is_needed, np.ones(prompt.batch_size, bool))
+
+
+def _join(model: Gemma, before: Prompt, after: Prompt, cached: Any) -> Prompt:
+    """Each prompt followed by its continuation, checked for coming after `cached` tokens."""
     rows = before.followed_by(after)
     has_no_image = require(
         ~(rows.mask & (rows.ids == (model.image_token or -1))).any(axis=1),
@@ -86,23 +135,23 @@ def _join(model: Gemma, before: Prompt, after: Prompt, cache: KVCache | None) ->
             "Each prompt needs a token for the first score to follow, such as BOS."
         ),
     )
-    cached = 0 if cache is None else as_array(cache.lengths)
     for lengths in (rows.lengths, cached + rows.lengths):  # under a trace, only one may be known
         check_max_length(model.config, known_max(lengths, default=1))
     return Prompt(rows.ids, rows.mask, rows.valid & has_no_image & has_prompt)
 
 
-@partial(jax.jit, static_argnames="remat")
-def target_logprobs(
+@partial(jax.jit, static_argnames=("remat", "details"))
+def score_targets(
     model: Gemma,
     rows: Prompt,
     targets: Bool[Array, "batch time"],
     cache: KVCache | None = None,
     remat: bool = True,
-) -> Float[Array, "batch time"]:
-    """The log-probabilities of each row's targets, moved to the front of the row, then zeros."""
+    details: bool = False,
+) -> Any:
+    """The targets' log-probabilities, or their `Scores`, at the front of each row, then zeros."""
     ids = rows.packed_ids()
-    hidden, _ = forward(model, ids, cache, remat=remat)
+    hidden = forward(model, ids, cache, remat=remat).hidden
 
     # The targets' places in `ids`. With those at the front, the head can skip every later chunk.
     packed_places = jnp.cumsum(rows.mask, axis=1) - 1
@@ -112,17 +161,34 @@ def target_logprobs(
     places = pad_axis(places, round_up(time, chunk), axis=1)
 
     name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
-    head = model.replace(params={key: model.params[key] for key in (name, "norm")}, adapter=None)
+    params = {key: model.params[key] for key in (name, "norm")}
+    head = model.replace(params=params, adapter=None, hooks=())
+    predict = _describe_if if details else _predict_if
 
-    def score_chunk(places: Array) -> Array:
+    def score_chunk(places: Array) -> Any:
         before = jnp.take_along_axis(hidden, places[:, :, None] - 1, axis=1, mode="clip")
-        logprobs = _predict_if(places.any(), jnp.take_along_axis(ids, places, 1), head, before)
-        return jnp.where(places > 0, logprobs, 0)
+        scores = predict(places.any(), jnp.take_along_axis(ids, places, 1), head, before)
+        return jax.tree.map(lambda x: jnp.where(places > 0, x, jnp.zeros_like(x)), scores)
 
-    logprobs = lax.map(score_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
-    logprobs = logprobs.swapaxes(0, 1).reshape(batch, -1)[:, :time]
     valid = rows.valid if cache is None else rows.valid & cache.valid
-    return constrain(jnp.where(valid[:, None], logprobs, jnp.nan), model.mesh)
+
+    def in_rows(chunks: Array) -> Array:
+        x = chunks.swapaxes(0, 1).reshape(batch, -1)[:, :time]
+        return jnp.where(valid[:, None], x, False if x.dtype == bool else jnp.nan)
+
+    scores = lax.map(score_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
+    return constrain(jax.tree.map(in_rows, scores), model.mesh)
+
+
+@jax.checkpoint
+def _describe_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Scores:
+    def describe() -> Scores:
+        logits = to_logits(head, hidden)
+        logprobs = jax.nn.log_softmax(logits)
+        entropy = -(jnp.exp(logprobs) * logprobs).sum(axis=-1)
+        return Scores(log_probability(logits, tokens), argmax(logits) == tokens, entropy)
+
+    return or_zeros(needed, describe)
 
 
 def _predict(

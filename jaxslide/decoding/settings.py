@@ -6,29 +6,40 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Int
 
 from jaxslide.core.buckets import bucket
-from jaxslide.core.checks import array_module, check_count, check_keys, known_value
+from jaxslide.core.checks import (
+    array_module,
+    as_pytree,
+    check_count,
+    check_keys,
+    check_one_for_each_row,
+    check_row_keys,
+    known_value,
+)
+from jaxslide.core.limits import MAX_TOP_LOGPROBS, NO_LIMIT
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
-from jaxslide.core.sampler import GREEDY, Sampler
+from jaxslide.decoding.constraints import Constraint
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.row_settings import Process, RowSettings
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import Prompt
+from jaxslide.model.sampler import GREEDY, Sampler, for_rows
 
 MAX_NEW_TOKENS = 256
 
 # One value for all rows, or one for each row.
 TokenLimits = int | Sequence[int] | np.ndarray | Array
 Samplers = Sampler | None | Sequence[Sampler | None]
+Processes = Process | None | Sequence[Process | None]
 Keys = Array | None | Sequence[Array]
 StopTokens = Iterable[int] | None | Sequence[Iterable[int]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How to continue a batch of prompts. `generate` describes each field."""
+    """How to continue a batch of prompts. `generate` describes each field but `constraints`."""
 
     max_new_tokens: TokenLimits = MAX_NEW_TOKENS
     sampler: Samplers = None
@@ -36,6 +47,10 @@ class Settings:
     stop_tokens: StopTokens = None
     draft: Draft | None = None
     quantize_cache: str | None = None
+    min_new_tokens: TokenLimits = 0
+    top_logprobs: TokenLimits = 0
+    process: Processes = None
+    constraints: Sequence[Constraint | None] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_tokens, Iterator):  # a `Chat` reads its settings for every reply
@@ -43,7 +58,25 @@ class Settings:
 
     @property
     def longest_reply(self) -> int:
-        return max(_token_limits(self.max_new_tokens), default=0)
+        return max(self.counts("max_new_tokens"), default=0)
+
+    def counts(self, name: str) -> list[int]:
+        """The checked values of a setting that counts tokens: one for all rows, or one for each."""
+        given = getattr(self, name)
+        if name == "top_logprobs" and given is None:
+            given = 0
+        values = [given]
+        if is_list(given):
+            known = known_value(given) if isinstance(given, Array) else None
+            values = list(given if known is None else known)
+        maximum = MAX_TOP_LOGPROBS if name == "top_logprobs" else None
+        return [check_count(name, value, 0, maximum) for value in values]
+
+    def for_each_row(self, name: str, batch_size: int) -> Int[np.ndarray, " batch"]:
+        counts = [min(count, NO_LIMIT) for count in self.counts(name)]
+        if is_list(getattr(self, name)):
+            check_one_for_each_row(name, len(counts), batch_size)
+        return np.array(counts, np.int32).repeat(batch_size // len(counts))
 
     def with_new_noise(self, attempt: int) -> Self:
         """The settings for another attempt at the same reply."""
@@ -55,75 +88,75 @@ class Settings:
         """Check every setting, and give each row its own values."""
         _check_draft(self.draft, model)
         check_quantize(self.quantize_cache, "quantize_cache", CACHE_SCHEMES)
-        for name in ("max_new_tokens", "sampler"):
-            if _is_list(value := getattr(self, name)):
-                _check_one_for_each_row(name, len(value), batch_size)
-        return RowSettings.create(
-            batch_size,
-            _token_limits(self.max_new_tokens),
-            _stop_tokens(self.stop_tokens, model, batch_size),
-            _samplers(self.sampler),
-            _keys(self.key, batch_size),
+        for name in ("sampler", "process"):
+            if is_list(value := getattr(self, name)):
+                check_one_for_each_row(name, len(value), batch_size)
+
+        most, fewest, top = (
+            self.for_each_row(name, batch_size)
+            for name in ("max_new_tokens", "min_new_tokens", "top_logprobs")
+        )
+        if (fewest > most).any():
+            row = (fewest > most).argmax()
+            raise ValueError(
+                f"min_new_tokens is {fewest[row]}, above max_new_tokens, {most[row]}. Raise that."
+            )
+        vocab_size = model.config.vocab_size
+        check_count("top_logprobs", top.max(), 0, vocab_size)
+        handles = np.array([each.handle if each else 0 for each in self.constraints], np.int32)
+        keys = check_row_keys(self.key, batch_size)
+        return RowSettings(
+            max_new_tokens=most,
+            min_new_tokens=fewest if fewest.any() else None,
+            stop_tokens=stop_tokens_for_rows(self.stop_tokens, model, batch_size),
+            top_logprobs=top if top.any() else None,
+            constraints=handles if handles.any() else None,
+            samplers=for_rows(_samplers(self.sampler), keys, batch_size, vocab_size),
+            processes=_processes(self.process),
+            is_prefill_only=not most.any(),
+            max_top_logprobs=min(bucket(top.max(), minimum=8), vocab_size) if top.any() else 0,
         )
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
+    """Whether a setting has one value for each row."""
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
-    return is_sequence or getattr(value, "ndim", 0) > 0
-
-
-def _check_one_for_each_row(name: str, count: int, batch_size: int) -> None:
-    if count != batch_size:
-        raise ValueError(
-            f"{name} has {count} values, and the batch size is {batch_size}. Give one value for "
-            "all prompts, not in a list, or a list with one for each prompt."
-        )
-
-
-def _token_limits(max_new_tokens: Any) -> list[int]:
-    limits = [max_new_tokens]
-    if _is_list(max_new_tokens):
-        known = known_value(max_new_tokens) if isinstance(max_new_tokens, Array) else None
-        limits = list(max_new_tokens if known is None else known)
-    return [check_count("max_new_tokens", limit, 0) for limit in limits]
+    return (is_sequence and not callable(value)) or getattr(value, "ndim", 0) > 0
 
 
 def _samplers(sampler: Any) -> list[Sampler]:
-    samplers = list(sampler) if _is_list(sampler) else [sampler]
+    samplers = list(sampler) if is_list(sampler) else [sampler]
     for each in samplers:
         if not isinstance(each, Sampler | None):
             raise ValueError(f"sampler must be a jaxslide.Sampler or None, not {each!r}.")
     return [GREEDY if each is None else each for each in samplers]
 
 
-def _keys(key: Keys, batch_size: int) -> Key[Array, "..."]:
-    keys = check_keys(key)
-    if keys.ndim > 1:
-        raise ValueError(
-            f"key must be one key or one for each prompt, not {list(keys.shape)} keys."
-        )
-    if keys.ndim == 1:
-        _check_one_for_each_row("key", len(keys), batch_size)
-    return keys
+def _processes(process: Any) -> tuple[Process | None, ...]:
+    given = list(process) if is_list(process) else [process]
+    if all(each is given[0] for each in given):
+        given = [] if given[0] is None else given[:1]
+    return tuple(None if each is None else as_pytree(each, "process") for each in given)
 
 
-def _stop_tokens(
+def stop_tokens_for_rows(
     stop_tokens: Any, model: Gemma, batch_size: int
-) -> Int[Array | np.ndarray, "rows stops"]:
-    """One row for all prompts or one for each, padded with -1, which is no token."""
+) -> Int[Array | np.ndarray, "batch stops"]:
+    """Each row's stop tokens, padded with -1, which is no token."""
     if stop_tokens is None:
         stop_tokens = default_stop_tokens(model)
     given = list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens]
     rows = [given]
     if given and all(np.iterable(each) and not isinstance(each, str) for each in given):
-        _check_one_for_each_row("stop_tokens", len(given), batch_size)
+        check_one_for_each_row("stop_tokens", len(given), batch_size)
         rows = [list(each) for each in given]
     try:
         checked = Prompt.create(rows, None, model.config.vocab_size)
     except ValueError as error:
         raise ValueError(f"stop_tokens must be a list of token ids. {error}") from None
     checked = checked.resized(bucket(checked.width, minimum=8))
-    return array_module(checked).where(checked.mask, checked.ids, -1)
+    padded = array_module(checked).where(checked.mask, checked.ids, -1)
+    return padded.astype(np.int32).repeat(batch_size // len(rows), axis=0)
 
 
 def default_stop_tokens(model: Gemma) -> list[int]:

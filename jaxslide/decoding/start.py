@@ -11,9 +11,9 @@ from jaxslide.core.checks import known_max
 from jaxslide.core.errors import CacheError
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.prefill import prefill
-from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.row_settings import RowSettings, check_process
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.state import DecodeState
+from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.model.cache import (
     KVCache,
     can_rewind_to,
@@ -27,6 +27,7 @@ from jaxslide.model.cache import (
     write_tokens,
 )
 from jaxslide.model.gemma import Gemma, check_compatible
+from jaxslide.model.hooks import check_hooks
 from jaxslide.model.prompt import Prompt, has_image
 from jaxslide.model.vision.placement import PlacedImages
 from jaxslide.ops.writes import write
@@ -54,6 +55,9 @@ def start(
     prompt = prompt.resized(bucket(prompt.width, minimum=16))
     cache = _check_cache(model, cache, prompt, settings)
     cache = _check_pending_tokens(cache, prompt, row_settings)
+    check_hooks(model.config, model.hooks, prompt.batch_size)
+    for process in filter(None, row_settings.processes):
+        check_process(process, model.config.vocab_size, cache.max_length)
 
     state, prefill_lengths, images = _write_prompt(
         copy(cache) if must_copy else cache, prompt, row_settings
@@ -140,6 +144,9 @@ def _write_prompt(
     kept = reusable_lengths(cache, cache.tokens, prefill_lengths)
     cache = truncate(cache, jnp.where(cache.valid, kept, cache.lengths))
 
+    top, shape = None, (cache.batch_size, settings.max_top_logprobs, cache.max_length)
+    if settings.max_top_logprobs:
+        top = TopTokens(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
     state = DecodeState(
         cache=cache,
         settings=settings,
@@ -148,5 +155,6 @@ def _write_prompt(
         logprobs=jnp.zeros(cache.tokens.shape, jnp.float32),
         drafted=jnp.zeros_like(starts),
         accepted=jnp.zeros_like(starts),
+        top=top,
     )
     return constrain((state, prefill_lengths, images), cache.mesh)

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +24,13 @@ class FinishReason(enum.IntEnum):
     INVALID = 3
 
 
+class TopTokens(NamedTuple):
+    """The model's likeliest tokens at each position, the best first. Positions come last."""
+
+    tokens: Int[Array, "batch top time"]
+    logprobs: Float[Array, "batch top time"]
+
+
 class DecodeState(struct.PyTreeNode):
     """A batch of replies under way.
 
@@ -39,6 +47,7 @@ class DecodeState(struct.PyTreeNode):
         accepted: How many of those were right.
         draft: The draft, if any, without its cache.
         draft_cache: The draft's cache, if it keeps one.
+        top: The likeliest tokens at the position of each new token, if any row asked for them.
     """
 
     cache: KVCache
@@ -50,6 +59,7 @@ class DecodeState(struct.PyTreeNode):
     accepted: Int[Array, " batch"]
     draft: Draft | None = None
     draft_cache: KVCache | None = None
+    top: TopTokens | None = None
 
     def end_rows(self, rows: Sequence[bool]) -> "DecodeState":
         """Make the pending token the last one, in each row where `rows` is true."""

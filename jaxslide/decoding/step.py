@@ -14,13 +14,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.core.buckets import pad_axis
+from jaxslide.decoding.constraints import allowed_tokens
 from jaxslide.decoding.drafts import Draft, Guess
-from jaxslide.decoding.sampling import log_probability, sample
-from jaxslide.decoding.state import DecodeState
+from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.model.cache import append, keep_valid, truncate, write_tokens
 from jaxslide.model.gemma import Gemma, forward, to_logits
 from jaxslide.ops.backend import wide_if
 from jaxslide.ops.kv import KV
+from jaxslide.ops.sampling import NO_TOKEN, log_probability, top_k
 from jaxslide.ops.writes import write
 
 
@@ -29,6 +30,7 @@ class _Choices(NamedTuple):
 
     tokens: Int[Array, "batch time"]
     logprobs: Float[Array, "batch time"]
+    top: TopTokens | None
     chunks: tuple[KV, ...]
 
 
@@ -39,7 +41,8 @@ def step(model: Gemma, draft: Draft | None, state: DecodeState) -> DecodeState:
         return _accept(state, guess, _verify(model, state, guess))
 
     room = jnp.clip(state.ends - cache.lengths - 1, 0, draft.num_tokens)
-    guess, draft_cache = draft.guess(state.draft_cache, cache, room, state.settings)
+    choose = partial(state.settings.choose, state.starts)
+    guess, draft_cache = draft.guess(state.draft_cache, cache, room, choose)
     state = _accept(state, guess, _verify(model, state, guess, not draft.always_guesses))
     if draft_cache is not None:  # the draft forgets its rejected guesses
         draft_cache = truncate(draft_cache, jnp.minimum(draft_cache.lengths, state.cache.lengths))
@@ -48,25 +51,40 @@ def step(model: Gemma, draft: Draft | None, state: DecodeState) -> DecodeState:
 
 def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool = False) -> _Choices:
     """Read the pending token and the guesses, and choose a token after each. Nothing is written."""
-    cache, history = state.cache, state.cache.tokens
+    cache, history, settings = state.cache, state.cache.tokens, state.settings
     width = 1 + guess.tokens.shape[1]
     if width > 1:
         history = write(history, guess.tokens, cache.lengths + 1, guess.counts)
+    allowed = None
+    if settings.constraints is not None:
+        handles = jnp.where(cache.valid & (cache.lengths + 1 < state.ends), settings.constraints, 0)
+        context = (history, cache.lengths, state.starts, guess.counts)
+        allowed = allowed_tokens(handles, *context, width, model.config.vocab_size)
 
     def read(num_tokens: int) -> _Choices:
-        hidden, chunks = forward(model, ring.read(history, cache.lengths, num_tokens), cache)
+        hidden, chunks, _ = forward(model, ring.read(history, cache.lengths, num_tokens), cache)
         logits = to_logits(model, hidden)
         positions = cache.lengths[:, None] + 1 + jnp.arange(num_tokens)
-        tokens = sample(state.settings, logits, positions, history)
+        masks = None if allowed is None else allowed[:, :num_tokens]
+        tokens = settings.choose(state.starts, logits, positions, history, masks)
+        top = _top_tokens(logits, settings.max_top_logprobs)
         return _Choices(
             pad_axis(tokens, width, axis=1),
             pad_axis(log_probability(logits, tokens), width, axis=1),
-            jax.tree.map(partial(pad_axis, size=width, axis=2), chunks),
+            *jax.tree.map(partial(pad_axis, size=width, axis=2), (top, chunks)),
         )
 
     if may_be_empty:  # without a guess, a step should cost no more than a plain one
         return wide_if(guess.counts.any(), partial(read, width), partial(read, 1))
     return read(width)
+
+
+def _top_tokens(logits: Float[Array, "batch time vocab"], count: int) -> TopTokens | None:
+    if not count:
+        return None
+    best, tokens = top_k(logits, count)
+    logprobs = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    return TopTokens(tokens.swapaxes(1, 2), logprobs.swapaxes(1, 2))
 
 
 def _accept(state: DecodeState, guess: Guess, choices: _Choices) -> DecodeState:
@@ -85,13 +103,17 @@ def _accept(state: DecodeState, guess: Guess, choices: _Choices) -> DecodeState:
     is_kept &= positions < ends[:, None]
     num_kept = is_kept.sum(axis=1, dtype=jnp.int32)
 
-    cache = keep_valid(cache, ~(is_kept & jnp.isnan(choices.logprobs)).any(axis=1))
+    has_failed = jnp.isnan(choices.logprobs) | (choices.tokens == NO_TOKEN)
+    cache = keep_valid(cache, ~(is_kept & has_failed).any(axis=1))
     cache = write_tokens(cache, choices.tokens, pending + 1, num_kept)
     num_read = jnp.minimum(1 + num_accepted, ends - pending)
     return state.replace(
         cache=append(cache, choices.chunks, num_read),
         ends=ends,
         logprobs=write(state.logprobs, choices.logprobs, pending + 1, num_kept),
+        top=jax.tree.map(
+            partial(write, starts=pending + 1, counts=num_kept, axis=2), state.top, choices.top
+        ),
         drafted=state.drafted + guess.counts,
         accepted=state.accepted + jnp.minimum(num_accepted, num_kept),
     )

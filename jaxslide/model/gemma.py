@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,6 @@ from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, when_out_of_memory
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize, quantization_of
-from jaxslide.core.sampler import GREEDY, Sampler
 from jaxslide.core.sharding import check_mesh, constrain, place
 from jaxslide.model import lora, precision
 from jaxslide.model.cache import (
@@ -32,13 +31,15 @@ from jaxslide.model.cache import (
     ring_size_for,
     write_tokens,
 )
-from jaxslide.model.layers import Decoder
-from jaxslide.model.prompt import Ids, Prompt
+from jaxslide.model.hooks import Hook, HookFunction, Sites, make_hooks
+from jaxslide.model.layers import Decoder, Outputs
+from jaxslide.model.prompt import Ids, Prompt, unpack
+from jaxslide.model.sampler import GREEDY, Sampler
 from jaxslide.model.vision.encoder import Features, Pixels, Vision, encode_images
 from jaxslide.model.vision.placement import PlacedImages
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import Attend
-from jaxslide.ops.kv import KV, Positions
+from jaxslide.ops.kv import Positions
 
 
 class Gemma(struct.PyTreeNode):
@@ -54,6 +55,7 @@ class Gemma(struct.PyTreeNode):
         mesh: The devices that the weights are spread over, if several.
         attention: The kernel: "portable", "ragged", "splash" or "cudnn".
         source_settings: The settings files that it was loaded with, whose other keys `save` keeps.
+        hooks: What `with_hooks` has added.
     """
 
     params: PyTree = struct.field(repr=False)
@@ -67,6 +69,7 @@ class Gemma(struct.PyTreeNode):
     source_settings: SourceSettings = struct.field(
         pytree_node=False, default_factory=SourceSettings, repr=False
     )
+    hooks: tuple[Hook, ...] = struct.field(default=(), repr=False)
 
     @classmethod
     def random(
@@ -103,17 +106,49 @@ class Gemma(struct.PyTreeNode):
             params=precision.quantized(self.params, quantize, self.dtype, self.mesh)
         )
 
+    def with_hooks(self, hooks: Mapping[str, HookFunction]) -> "Gemma":
+        """The same model with a function at each site, after any that it has there already.
+
+        `function(x[batch, time, width], positions[batch, time])` is pure, and returns the new `x`.
+        The arrays of a `jax.tree_util.Partial` become leaves of the model, so that they change
+        without a compilation. The sites are those of `activations`, except for attention.
+        """
+        return self.replace(hooks=self.hooks + make_hooks(self.config, hooks))
+
+    def without_hooks(self) -> "Gemma":
+        return self.replace(hooks=())
+
     def with_lora(
-        self, rank: int = 8, *, alpha: float | None = None, key: Array | None = None
+        self,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        key: Array | None = None,
+        layers: Iterable[int] | None = None,
+        projections: Iterable[str] | None = None,
     ) -> "Gemma":
-        """The same model with a fresh adapter on all seven projections; `alpha` is 2 x `rank`."""
+        """The same model with a fresh adapter, which changes nothing yet.
+
+        Args:
+            rank: The rank of each update.
+            alpha: Divided by `rank`, the scale of the updates. None is twice `rank`.
+            key: Draws the first factor of each update.
+            layers: The indices of the layers to adapt, from the end if negative. None is all.
+            projections: Names such as "q_proj". None is all seven.
+        """
         if self.adapter is not None:
             raise ValueError("This model has an adapter already. Train it on, or use .merged().")
         rank = check_count("rank", rank, 1, MAX_LORA_RANK)
         if alpha is not None and not alpha > 0:
             raise ValueError(f"alpha must be above 0, not {alpha}.")
-        adapter = lora.Adapter.create(self.params, rank, float(alpha or 2 * rank), check_key(key))
+        targets = lora.Targets.create(self.config.num_hidden_layers, layers, projections)
+        alpha = float(alpha or 2 * rank)
+        adapter = lora.Adapter.create(self.params, rank, alpha, check_key(key), targets)
         return self.replace(adapter=place(adapter, self.mesh))
+
+    def without_lora(self) -> "Gemma":
+        """The same model with its adapter switched off: the reference for DPO or a KL penalty."""
+        return self.replace(adapter=None)
 
     def merged(self) -> "Gemma":
         """The same model with its adapter added into the weights, rounded to its dtype.
@@ -166,6 +201,8 @@ class Gemma(struct.PyTreeNode):
         *,
         mask: Ids | None = None,
         images: Pixels | None = None,
+        donate: bool = False,
+        last_only: bool = False,
     ) -> tuple[Float[Array, "batch time vocab"], Any]:
         """The float32 logits after each token, and a new cache that holds the tokens too.
 
@@ -174,6 +211,8 @@ class Gemma(struct.PyTreeNode):
             cache: What came before; it stays valid. Without one, the second result is None.
             mask: False on padding, which may be anywhere. Padding's logits are 0.
             images: Preprocessed pixels for each run of image tokens, in order of appearance.
+            donate: Write in the memory of `cache`, which becomes unusable, instead of copying it.
+            last_only: Make only the logits after each row's last token, as [batch, 1, vocab].
         """
         prompt = make_prompt(self, tokens, mask, encode_images(self.vision, images, self.mesh))
         if not prompt.width:
@@ -183,7 +222,16 @@ class Gemma(struct.PyTreeNode):
         else:
             check_compatible(cache, self)
             cache = check_room(cache, prompt)
-        return _read_prompt(self, prompt, cache)
+        return (_donating_read if donate else _copying_read)(self, prompt, cache, last_only)
+
+    def unembed(self, residual: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        """The logits that the last norm and the head make of a residual stream: a logit lens."""
+        if jnp.shape(residual)[-1:] != (self.config.hidden_size,):
+            raise ValueError(
+                f"unembed takes an array that ends in the model's width, {self.config.hidden_size},"
+                f" not one of shape {list(jnp.shape(residual))}."
+            )
+        return _unembed(self, residual)
 
 
 def make_prompt(
@@ -221,12 +269,11 @@ def _cache_traits(owner: Gemma | KVCache) -> dict[str, Any]:
     return dataclasses.asdict(owner.config) | traits
 
 
-@jax.jit
 def _read_prompt(
-    model: Gemma, prompt: Prompt, cache: KVCache | None
+    model: Gemma, prompt: Prompt, cache: KVCache | None, last_only: bool
 ) -> tuple[Float[Array, "batch time vocab"], KVCache | None]:
     ids, valid = prompt.packed_ids(), prompt.valid
-    hidden, chunks = forward(model, ids, cache, prompt.placed_images())
+    hidden, chunks, _ = forward(model, ids, cache, prompt.placed_images())
     if cache is not None:
         cache = keep_valid(cache, valid)
         valid = cache.valid
@@ -234,11 +281,21 @@ def _read_prompt(
         cache = write_tokens(cache, ids, cache.lengths, counts)
         cache = constrain(append(cache, chunks, counts), model.mesh)
 
-    # Undo the packing, so that each token's logits are where the caller put the token.
-    places = jnp.cumsum(prompt.mask, axis=1) - 1
-    hidden = jnp.take_along_axis(hidden, places[:, :, None], axis=1, mode="clip")
-    logits = to_logits(model, jnp.where(prompt.mask[:, :, None], hidden, 0))
-    return jnp.where(valid[:, None, None], logits, jnp.nan), cache
+    if last_only:
+        last = prompt.lengths[:, None, None] - 1
+        hidden = jnp.where(last >= 0, jnp.take_along_axis(hidden, last, axis=1, mode="clip"), 0)
+    else:
+        hidden = unpack(hidden, prompt.mask)
+    return jnp.where(valid[:, None, None], to_logits(model, hidden), jnp.nan), cache
+
+
+_copying_read = jax.jit(_read_prompt, static_argnames="last_only")
+_donating_read = jax.jit(_read_prompt, static_argnames="last_only", donate_argnames="cache")
+
+
+@jax.jit
+def _unembed(model: Gemma, residual: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+    return to_logits(model, _bind(model).norm(residual.astype(jnp.float32)))
 
 
 def forward(
@@ -246,12 +303,13 @@ def forward(
     tokens: Int[Array, "batch time"],
     cache: KVCache | None,
     images: PlacedImages | None = None,
+    wanted: tuple[str, ...] = (),
     *,
     remat: bool = False,
-) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
+) -> Outputs:
     """The hidden states, keys and values of tokens that follow `cache`, which is only read.
 
-    The caller then decides how many of them to `append`.
+    The caller then decides how many of them to `append`. The `wanted` sites are captured.
     """
     _refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
     decoder = _bind(model, remat)
@@ -260,7 +318,8 @@ def forward(
     if images is not None:
         x = images.fill(x)
         at = Positions(at.starts, images.ahead, images.tokens_per_image - 1)
-    return decoder(x, [None] * len(decoder.layers) if cache is None else cache.layers, at)
+    past = [None] * len(decoder.layers) if cache is None else cache.layers
+    return decoder(x, past, at, Sites(model.hooks, wanted))
 
 
 @jax.named_scope("head")
@@ -278,8 +337,8 @@ def _bind(model: Gemma, remat: bool = False) -> Decoder:
 def _initialize(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array) -> PyTree:
     def touch_every_weight(decoder: Decoder) -> None:
         x = decoder.embed(jnp.zeros((1, 1), jnp.int32))
-        hidden, _ = decoder(x, [None] * config.num_hidden_layers, Positions(jnp.zeros(1, int)))
-        decoder.logits(hidden)
+        past, at = [None] * config.num_hidden_layers, Positions(jnp.zeros(1, int))
+        decoder.logits(decoder(x, past, at, Sites()).hidden)
 
     params = Decoder(config, dtype).init(key, method=touch_every_weight)["params"]
     return constrain(jax.tree.map(lambda weight: weight.astype(dtype), params), mesh)

@@ -6,7 +6,7 @@ is float32.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -18,6 +18,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.config import Config, LayerConfig, layer_configs
 from jaxslide.core.sharding import by_rows
+from jaxslide.model.hooks import ATTENTION, Captured, Sites
+from jaxslide.ops.attention import attention_probabilities
 from jaxslide.ops.functions import cos_and_sin
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
@@ -87,13 +89,14 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions
-    ) -> tuple[Float[Array, "batch time hidden"], KV]:
+        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions, sites: Sites
+    ) -> tuple[Float[Array, "batch time hidden"], KV, Captured]:
         config = self.config
         batch, time, hidden = x.shape
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         rope = (config.rope_theta, config.rope_scaling_factor, self.attend.mesh)
-        positions = at.starts[:, None] + jnp.arange(time)
+        positions = at.of_tokens(time)
+        captured: Captured = {}
 
         def to_heads(name: str, count: int) -> Array:
             projection = Linear(hidden, count * config.head_dim, self.dtype, name=name)
@@ -106,9 +109,13 @@ class Attention(nn.Module):
 
         chunk = KV(k.swapaxes(1, 2).astype(self.dtype), v.swapaxes(1, 2).astype(self.dtype))
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, config.head_dim)
-        y = self.attend(q * config.query_pre_attn_scalar**-0.5, chunk, past, at, config.window)
-        y = jnp.moveaxis(y, 3, 1).reshape(batch, time, -1)
-        return Linear(heads * config.head_dim, hidden, self.dtype, name="o_proj")(y), chunk
+        inputs = (q * config.query_pre_attn_scalar**-0.5, chunk, past, at, config.window)
+        if sites.wants(ATTENTION):
+            sites.visit(ATTENTION, attention_probabilities(*inputs), positions, captured)
+        y = jnp.moveaxis(self.attend(*inputs), 3, 1).reshape(batch, time, -1)
+        y = sites.visit("heads", y, positions, captured)
+        o_proj = Linear(heads * config.head_dim, hidden, self.dtype, name="o_proj")
+        return o_proj(y), chunk, captured
 
 
 class MLP(nn.Module):
@@ -130,27 +137,37 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions
-    ) -> tuple[Float[Array, "batch time hidden"], KV]:
-        norm = partial(RMSNorm, self.config.rms_norm_eps)
+        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions, sites: Sites
+    ) -> tuple[Float[Array, "batch time hidden"], KV, Captured]:
+        norm, mesh = partial(RMSNorm, self.config.rms_norm_eps), self.attend.mesh
         attention = Attention(self.config, self.dtype, self.attend, name="self_attn")
-        y, chunk = attention(norm(name="input_layernorm")(x), past, at)
-        x += norm(name="post_attention_layernorm")(by_rows(y, self.attend.mesh))
+        y, chunk, captured = attention(norm(name="input_layernorm")(x), past, at, sites)
+        site = partial(sites.visit, positions=at.of_tokens(x.shape[1]), captured=captured)
+        x += site("attn_out", norm(name="post_attention_layernorm")(by_rows(y, mesh)))
         mlp = MLP(self.config, self.dtype, name="mlp")
-        y = mlp(norm(name="pre_feedforward_layernorm")(x))
-        return x + norm(name="post_feedforward_layernorm")(by_rows(y, self.attend.mesh)), chunk
+        y = mlp(site("mlp_in", norm(name="pre_feedforward_layernorm")(x)))
+        x += site("mlp_out", norm(name="post_feedforward_layernorm")(by_rows(y, mesh)))
+        return site("residual", x), chunk, captured
 
 
 @partial(jax.jit, static_argnames=("block", "remat"))
 def _apply(
     block: Block, variables: PyTree, x: Array, *rest: PyTree, remat: bool
-) -> tuple[Array, KV]:
+) -> tuple[Array, KV, Captured]:
     """Jitted, so that each kind of layer is traced once, however deep the model is."""
 
     def run(x: Array, variables: PyTree, *rest: PyTree) -> Any:
         return block.apply(variables, x, *rest)
 
     return (recomputed(run) if remat else run)(x, variables, *rest)
+
+
+class Outputs(NamedTuple):
+    """The last norm's output, each layer's new keys and values, and the sites that were wanted."""
+
+    hidden: Float[Array, "batch time hidden"]
+    chunks: tuple[KV, ...]
+    captured: Captured
 
 
 class Decoder(nn.Module):
@@ -177,15 +194,21 @@ class Decoder(nn.Module):
         x: Float[Array, "batch time hidden"],
         past: Sequence[KV | None],
         at: Positions,
-    ) -> tuple[Float[Array, "batch time hidden"], tuple[KV, ...]]:
-        chunks = []
-        for layer, ring in zip(self.layers, past, strict=True):
+        sites: Sites,
+    ) -> Outputs:
+        chunks, positions = [], at.of_tokens(x.shape[1])
+        captured: Captured = {}
+        x = sites.visit("embed", x, positions, captured)
+        for index, (layer, ring) in enumerate(zip(self.layers, past, strict=True)):
+            inputs = (x, ring, at, sites.in_layer(index))
             if self.is_initializing():
-                x, chunk = layer(x, ring, at)
+                x, chunk, in_layer = layer(*inputs)
             else:
-                x, chunk = _apply(*layer.unbind(), x, ring, at, remat=self.remat)
+                x, chunk, in_layer = _apply(*layer.unbind(), *inputs, remat=self.remat)
             chunks.append(chunk)
-        return self.norm(x), tuple(chunks)
+            captured |= in_layer
+        x = sites.visit("final", self.norm(x), positions, captured)
+        return Outputs(x, tuple(chunks), captured)
 
     def logits(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         logits = (self.embed_tokens if self.config.tie_word_embeddings else self.lm_head)(x)

@@ -1,9 +1,12 @@
 """Low-rank adapters: a projection W acts as W + (alpha / rank) B A."""
 
-from collections.abc import Iterator
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
@@ -12,6 +15,40 @@ from jaxslide.core.quantization import matrix_shape
 from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+class Targets(NamedTuple):
+    """The modules to adapt: these projections of these layers."""
+
+    layers: list[int]
+    projections: list[str]
+
+    @classmethod
+    def create(
+        cls, num_layers: int, layers: Iterable[int] | None, projections: Iterable[str] | None
+    ) -> "Targets":
+        indices = range(num_layers) if layers is None else _as_list(layers)
+        names = PROJECTIONS if projections is None else _as_list(projections)
+        if not indices or not all(
+            isinstance(i, numbers.Integral) and -num_layers <= int(i) < num_layers for i in indices
+        ):
+            raise ValueError(
+                f"LoRA's layers must be some of 0 to {num_layers - 1}, or negative to count from "
+                f"the end, not {indices!r:.80}."
+            )
+        if not names or not all(name in PROJECTIONS for name in names):
+            raise ValueError(
+                f"LoRA's projections must be some of {', '.join(PROJECTIONS)}, not {names!r:.80}."
+            )
+        return cls(sorted({int(i) % num_layers for i in indices}), sorted(set(names)))
+
+    def include(self, path: Path) -> bool:
+        return int(path[0].removeprefix("layers_")) in self.layers and path[-1] in self.projections
+
+
+def _as_list(values: Iterable) -> list:
+    return [values] if isinstance(values, str | int) else np.asarray(list(values)).tolist()
 
 
 class Adapter(struct.PyTreeNode):
@@ -26,10 +63,14 @@ class Adapter(struct.PyTreeNode):
     replaced: tuple[str, ...] = struct.field(pytree_node=False, default=())
 
     @classmethod
-    def create(cls, params: PyTree, rank: int, alpha: float, key: Array) -> "Adapter":
-        """An adapter on all seven projections of each layer that changes nothing yet."""
+    def create(
+        cls, params: PyTree, rank: int, alpha: float, key: Array, targets: Targets
+    ) -> "Adapter":
+        """An adapter that changes nothing yet."""
         weights = {}
         for i, (path, (outputs, inputs)) in enumerate(projections(params)):
+            if not targets.include(path):
+                continue
             bound = inputs**-0.5  # as PEFT draws it
             a = jax.random.uniform(
                 jax.random.fold_in(key, i), (rank, inputs), jnp.float32, -bound, bound

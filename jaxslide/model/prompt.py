@@ -103,6 +103,15 @@ def pack(
     return jnp.zeros_like(values).at[jnp.arange(batch)[:, None], places].set(values, mode="drop")
 
 
+def unpack(
+    values: Float[Array, "batch time *rest"], mask: Bool[Array | np.ndarray, "batch time"]
+) -> Float[Array, "batch time *rest"]:
+    """Undo `pack`: each token's values where the caller put the token, and zeros on padding."""
+    mask = mask.reshape(mask.shape + (1,) * (values.ndim - 2))
+    places = jnp.cumsum(mask, axis=1) - 1
+    return jnp.where(mask, jnp.take_along_axis(values, places, axis=1, mode="clip"), 0)
+
+
 @partial(jax.jit, static_argnames="image_token")
 def cut_outside_images(
     tokens: Int[Array, "batch capacity"],

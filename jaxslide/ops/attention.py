@@ -17,7 +17,7 @@ from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.ops import filled
 from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV, Positions, as_stored
-from jaxslide.ops.softmax import Queries, Softmax, absorb
+from jaxslide.ops.softmax import MASKED, Queries, Softmax, absorb
 
 QUERY_BLOCK = 256
 _LARGE_RING = 512 * 128  # slots times the width of a head
@@ -87,6 +87,28 @@ def attend(
     inputs = jnp.arange(0, padded, block), jnp.moveaxis(blocks, 3, 0)
     outputs = lax.map(lambda args: jax.checkpoint(attend_block)(*args), inputs)
     return jnp.moveaxis(outputs, 0, 3).reshape(batch, kv_heads, group, padded, -1)[:, :, :, :time]
+
+
+def attention_probabilities(
+    queries: Float[Array, "batch kv_heads group time head_dim"],
+    chunk: KV,
+    past: KV | None,
+    at: Positions,
+    window: int | None,
+) -> Float[Array, "batch time heads slots_then_chunk"]:
+    """The weights that `attend` gives to each slot of `past` and each key of the chunk."""
+    batch, _, _, time, _ = queries.shape
+    keys, positions = as_stored(chunk, past).keys, at.of_tokens(time)
+    held = positions
+    if past is not None:
+        keys = jnp.concatenate([past.expanded().keys, keys], axis=2)
+        in_ring = ring.slot_positions(jnp.arange(past.capacity), at.starts[:, None], past.capacity)
+        held = jnp.concatenate([in_ring, positions], axis=1)
+    ahead = 0 if at.ahead is None else at.ahead[:, :, None]
+    visible = ring.visible(positions[:, :, None], held[:, None], window, ahead)
+    scores = jnp.einsum("bhgtd,bhkd->bthgk", queries, keys, precision=lax.Precision.HIGHEST)
+    scores = scores.reshape(batch, time, -1, held.shape[1])
+    return jax.nn.softmax(jnp.where(visible[:, :, None], scores, MASKED))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -61,6 +61,9 @@ class Positions(struct.PyTreeNode):
     ahead: Int[Array, "batch time"] | None = None
     max_ahead: int = struct.field(pytree_node=False, default=0)
 
+    def of_tokens(self, time: int) -> Int[Array, "batch time"]:
+        return self.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+
 
 def as_stored(chunk: KV, past: KV | None) -> KV:
     """Rounded as an int8 cache will round it, so that it does not matter where a chunk ends.

@@ -14,6 +14,15 @@ from jaxslide.ops.backend import per_platform
 def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.checkpoint` for a function `(x, *rest) -> (x, ...)`, which saves memory on a CPU too."""
 
+    def run(*inputs: Any) -> Any:
+        # A custom rule sees only its arguments, and a hook may close over what is being trained.
+        closed, closed_over = jax.closure_convert(block, *inputs)
+        return _with_recomputing_rule(closed)(*inputs, *closed_over)
+
+    return run
+
+
+def _with_recomputing_rule(block: Callable[..., Any]) -> Callable[..., Any]:
     def pull_back(inputs: tuple, cotangents: tuple) -> tuple:
         x, *rest = inputs
         x = per_platform(x, cotangents[0], cpu=_wait_on_cpu, default=_wait)

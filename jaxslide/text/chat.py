@@ -193,7 +193,7 @@ class Chat:
         """Prefill `turns` now. The conversation changes only as the pieces are read."""
         model, vocabulary = self._model, vocabulary_of(self.tokenizer)
         ids = encode_turns(model, vocabulary, turns, settings)
-        settings, stop_strings = settings.ending_turns(model, vocabulary, [True])
+        settings, stop_strings = settings.for_replies(model, vocabulary, [True])
         if self._regenerations:
             settings = settings.with_new_noise(self._regenerations)
 

@@ -60,10 +60,12 @@ def complete(
         prompts: A list. Each is text to continue, or a list of messages, as for `encode`.
         images: For each prompt, its files or PIL images, placed as by `encode_with_images`.
         details: Return a `Reply` for each prompt, which also has its tokens and why it ended.
+            A row that fails is then `INVALID`. Otherwise it raises.
         **options: `stop`, for strings that end any row and are left out of its text;
-            `pan_and_scan`; `tools` and `chat_template_kwargs`, as for `encode`; and
-            `max_new_tokens`, `sampler`, `key`, `stop_tokens`, `draft` and `quantize_cache`, as
-            for `generate`.
+            `grammar`, one for all rows or one for each; `pan_and_scan`; `tools` and
+            `chat_template_kwargs`, as for `encode`; and `max_new_tokens`, `min_new_tokens`,
+            `sampler`, `key`, `stop_tokens`, `process`, `top_logprobs`, `draft` and
+            `quantize_cache`, as for `generate`.
     """
     if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
         raise ValueError("complete takes a list of prompts. For one prompt, pass [prompt].")
@@ -72,7 +74,7 @@ def complete(
     settings = TextSettings().with_options(options)
     images = _images_for_each_prompt(images, len(prompts))
     replies = start_replies(model, tokenizer, prompts, images, settings)
-    pieces = list(replies.pieces(at_once=True))
+    pieces = list(replies.pieces(at_once=True, may_fail=details))
     if details:
         return replies.finish()[0]
     return ["".join(row) for row in zip(*pieces, strict=True)]
@@ -102,7 +104,7 @@ def start_replies(
     """Encode and prefill the prompts."""
     vocabulary, limit = vocabulary_of(tokenizer), model.config.max_position_embeddings
     is_turn = [not isinstance(prompt, str) for prompt in prompts]
-    settings, stop_strings = settings.ending_turns(model, vocabulary, is_turn)
+    settings, stop_strings = settings.for_replies(model, vocabulary, is_turn)
 
     rows, features = [], []
     for row, (prompt, pictures) in enumerate(zip(prompts, images, strict=True)):

@@ -26,13 +26,15 @@ class Detokenizer:
     """Holds back what may yet change: a run of bytes, or what could begin a stop string.
 
     Attributes:
-        stop: The stop strings.
+        stop: The stop strings. They count only after the first `min_tokens` ids.
         stopped: Whether a stop string has appeared.
         num_tokens: How many ids it has taken, up to the one that completed a stop string.
     """
 
-    def __init__(self, vocabulary: Vocabulary, stop: Sequence[str] = ()) -> None:
-        self._vocabulary = vocabulary
+    def __init__(
+        self, vocabulary: Vocabulary, stop: Sequence[str] = (), min_tokens: int = 0
+    ) -> None:
+        self._vocabulary, self._min_tokens = vocabulary, min_tokens
         self._named_markers: dict[int, str] = {}
         self.stop = list(stop)
         for surrogate, (token, marker) in zip(_SURROGATES, vocabulary.unseen.items(), strict=False):
@@ -71,7 +73,10 @@ class Detokenizer:
         settled = decode(self._context + self._waiting)[len(decode(self._context)) :]
         self._context, self._waiting = self._waiting[-1:], []
         text = self._held + settled + marker
-        if found := [text.index(string) for string in self.stop if string in text]:
+        # One that lies wholly in the held text came too early.
+        places = [text.find(each, max(len(self._held) - len(each) + 1, 0)) for each in self.stop]
+        found = [place for place in places if place >= 0]
+        if found and self.num_tokens > self._min_tokens:
             self.stopped = True
             return text[: min(found)]
         cut = len(text) if final else self._start_of_possible_stop(text)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxslide.core.limits import NO_LIMIT
 from jaxslide.decoding.generate import Generation, to_generation
 from jaxslide.decoding.loop import advance
-from jaxslide.decoding.row_settings import NO_LIMIT
 from jaxslide.decoding.state import DecodeState, FinishReason
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops import backend
@@ -34,6 +34,8 @@ class Reply:
         accepted: How many of those were right.
         tool_calls: The calls in `text`, if it has any in FunctionGemma's format. Each is like
             `{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}`.
+        top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
+        top_logprobs: Their log-probabilities.
     """
 
     text: str
@@ -45,6 +47,8 @@ class Reply:
     drafted: int
     accepted: int
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    top_tokens: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
 
 
 class ReplyStream:
@@ -60,13 +64,17 @@ class ReplyStream:
     ) -> None:
         self._model, self._state, self._settings = model, state, settings
         self._vocabulary = vocabulary
-        self._rows = [Detokenizer(vocabulary, strings) for strings in stop_strings]
+        fewest = settings.for_each_row("min_new_tokens", len(stop_strings))
+        self._rows = [
+            Detokenizer(vocabulary, *row) for row in zip(stop_strings, fewest, strict=True)
+        ]
         self._texts = [""] * len(self._rows)
 
-    def pieces(self, *, at_once: bool = False) -> Iterator[list[str]]:
+    def pieces(self, *, at_once: bool = False, may_fail: bool = False) -> Iterator[list[str]]:
         """Each row's new text, every few steps, until all rows have ended.
 
         `at_once` saves the trips to the host, unless they are needed to look for stop strings.
+        An invalid row raises, unless it `may_fail`.
         """
         has_stop_strings = any(detokenizer.stop for detokenizer in self._rows)
         steps = NO_LIMIT if at_once and not has_stop_strings else backend.steps_per_piece()
@@ -78,8 +86,9 @@ class ReplyStream:
             tokens, lengths, ends, valid = map(
                 np.array, (state.cache.tokens, state.cache.lengths, state.ends, state.cache.valid)
             )
-            if not valid.all():
-                raise ValueError("The model's output is not finite. Check its weights.")
+            if not valid.all() and not may_fail:
+                raise ValueError(self._why_invalid(int(valid.argmin())))
+            ends = np.where(valid, ends, 0)
             known = np.minimum(lengths + 1, ends)  # the pending token is known too
             finished = bool((lengths >= ends).all())
 
@@ -96,19 +105,35 @@ class ReplyStream:
             if any(stopped):
                 self._state = state.end_rows(stopped)
 
+    def _why_invalid(self, row: int) -> str:
+        settings = self._state.settings
+        if not settings.is_masked and settings.samplers.biases is None:
+            return "The model's output is not finite. Check its weights, and any hooks."
+        matchers = self._settings.constraints
+        if matchers and (error := getattr(matchers[row], "error", "")):
+            return f"The grammar of reply {row} is too complex to follow: {error}"
+        return (
+            f"Reply {row} has no token left to choose. Between them, process, logit_bias, "
+            "min_new_tokens and grammar rule out every one, or the logits are not finite."
+        )
+
     def finish(self, cached_tokens: int = 0) -> tuple[list[Reply], Generation]:
         """Each row's `Reply`, and the `Generation` that holds the cache and the draft."""
         state = self._state
-        generation = to_generation(state, min(self._settings.longest_reply, state.cache.max_length))
+        width = min(self._settings.longest_reply, state.cache.max_length)
+        num_top = self._settings.for_each_row("top_logprobs", len(self._rows))
+        generation = to_generation(state, width, num_top.max())
         out, starts = jax.device_get((generation.replace(cache=None, draft=None), state.starts))
         replies = []
         for row, detokenizer in enumerate(self._rows):
             length, reason = out.lengths[row], FinishReason(out.finish_reason[row])
-            if detokenizer.stopped:  # the device may have been a few tokens ahead of the text
+            is_valid = reason != FinishReason.INVALID
+            if detokenizer.stopped and is_valid:  # the device may have been a few tokens ahead
                 length, reason = detokenizer.num_tokens, FinishReason.STOP
             tokens = out.tokens[row, :length].tolist()
+            top = np.s_[row, :length, : num_top[row]]
             reply = Reply(
-                text=self._texts[row],
+                text=self._texts[row] if is_valid else "",
                 tokens=tokens,
                 logprobs=out.logprobs[row, :length].tolist(),
                 finish_reason=reason,
@@ -117,6 +142,8 @@ class ReplyStream:
                 drafted=int(out.drafted[row]),
                 accepted=int(out.accepted[row]),
                 tool_calls=split_tool_calls(self._vocabulary, tokens)[1],
+                top_tokens=out.top_tokens[top].tolist() if num_top[row] else None,
+                top_logprobs=out.top_logprobs[top].tolist() if num_top[row] else None,
             )
             replies.append(reply)
         return replies, generation

@@ -4,21 +4,28 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict
 
-from jaxslide.core.sampler import OPTIONS
+from jaxslide.core.checks import check_one_for_each_row
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.settings import (
     Keys,
+    Processes,
     Samplers,
     Settings,
     StopTokens,
     TokenLimits,
     default_stop_tokens,
+    is_list,
+    stop_tokens_for_rows,
 )
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.sampler import OPTIONS
 from jaxslide.text.detokenizer import check_stop_strings
+from jaxslide.text.grammar import Grammar, Matcher
 from jaxslide.text.rendering import read_template_arguments
 from jaxslide.text.tools import Tools, read_tools
 from jaxslide.text.vocabulary import Vocabulary
+
+Grammars = Grammar | None | Sequence[Grammar | None]
 
 
 class Options(TypedDict, total=False):
@@ -31,6 +38,10 @@ class Options(TypedDict, total=False):
     stop_tokens: StopTokens
     draft: Draft | None
     quantize_cache: str | None
+    min_new_tokens: TokenLimits
+    top_logprobs: TokenLimits
+    process: Processes
+    grammar: Grammars
     pan_and_scan: bool
     tools: Tools | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -41,6 +52,7 @@ class TextSettings(Settings):
     """`Settings`, with those that concern only text. `complete` describes each field."""
 
     stop: str | Sequence[str] = ()
+    grammar: Grammars = None
     pan_and_scan: bool = False
     tools: Tools | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -54,14 +66,49 @@ class TextSettings(Settings):
 
     def with_options(self, options: Options) -> Self:
         """These settings, overridden by a caller's keywords."""
-        known = [field.name for field in dataclasses.fields(self)]
+        known = list(Options.__annotations__)
         for name in options:
             if name not in known:
                 hint = " Sampling settings go in sampler=Sampler(...)." if name in OPTIONS else ""
                 raise TypeError(f"Unknown option {name!r}; there are {', '.join(known)}.{hint}")
         return dataclasses.replace(self, **options)
 
-    def ending_turns(
+    def for_replies(
+        self, model: Gemma, vocabulary: Vocabulary, is_turn: Sequence[bool]
+    ) -> tuple[Self, list[list[str]]]:
+        """Settings for one batch of replies, with a fresh matcher for each row that has a grammar.
+
+        Also returns each row's stop strings. A row with a grammar has none: they could cut it.
+        """
+        settings, strings = self._ending_turns(model, vocabulary, is_turn)
+        grammars = self._grammars(len(is_turn))
+        if not any(grammars):
+            return settings, strings
+        if self.stop:
+            raise ValueError("stop could cut a grammar's text short. Give only one of the two.")
+        matchers: list[Matcher | None] = [None] * len(grammars)
+        all_stops = stop_tokens_for_rows(settings.stop_tokens, model, len(grammars)).tolist()
+        for row, grammar in enumerate(grammars):
+            if grammar is None:
+                continue
+            if not (stops := [token for token in all_stops[row] if token >= 0]):
+                raise ValueError("A grammar needs a stop token to end with. Give stop_tokens=.")
+            matchers[row] = Matcher(grammar, vocabulary, stops, model.config.vocab_size)
+            strings[row] = []
+        return dataclasses.replace(settings, constraints=matchers), strings
+
+    def _grammars(self, batch_size: int) -> list[Grammar | None]:
+        given: Any = self.grammar
+        grammars = list(given) if is_list(given) else [given] * batch_size
+        for each in grammars:
+            if not isinstance(each, Grammar | None):
+                raise ValueError(
+                    f"grammar must come from Grammar.json, .regex or .choice, not be {each!r:.60}."
+                )
+        check_one_for_each_row("grammar", len(grammars), batch_size)
+        return grammars
+
+    def _ending_turns(
         self, model: Gemma, vocabulary: Vocabulary, is_turn: Sequence[bool]
     ) -> tuple[Self, list[list[str]]]:
         """Settings that stop each row that is a turn at its end, and each row's stop strings.

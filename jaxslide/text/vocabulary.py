@@ -130,6 +130,14 @@ class Vocabulary:
     def piece(self, token: int) -> str:
         return self._plain.id_to_token(token) or ""
 
+    @property
+    def size(self) -> int:
+        return self._plain.get_vocab_size()
+
+    def to_json(self) -> str:
+        """In the format of tokenizer.json."""
+        return self._plain.to_str()
+
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     # Reading Gemma's 6,000 added tokens takes 16 ms, so a change is noticed by cheaper signs.

@@ -3,7 +3,8 @@
 import array
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,8 +13,11 @@ from jaxtyping import Bool, Int
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.storage.files import PathLike, local_copy, stored_path
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
-from jaxslide.training.examples import Example, encode_record
+from jaxslide.training.examples import Example, check_not_mixed, encode_record
 from jaxslide.training.files import read_records
+from jaxslide.training.records import Record
+
+Data = PathLike | Iterable[Record]
 
 _SPELLED = (
     "with text that spells a token like <start_of_turn>, which is learned as plain text; for "
@@ -24,11 +28,15 @@ _MOST_NOTES = 50  # a file could have another field in every record
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Examples laid end to end, at five bytes a token. `spans` has the start and end of each."""
+    """Examples laid end to end, at five bytes a token. `spans` has the start and end of each.
+
+    If they are the chosen replies of pairs, `rejected` has the others.
+    """
 
     tokens: Int[np.ndarray, " all"]
     targets: Bool[np.ndarray, " all"]
     spans: Int[np.ndarray, "examples 2"]
+    rejected: "Examples | None" = None
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -41,7 +49,8 @@ class Examples:
         return (self[index] for index in range(len(self)))
 
     def take(self, indices: Int[np.ndarray, " taken"]) -> Self:
-        return dataclasses.replace(self, spans=self.spans[indices])
+        rejected = None if self.rejected is None else self.rejected.take(indices)
+        return dataclasses.replace(self, spans=self.spans[indices], rejected=rejected)
 
     def count_targets(self) -> int:
         return sum(int(np.count_nonzero(self.targets[start:end])) for start, end in self.spans)
@@ -59,24 +68,27 @@ class Dataset(NamedTuple):
     notes: dict[str, Note]
 
 
-def read_dataset(path: PathLike, tokenizer: Tokenizer, max_length: int, vocab_size: int) -> Dataset:
-    """Encode a whole file. Over-long text is split, and an over-long conversation is cut."""
-    vocabulary = vocabulary_of(tokenizer)
+def read_dataset(
+    data: Data, tokenizer: Tokenizer, max_length: int, vocab_size: int, pairs: bool = False
+) -> Dataset:
+    """Encode a whole file or list. Over-long text is split, and anything else over-long is cut."""
+    vocabulary, name = vocabulary_of(tokenizer), name_of(data)
     tokens, targets, ends = array.array("i"), bytearray(), array.array("q", [0])
     notes: dict[str, Note] = {}
-    for place, record in read_records(local_copy(stored_path(path))):
+    num_examples = num_pairs = 0
+    for place, record in _placed_records(data):
         try:
-            example, its_notes, spells_control = encode_record(vocabulary, record)
-            if example and max(example.tokens) >= vocab_size:
-                raise ValueError(
-                    f"Token id {max(example.tokens)} is outside the model's vocabulary."
-                )
+            example, its_notes, spells_control, rejected = encode_record(vocabulary, record, pairs)
+            pieces = [each for each in (example, rejected) if each]
+            if (largest := max((max(each.tokens) for each in pieces), default=0)) >= vocab_size:
+                raise ValueError(f"Token id {largest} is outside the model's vocabulary.")
+            num_examples, num_pairs = num_examples + bool(example), num_pairs + bool(rejected)
+            check_not_mixed(num_examples, num_pairs)
         except ValueError as error:
-            raise ValueError(f"{path}, {place}: {error}") from None
+            raise ValueError(f"{name}, {place}: {error}") from None
 
-        pieces = [example] if example else []
-        if example and len(example.tokens) > max_length:
-            pieces, treatment = _shortened(vocabulary, example, max_length)
+        if any(len(each.tokens) > max_length for each in pieces):
+            pieces, treatment = _shortened(vocabulary, pieces, max_length)
             its_notes.append(f"longer than --max-length {max_length} and {treatment}")
         for piece in pieces:
             tokens.extend(piece.tokens)
@@ -90,19 +102,38 @@ def read_dataset(path: PathLike, tokenizer: Tokenizer, max_length: int, vocab_si
 
     if not tokens:
         reasons = [f"{note.records} {text}" for text, note in notes.items() if "left out" in text]
-        raise ValueError(f"{path} has no examples{': ' if reasons else ''}{'; '.join(reasons)}.")
+        raise ValueError(f"{name} has no examples{': ' if reasons else ''}{'; '.join(reasons)}.")
     spans = np.stack([ends[:-1], ends[1:]], axis=1)
     examples = Examples(np.frombuffer(tokens, np.intc), np.frombuffer(targets, bool), spans)
+    if num_pairs:  # their two sides lie in turns
+        worse = dataclasses.replace(examples, spans=spans[1::2])
+        examples = dataclasses.replace(examples, spans=spans[::2], rejected=worse)
     return Dataset(examples, notes)
 
 
-def _shortened(vocabulary: Vocabulary, example: Example, length: int) -> tuple[list[Example], str]:
-    tokens, targets = example
-    if all(targets[1:]) and vocabulary.piece(tokens[0]) == vocabulary.bos:
+def name_of(data: Data) -> str:
+    return str(data) if isinstance(data, str | os.PathLike) else "The data"
+
+
+def _placed_records(data: Data) -> Iterator[tuple[str, Record]]:
+    if isinstance(data, str | os.PathLike):
+        return read_records(local_copy(stored_path(data)))
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise ValueError(f"The data must be a file or a list of records, not {data!r:.60}.")
+    return ((f"record {index}", record) for index, record in enumerate(data))
+
+
+def _shortened(
+    vocabulary: Vocabulary, sides: list[Example], length: int
+) -> tuple[list[Example], str]:
+    """What becomes of an example, or of the two sides of a pair."""
+    tokens, targets = sides[0]
+    if len(sides) == 1 and all(targets[1:]) and vocabulary.piece(tokens[0]) == vocabulary.bos:
         pieces = (tokens[start : start + length - 1] for start in range(1, len(tokens), length - 1))
         return [Example([tokens[0], *p], [False] + [True] * len(p)) for p in pieces], "split"
-    if any(targets[:length]):
-        return [Example(tokens[:length], targets[:length])], "cut short"
+    cut = [Example(side.tokens[:length], side.targets[:length]) for side in sides]
+    if all(any(side.targets) for side in cut) and cut[1:] != cut[:1]:
+        return cut, "cut short"
     return [], "left out"
 
 

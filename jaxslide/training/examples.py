@@ -15,8 +15,9 @@ from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
 from jaxslide.text.encoding import encode_rendered, is_rendered, leading_bos, render
 from jaxslide.text.rendering import render_messages
 from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
+from jaxslide.training.losses import Batch
+from jaxslide.training.pairs import split_pair
 from jaxslide.training.records import Dialogue, Ids, LeftOut, Record, Text, read_record
-from jaxslide.training.step import Batch
 from jaxslide.training.targets import reply_spans
 
 
@@ -32,15 +33,21 @@ class Encoded(NamedTuple):
         example: The example.
         notes: Each reads well after a count of records, as in "3 with a false `label`, left out".
         spells_control: Whether some of its text spells a control token, and is learned as text.
+        rejected: If the record is a pair, its worse reply. `example` is then the chosen one.
     """
 
     example: Example | None
     notes: list[str]
     spells_control: bool = False
+    rejected: Example | None = None
 
 
 def make_batch(
-    tokenizer: Tokenizer, records: Iterable[Record], *, length: int | None = None
+    tokenizer: Tokenizer,
+    records: Iterable[Record],
+    *,
+    length: int | None = None,
+    pairs: bool = False,
 ) -> Batch:
     """Encode records for `train_step` or `loss`.
 
@@ -51,37 +58,53 @@ def make_batch(
         tokenizer: The model's tokenizer.
         records: Any iterable of strings or dicts, such as a `datasets.Dataset`. A dict has
             `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`,
-            `text`, or `input_ids` and `labels`.
+            `text`, or `input_ids` and `labels`. If all have `chosen` and `rejected`, the batch is
+            one of pairs, for DPO.
         length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
+        pairs: Take `chosen` and `rejected` even from records that have another form as well.
     """
     if isinstance(records, str | Mapping):
         raise ValueError(
             "make_batch takes a list of records. For one record, pass [record]; for some rows of "
             "a Dataset, pass dataset.select(indices), since a slice of one is a dict of columns."
         )
-    vocabulary, examples = vocabulary_of(tokenizer), []
+    vocabulary = vocabulary_of(tokenizer)
+    examples: list[Example] = []
+    rejected: list[Example] = []
     counts: collections.Counter[str] = collections.Counter()
     for index, record in enumerate(records):
         check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
         try:
-            example, notes, _ = encode_record(vocabulary, record)
+            example, notes, _, worse = encode_record(vocabulary, record, pairs)
+            examples += [example] if example else []
+            rejected += [worse] if worse else []
+            check_not_mixed(len(examples), len(rejected))
         except ValueError as error:
             raise ValueError(f"Record {index}: {error}") from None
-        examples += [example] if example else []
         counts.update(notes)
     summary = "; ".join(f"{count} {note}" for note, count in counts.items())
     if counts and not examples:
         raise ValueError(f"No record is left to learn from: {summary}.")
     if counts:
         warnings.warn(f"Among these records: {summary}.", stacklevel=2)
-    return collate(examples, length)
+    return collate(examples, length, rejected)
 
 
-def collate(examples: Sequence[Example], length: int | None = None) -> Batch:
+def check_not_mixed(num_examples: int, num_pairs: int) -> None:
+    if num_pairs not in (0, num_examples):
+        raise ValueError(
+            "Some records have `chosen` and `rejected`, and others do not. DPO and supervised "
+            "training have different losses, so run one after the other."
+        )
+
+
+def collate(
+    examples: Sequence[Example], length: int | None = None, rejected: Sequence[Example] = ()
+) -> Batch:
     if not examples:
         raise ValueError("A batch needs at least one record.")
     if length is None:
-        length = bucket(max(len(example.tokens) for example in examples), minimum=16)
+        length = bucket(max(len(example.tokens) for example in [*examples, *rejected]), minimum=16)
     shape = (len(examples), check_count("length", length, 2))
     check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
     tokens: Any = np.zeros(shape, np.int32)
@@ -89,10 +112,31 @@ def collate(examples: Sequence[Example], length: int | None = None) -> Batch:
     for row, example in enumerate(examples):
         tokens[row, : len(example.tokens)] = example.tokens[:length]
         targets[row, : len(example.tokens)] = example.targets[:length]
-    return Batch(tokens, targets)
+    return Batch(tokens, targets, rejected=collate(rejected, length) if rejected else None)
 
 
-def encode_record(vocabulary: Vocabulary, record: Record) -> Encoded:
+def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -> Encoded:
+    """With `pairs`, `chosen` and `rejected` count even in a record that has another form too."""
+    if (pair := split_pair(record, always=pairs)) is None:
+        return _encode_single(vocabulary, record)
+    records, unused = pair
+    chosen, rejected = (_encode_single(vocabulary, each) for each in records)
+    notes = [*dict.fromkeys(chosen.notes + rejected.notes), *map(_unused_note, unused)]
+    if not chosen.example or not rejected.example:
+        return Encoded(None, notes)
+    if chosen.example == rejected.example:
+        return Encoded(None, ["with the same `chosen` and `rejected`, left out"])
+    spells_control = chosen.spells_control or rejected.spells_control
+    return Encoded(chosen.example, notes, spells_control, rejected.example)
+
+
+def _unused_note(name: str) -> str:
+    if name == "rejected":
+        return "with another form beside `rejected`, which without --dpo-beta (pairs=) is not used"
+    return f"with a field `{name}`, which is not used"
+
+
+def _encode_single(vocabulary: Vocabulary, record: Record) -> Encoded:
     content, unused = read_record(record, vocabulary.template.exists)
     match content:
         case LeftOut(reason):
@@ -104,7 +148,7 @@ def encode_record(vocabulary: Vocabulary, record: Record) -> Encoded:
             encoded = _encode_text(vocabulary, content)
         case Dialogue():
             encoded = _encode_dialogue(vocabulary, content)
-    encoded.notes.extend(f"with a field `{name}`, which is not used" for name in unused)
+    encoded.notes.extend(map(_unused_note, unused))
     return encoded
 
 

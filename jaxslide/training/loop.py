@@ -1,70 +1,83 @@
 """The training loop: steps, validation and checkpoints."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
 
 from jaxslide.model.gemma import Gemma
 from jaxslide.training.dataset import Examples
-from jaxslide.training.examples import Example
+from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe
-from jaxslide.training.run_folder import RunFolder
+from jaxslide.training.run_folder import Metrics, RunFolder
 from jaxslide.training.state import TrainState
-from jaxslide.training.step import loss, train_step
+from jaxslide.training.step import total_and_weight, train_step
 
 
-class Progress(NamedTuple):
-    """The steps taken, the last one's loss if there was one, and the latest validation loss."""
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """All that stays the same while a run trains."""
 
-    step: int
-    loss: float | None
-    validation_loss: float
+    recipe: Recipe
+    training: Examples
+    validation: Examples
+    loss_fn: LossFunction | None
+    folder: RunFolder
+    save_every: int
 
+    def run(self, state: TrainState, metrics: Metrics) -> TrainState:
+        """Train from `state`, which is consumed, to the end, and add each step to `metrics`."""
+        recipe, schedule, first_step = self.recipe, self.recipe.schedule(), int(state.step)
+        assert recipe.steps
+        if first_step == 0:
+            self.folder.save(state, metrics)
+        held_out_loss = [row["validation_loss"] for row in metrics if "validation_loss" in row][-1]
+        with tqdm(total=recipe.steps, initial=first_step, desc="Training", unit="step") as bar:
+            for step in range(first_step + 1, recipe.steps + 1):
+                state, loss = train_step(
+                    state,
+                    recipe.batch_for(step - 1, self.training),
+                    microbatches=recipe.microbatches,
+                    donate=True,
+                    loss_fn=self.loss_fn,
+                )
+                row = {
+                    "step": step,
+                    "epoch": step * recipe.batch_size / len(self.training),
+                    "learning_rate": float(schedule(step - 1)),
+                    "loss": float(loss),
+                }
+                is_checkpoint_due = step % self.save_every == 0 or step == recipe.steps
+                if is_checkpoint_due:
+                    row["validation_loss"] = held_out_loss = self.validation_loss(state.model)
+                if not all(map(math.isfinite, row.values())):
+                    raise self._diverged(state, step)
+                metrics.append(row)
+                if is_checkpoint_due:
+                    self.folder.save(state, metrics)
+                losses = f"loss {row['loss']:.3f}, validation {held_out_loss:.3f}"
+                bar.set_postfix_str(losses, refresh=False)
+                bar.update()
+        self.folder.export(state)
+        return state
 
-def train(
-    state: TrainState,
-    recipe: Recipe,
-    training: Examples,
-    validation: Examples,
-    folder: RunFolder,
-    save_every: int,
-) -> Iterator[Progress]:
-    """Train from `state`, which is consumed, to the end of the recipe, and export the model.
-
-    Yields once before the first step, and then after each.
-    """
-    first_step = int(state.step)
-    held_out_loss = validation_loss(state.model, recipe, validation)
-    if first_step == 0:
-        folder.save(state)
-    yield Progress(first_step, None, held_out_loss)
-
-    for step in range(first_step, recipe.steps):
-        batch = recipe.batch_for(step, training)
-        state, step_loss = train_step(state, batch, microbatches=recipe.microbatches, donate=True)
-        steps_taken = step + 1
-        is_checkpoint_due = steps_taken % save_every == 0 or steps_taken == recipe.steps
-        if is_checkpoint_due:
-            held_out_loss = validation_loss(state.model, recipe, validation)
-        if not math.isfinite(step_loss) or not math.isfinite(held_out_loss):
-            state = folder.restore(state)
-            folder.export(state)
-            raise ValueError(
-                f"The loss is not finite at step {steps_taken}. {folder.path} keeps the last good "
-                f"checkpoint, of step {state.step}. Try a lower --learning-rate."
+    def validation_loss(self, model: Gemma) -> float:
+        """The loss of all examples together, in batches that are no larger than a step's."""
+        size, count = self.recipe.batch_size // self.recipe.microbatches, len(self.validation)
+        sums = np.zeros(2)
+        for first in range(0, count, size):
+            examples = self.validation.take(np.arange(first, min(first + size, count)))
+            sums += np.array(
+                total_and_weight(model, self.recipe.collate(examples, size), self.loss_fn)
             )
-        if is_checkpoint_due:
-            folder.save(state)
-        yield Progress(steps_taken, float(step_loss), held_out_loss)
-    folder.export(state)
+        return float(sums[0] / (sums[1] or 1))
 
-
-def validation_loss(model: Gemma, recipe: Recipe, examples: Examples) -> float:
-    """The mean over all targets, computed in batches that are no larger than a step's."""
-    size, total = recipe.batch_size // recipe.microbatches, 0.0
-    for first in range(0, len(examples), size):
-        rows = [examples[i] for i in range(first, min(first + size, len(examples)))]
-        empty_rows = [Example([], [])] * (size - len(rows))  # so that no new shape compiles
-        batch = recipe.collate([*rows, *empty_rows])
-        total += float(loss(model, batch)) * int(batch.targets.sum())
-    return total / examples.count_targets()
+    def _diverged(self, state: TrainState, step: int) -> ValueError:
+        """Export the last good checkpoint, and say so."""
+        state = self.folder.restore(state)
+        self.folder.export(state)
+        return ValueError(
+            f"The loss is not finite at step {step}. {self.folder.path} keeps the last good "
+            f"checkpoint, of step {state.step}. Try a lower learning_rate (--learning-rate)."
+        )

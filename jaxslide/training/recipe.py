@@ -1,55 +1,116 @@
 """`Recipe`: the choices that decide a fine-tune's result, and what follows from them."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import numpy as np
 import optax
 
 from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import check_count
+from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.lora import Targets
 from jaxslide.training.dataset import Examples
 from jaxslide.training.examples import Example, collate
+from jaxslide.training.losses import DPO_BETA, Batch
 from jaxslide.training.state import TrainState
-from jaxslide.training.step import Batch
+
+_RANGES = {
+    "batch_size": (1, MAX_ROWS),
+    "microbatches": (1, MAX_ROWS),
+    "max_length": (2, None),  # the model's context bounds it
+    "lora_rank": (0, MAX_LORA_RANK),
+    "seed": (0, 2**63 - 1),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The fields are stored with a run under these names, and a run resumes only if none changed.
+    """`finetune` describes the fields. A run stores them under these names, once `settled`."""
 
-    Attributes:
-        steps: How many optimizer steps.
-        batch_size: The examples in a step.
-        microbatches: The slices that a batch is computed in, to save memory.
-        learning_rate: The peak of the schedule.
-        max_length: The most tokens in an example.
-        lora_rank: 0 trains every weight.
-        seed: For the adapter and the order of the data.
-    """
-
-    steps: int
+    steps: int | None
+    epochs: float | None
     batch_size: int
     microbatches: int
-    learning_rate: float
+    learning_rate: float | None
     max_length: int
     lora_rank: int
+    lora_layers: Sequence[int] | None
+    lora_projections: Sequence[str] | None
+    dpo_beta: float | None
     seed: int
 
-    def initial_state(self, model: Gemma) -> TrainState:
-        """Adam with clipping, a short warm-up and a cosine decay. An earlier adapter is merged."""
-        model = model.merged()
-        if self.lora_rank:
-            model = model.with_lora(self.lora_rank, key=jax.random.key(self.seed))
-        schedule = optax.warmup_cosine_decay_schedule(
+    def __post_init__(self) -> None:
+        for name, bounds in _RANGES.items():
+            check_count(name, getattr(self, name), *bounds)
+        if self.steps is not None:
+            check_count("steps", self.steps, 1, MAX_STEPS)
+        for name in ("epochs", "learning_rate", "dpo_beta"):
+            value = getattr(self, name)
+            is_positive = isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+            if value is not None and not is_positive:
+                raise ValueError(f"{name} must be above 0, not {value!r}.")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("Give steps or epochs, not both.")
+        if self.batch_size % self.microbatches:
+            raise ValueError("batch_size must be a multiple of microbatches.")
+        if not self.lora_rank and (self.lora_layers, self.lora_projections) != (None, None):
+            raise ValueError("lora_layers and lora_projections need a lora_rank above 0.")
+
+    def for_model(self, model: Gemma) -> Self:
+        """Within the model's context, and with LoRA's targets checked and in one order."""
+        targets = Targets.create(
+            model.config.num_hidden_layers, self.lora_layers, self.lora_projections
+        )
+        return dataclasses.replace(
+            self,
+            max_length=min(self.max_length, model.config.max_position_embeddings),
+            lora_layers=None if self.lora_layers is None else targets.layers,
+            lora_projections=None if self.lora_projections is None else targets.projections,
+        )
+
+    def settled(self, examples: Examples) -> Self:
+        """With the defaults that depend on the data, and with steps in place of epochs."""
+        is_dpo, steps = examples.rejected is not None, self.steps or 200
+        if self.dpo_beta is not None and not is_dpo:
+            raise ValueError("dpo_beta (--dpo-beta) needs records with `chosen` and `rejected`.")
+        if self.epochs is not None:
+            steps = max(math.ceil(round(self.epochs * len(examples) / self.batch_size, 6)), 1)
+        return dataclasses.replace(
+            self,
+            steps=steps,
+            epochs=None,
+            learning_rate=self.learning_rate or (3e-4 if self.lora_rank and not is_dpo else 2e-5),
+            dpo_beta=self.dpo_beta or (DPO_BETA if is_dpo else None),
+        )
+
+    def schedule(self) -> optax.Schedule:
+        """A short warm-up and a cosine decay."""
+        assert self.steps and self.learning_rate
+        return optax.warmup_cosine_decay_schedule(
             init_value=self.learning_rate / 10,
             peak_value=self.learning_rate,
             warmup_steps=self.steps // 20,
             decay_steps=self.steps,
             end_value=self.learning_rate / 10,
         )
-        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+
+    def initial_state(self, model: Gemma) -> TrainState:
+        """Adam with clipping. An earlier adapter is merged."""
+        model = model.merged()
+        if self.lora_rank:
+            model = model.with_lora(
+                self.lora_rank,
+                key=jax.random.key(self.seed),
+                layers=self.lora_layers,
+                projections=self.lora_projections,
+            )
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self.schedule()))
         return TrainState.create(model, optimizer)
 
     def batch_for(self, step: int, examples: Examples) -> Batch:
@@ -59,9 +120,13 @@ class Recipe:
             epoch, index = divmod(count, len(examples))
             if epoch not in orders:
                 orders[epoch] = np.random.default_rng([self.seed, epoch]).permutation(len(examples))
-            rows.append(examples[orders[epoch][index]])
-        return self.collate(rows)
+            rows.append(orders[epoch][index])
+        return self.collate(examples.take(np.array(rows)), self.batch_size)
 
-    def collate(self, rows: Sequence[Example]) -> Batch:
-        longest = max(len(example.tokens) for example in rows)
-        return collate(rows, min(bucket(longest, minimum=64), self.max_length))
+    def collate(self, examples: Examples, num_rows: int) -> Batch:
+        """Filled up with empty rows and padded to a bucket, so that few shapes compile."""
+        empty_rows = [Example([], [])] * (num_rows - len(examples))
+        rows = [*examples, *empty_rows]
+        rejected = [] if examples.rejected is None else [*examples.rejected, *empty_rows]
+        longest = max(len(example.tokens) for example in rows + rejected)
+        return collate(rows, min(bucket(longest, minimum=64), self.max_length), rejected)

@@ -21,6 +21,7 @@ _FORMS = {
     "labels": {"input_ids", "labels"},
     "text": {"text"},
     "input_ids": {"input_ids"},
+    "pair": {"chosen", "rejected"},
 }
 _TARGET_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 _MEDIA = ("image", "images", "image_url", "audio", "video")
@@ -102,7 +103,8 @@ def _form_to_read(fields: dict[str, Any], has_template: bool) -> str:
         return form
     raise ValueError(
         "A record needs `messages`, `conversations`, `prompt` and `completion`, `instruction` and "
-        f"`output`, `text` or `input_ids`; this one has {sorted(map(str, fields)) or 'nothing'}."
+        "`output`, `text`, `input_ids`, or `chosen` and `rejected`; this one has "
+        f"{sorted(map(str, fields)) or 'nothing'}."
     )
 
 

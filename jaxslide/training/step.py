@@ -1,4 +1,4 @@
-"""The loss, and one step of training."""
+"""The loss of a batch, and one step of training."""
 
 from functools import partial
 from typing import Any
@@ -6,49 +6,40 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from jaxslide.core.checks import check_count
+from jaxslide.core.checks import as_pytree, check_count
 from jaxslide.core.config import Config
 from jaxslide.core.limits import when_out_of_memory
 from jaxslide.core.sharding import constrain
-from jaxslide.decoding.score import target_logprobs
-from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.prompt import Prompt
+from jaxslide.training.losses import LossFunction, check_batch, default_loss
 from jaxslide.training.state import TrainState
 
-
-class Batch(struct.PyTreeNode):
-    """Rows of ids, and which of them to learn. `make_batch` builds one from text.
-
-    Attributes:
-        tokens: The ids.
-        targets: True at the tokens to predict from those before them. Nothing is shifted.
-        mask: False on padding. Padding at the end of a row that is not a target needs no mask.
-    """
-
-    tokens: Int[Array, "batch time"]
-    targets: Bool[Array, "batch time"]
-    mask: Bool[Array, "batch time"] | None = None
+_without_remat = partial(default_loss, remat=False)
 
 
-def loss(model: Gemma, batch: Batch) -> Float[Array, ""]:
-    """The mean cross-entropy over the batch's targets, in nats."""
-    tokens, targets = _checked(model.config, batch)
-    return -target_logprobs(model, tokens, targets).sum() / _count_targets(tokens, targets)
+def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Float[Array, ""]:
+    """The loss that `train_step` reports: by default, the mean cross-entropy of the targets."""
+    return _ratio(*total_and_weight(model, batch, loss_fn))
+
+
+def total_and_weight(
+    model: Gemma, batch: Any, loss_fn: LossFunction | None
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    return _sums(model, *_checked(model.config, batch, loss_fn, remat=True))
 
 
 @when_out_of_memory("Raise microbatches, or use fewer or shorter rows, or LoRA.")
 def train_step(
     state: TrainState,
-    batch: Batch,
+    batch: Any,
     *,
     microbatches: int = 1,
     remat: bool = True,
     donate: bool = False,
+    loss_fn: LossFunction | None = None,
 ) -> tuple[TrainState, Float[Array, ""]]:
     """One compiled step: the new state, and the loss before it.
 
@@ -56,75 +47,92 @@ def train_step(
 
     Args:
         state: From `TrainState.create`, or from the previous step.
-        batch: The data.
+        batch: A `Batch`. With `loss_fn`, any pytree of arrays that have a row axis first.
         microbatches: Accumulate the gradient over this many slices of the batch, to save memory.
             The update is the same.
         remat: Recompute each layer's activations in the backward pass, to save memory.
         donate: Reuse the memory of `state`, which becomes unusable, as does its `model`.
+        loss_fn: A pure `loss_fn(model, batch) -> (total, weight)`, of scalars or arrays. The loss
+            is the sum of all totals over the sum of all weights, which take no gradient. None is
+            the cross-entropy, or `dpo_loss` for a batch of pairs.
     """
-    tokens, targets = _checked(state.frozen.config, batch)
-    if len(targets) % check_count("microbatches", microbatches, 1):
-        raise ValueError(f"{microbatches} microbatches do not divide {len(targets)} rows evenly.")
+    batch, loss_fn = _checked(state.frozen.config, batch, loss_fn, remat)
+    num_rows = len(jax.tree.leaves(batch)[0])
+    if num_rows % check_count("microbatches", microbatches, 1):
+        raise ValueError(f"{microbatches} microbatches do not divide {num_rows} rows evenly.")
     # The frozen weights are passed apart, so that they are neither donated nor copied.
     step = _donating_step if donate else _copying_step
-    changing, value = step(
-        state.replace(frozen=None), state.frozen, tokens, targets, microbatches, remat
-    )
+    changing, value = step(state.replace(frozen=None), state.frozen, batch, loss_fn, microbatches)
     return changing.replace(frozen=state.frozen), value
 
 
-def _checked(config: Config, batch: Batch) -> tuple[Prompt, Any]:
-    if not isinstance(batch, Batch):
-        raise ValueError(f"Expected a Batch, as from make_batch, not a {type(batch).__name__}.")
-    tokens = Prompt.create(batch.tokens, batch.mask, config.vocab_size)
-    targets = jnp.asarray(batch.targets)
-    if targets.shape != tokens.ids.shape or targets.dtype != bool:
-        raise ValueError(f"targets must be boolean, with the tokens' shape {tokens.ids.shape}.")
-    check_max_length(config, targets.shape[1])
-    return tokens, targets
+def _checked(
+    config: Config, batch: Any, loss_fn: LossFunction | None, remat: bool
+) -> tuple[Any, LossFunction]:
+    if loss_fn is None:
+        batch, loss_fn = check_batch(config, batch), default_loss if remat else _without_remat
+    elif not remat:
+        raise ValueError("remat=False is for the built-in losses. With loss_fn, leave it out.")
+    shapes = {
+        f"batch{jax.tree_util.keystr(path)}": list(getattr(leaf, "shape", ()))
+        for path, leaf in jax.tree.leaves_with_path(batch)
+    }
+    row_counts = {shape[0] if shape else 0 for shape in shapes.values()}
+    if len(row_counts) != 1 or 0 in row_counts:
+        raise ValueError(
+            f"A batch must be arrays with the same number of rows, not the shapes {shapes!r:.200}. "
+            "Give loss_fn other values through jax.tree_util.Partial."
+        )
+    return batch, as_pytree(loss_fn, "loss_fn")
 
 
-def _count_targets(tokens: Prompt, targets: Bool[Array, "batch time"]) -> Int[Array, ""]:
-    follows_a_token = jnp.cumsum(tokens.mask, axis=1) > 1
-    return jnp.maximum((targets & tokens.mask & follows_a_token).sum(), 1)
+@jax.jit
+def _sums(
+    model: Gemma, batch: PyTree, loss_fn: LossFunction
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    result = loss_fn(model, batch)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(
+            "loss_fn must return a total and a weight, such as (losses.sum(), mask.sum()). A mean "
+            "alone could not be combined over microbatches."
+        )
+    total, weight = (jnp.sum(part, dtype=jnp.float32) for part in result)
+    return total, lax.stop_gradient(weight)
+
+
+def _ratio(total: Float[Array, "*shape"], weight: Float[Array, ""]) -> Float[Array, "*shape"]:
+    return total / jnp.where(weight == 0, 1, weight)
 
 
 def _step(
-    state: TrainState,
-    frozen: Gemma,
-    tokens: Prompt,
-    targets: Bool[Array, "batch time"],
-    microbatches: int,
-    remat: bool,
+    state: TrainState, frozen: Gemma, batch: PyTree, loss_fn: LossFunction, microbatches: int
 ) -> tuple[TrainState, Float[Array, ""]]:
-    # Counted over the whole batch, so that slicing it cannot change the weight of a row.
-    count = _count_targets(tokens, targets)
+    @partial(jax.value_and_grad, has_aux=True)
+    def sums_and_grads(weights: PyTree, rows: PyTree) -> tuple[Array, Array]:
+        return _sums(state.replace(weights=weights, frozen=frozen).model, rows, loss_fn)
 
-    @jax.value_and_grad
-    def share_of_loss(weights: PyTree, tokens: Prompt, targets: Array) -> Array:
-        model = state.replace(weights=weights, frozen=frozen).model
-        return -target_logprobs(model, tokens, targets, remat=remat).sum() / count
-
-    def accumulate(total: PyTree, rows: tuple[Prompt, Array]) -> tuple[PyTree, None]:
-        return optax.tree.add(total, share_of_loss(state.weights, *rows)), None
+    def accumulate(so_far: PyTree, rows: PyTree) -> tuple[PyTree, None]:
+        return optax.tree.add(so_far, sums_and_grads(state.weights, rows)), None
 
     if microbatches == 1:
-        value, grads = share_of_loss(state.weights, tokens, targets)
+        (total, weight), grads = sums_and_grads(state.weights, batch)
     else:
         slices = jax.tree.map(
-            lambda x: x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1), (tokens, targets)
+            lambda x: x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1), batch
         )
-        zero = (jnp.float32(0), optax.tree.zeros_like(state.weights))
-        (value, grads), _ = lax.scan(accumulate, zero, slices)
+        zero = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(state.weights))
+        ((total, weight), grads), _ = lax.scan(accumulate, zero, slices)
+    # Divided only now, so that slicing the batch cannot change the weight of a row.
+    value, grads = jax.tree.map(partial(_ratio, weight=weight), (total, grads))
 
     optimizer = optax.with_extra_args_support(state.optimizer)
     updates, opt_state = optimizer.update(grads, state.opt_state, state.weights, value=value)
     weights = optax.apply_updates(state.weights, updates)
     stepped = state.replace(weights=weights, opt_state=opt_state, step=state.step + 1)
-    finite = jnp.isfinite(value) & jnp.isfinite(optax.tree.norm(grads))
+    finite = jnp.isfinite(value) & jnp.isfinite(weight) & jnp.isfinite(optax.tree.norm(grads))
     state = jax.tree.map(partial(jnp.where, finite), stepped, state)
     return constrain((state, jnp.where(finite, value, jnp.nan)), frozen.mesh)
 
 
-_copying_step = jax.jit(_step, static_argnames=("microbatches", "remat"))
-_donating_step = jax.jit(_step, static_argnames=("microbatches", "remat"), donate_argnames="state")
+_copying_step = jax.jit(_step, static_argnames="microbatches")
+_donating_step = jax.jit(_step, static_argnames="microbatches", donate_argnames="state")

@@ -5,7 +5,7 @@ import pytest
 import jaxslide
 from jaxslide import Sampler
 from tests.support.checks import close, rows
-from tests.support.tiny import ids
+from tests.support.tiny import ids, log_softmax
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +50,29 @@ def test_scoring_choices_after_a_shared_prefix(model, spec):
     choices = [ids(3, 1), ids(3, 2)]
     scores = jaxslide.score(model, [[7], [7]], choices, cache=cache)
     close(scores, [spec.logprobs([*ids(30), 7], choice) for choice in choices])
+
+
+@pytest.mark.medium
+def test_details_and_empty_prompts_after_a_wrapped_cache(shallow):
+    model, spec, prefix = shallow.model, shallow.spec, ids(30)
+    cache = jaxslide.generate(model, [prefix], max_new_tokens=0).cache
+    prompts = [[], ids(3, 1)]
+    replies = [[*spec.greedy(prefix, 3), 7, 8], ids(2, 2)]
+    scores = jaxslide.score(model, prompts, replies, cache=cache, details=True)
+    assert scores.is_greedy.tolist() == [[True] * 3 + [False] * 2, [False] * 5]
+    for row, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        logprobs = log_softmax(spec.logits(prefix + prompt + reply))[-len(reply) - 1 : -1]
+        padding = (0, 5 - len(reply))
+        close(scores.entropy[row], np.pad(-(np.exp(logprobs) * logprobs).sum(axis=1), padding))
+        close(scores.logprobs[row], np.pad(spec.logprobs(prefix + prompt, reply), padding))
+
+    def entropy(scale):
+        hooked = model.with_hooks({"final": lambda x, _: scale * x})
+        return jaxslide.score(hooked, prompts, replies, cache=cache, details=True).entropy.sum()
+
+    both = jax.jit(jax.value_and_grad(entropy))
+    (value, slope), above, below = both(1.0), both(1.01)[0], both(0.99)[0]
+    close(value, scores.entropy.sum())
+    close(slope, (above - below) / 0.02, atol=0.02)
+    with pytest.raises(ValueError, match="needs a token"):
+        jaxslide.score(model, [[]], [[5]], cache=model.init_cache(1, 16))

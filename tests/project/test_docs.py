@@ -13,10 +13,11 @@ from jaxslide.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONG = ("activations", "chat", "control", "generation", "hardware", "quantization", "training")
 
 
 def in_its_tier(page):
-    is_long = page.stem in ("chat", "generation", "hardware", "quantization", "training")
+    is_long = page.stem in LONG
     return pytest.param(
         page, id=page.name, marks=pytest.mark.long if is_long else pytest.mark.medium
     )

@@ -83,9 +83,9 @@ def test_only_the_checks_ask_whether_a_value_is_traced():
     assert files_matching(r"Tracer|is_traced|jnp if") == {"core/checks.py"}
 
 
-@pytest.mark.parametrize("option", ["top_p", "min_p", "repetition_penalty"])
+@pytest.mark.parametrize("option", ["top_p", "min_p", "repetition_penalty", "presence_penalty"])
 def test_a_sampler_option_is_declared_applied_and_given_a_flag(option):
-    assert files_matching(rf"\b{option}\b") == {"core/sampler.py", "decoding/sampling.py"}
+    assert files_matching(rf"\b{option}\b") == {"model/sampler.py", "ops/sampling.py"}
     assert files_matching(f"--{option.replace('_', '-')}") == {"cli/main.py"}
 
 

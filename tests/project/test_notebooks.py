@@ -27,6 +27,8 @@ def code_cells(path):
         ("1_quick_start", "My name is Mira", 0),
         ("2_inside_the_ring", "guesses accepted; same: True", 2),
         ("3_lora_fine_tuning", 'by the fire and said, "My name is Mira."', 1),
+        ("4_inside_the_model", "Steering worked: True", 2),
+        ("5_grpo", "It rose: True", 1),
     ],
 )
 def test_every_cell_runs_on_the_demo_model(name, expected, plots, tmp_path):
@@ -49,7 +51,7 @@ def test_the_image_cell_runs_on_a_model_with_vision(seeing, tmp_path):
 
 
 def test_they_share_one_setup_and_use_public_names_only():
-    assert len(NOTEBOOKS) == 3
+    assert len(NOTEBOOKS) == 5
     for cells in map(code_cells, NOTEBOOKS):
         assert cells[:3] == code_cells(NOTEBOOKS[0])[:3]
         assert set(re.findall(r"\bjaxslide\.(\w+)", "\n".join(cells))) <= set(jaxslide.__all__)

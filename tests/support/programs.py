@@ -19,7 +19,6 @@ from jaxslide.decoding import loop, prefill
 from jaxslide.decoding.settings import Settings
 from jaxslide.decoding.state import DecodeState
 from jaxslide.model.gemma import abstract_params
-from jaxslide.model.prompt import Prompt
 from jaxslide.ops import backend
 from jaxslide.training import step
 
@@ -103,8 +102,9 @@ class Target:
         state = jax.eval_shape(create, model.replace(mesh=None))
         flags = np.zeros((rows, length), bool)
         changing, frozen = state.replace(frozen=None), state.frozen.replace(mesh=self.mesh)
-        inputs = changing, frozen, Prompt(flags.astype(np.int32), flags, flags[:, 0]), flags
-        return Program(step._donating_step, self.placed(inputs), {"microbatches": 1, "remat": True})
+        batch = jaxslide.Batch(flags.astype(np.int32), flags, flags)
+        inputs = changing, frozen, batch, jax.tree_util.Partial(step.default_loss)
+        return Program(step._donating_step, self.placed(inputs), {"microbatches": 1})
 
 
 def two_layers(size):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -36,6 +37,7 @@ SHALLOW = [LOCAL, GLOBAL]  # compiles three times faster, for tests in which dep
 class Spec:
     config: dict
     weights: dict
+    after_layer: Callable = lambda layer, x: x  # changes the residual stream [time, hidden]
 
     @classmethod
     def create(cls, seed=0, **changes):
@@ -117,7 +119,7 @@ class Spec:
             g = h @ weight(at + "mlp.gate_proj").T
             g = g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g * g * g)))
             h = (g * (h @ weight(at + "mlp.up_proj").T)) @ weight(at + "mlp.down_proj").T
-            x = x + norm(h, at + "post_feedforward_layernorm")
+            x = self.after_layer(i, x + norm(h, at + "post_feedforward_layernorm"))
         return norm(x, "norm") @ self.weights.get("lm_head.weight", weight("embed_tokens")).T
 
     def greedy(self, ids, count, stop=()):

@@ -194,7 +194,7 @@ def test_an_example_is_shown_with_its_targets_marked(read, tokenizer):
 def test_the_datas_fingerprint_is_the_one_that_released_runs_stored(model, tokenizer, tmp_path):
     (tmp_path / "data.txt").write_text("a\n\nb")
     examples = read_dataset(tmp_path / "data.txt", tokenizer, 9, VOCAB).examples
-    recipe = Recipe(**dict.fromkeys(Recipe.__dataclass_fields__, 1))
+    recipe = Recipe(**dict.fromkeys(Recipe.__dataclass_fields__, 2) | {"epochs": None})
     listed = [Example([2, token, 1], [False, True, True]) for token in (69, 70)]
     assert repr(listed[0]).startswith("Example(tokens=[2, 69, 1], targets=[False")
     expected = hashlib.sha256(repr(listed).encode()).hexdigest()

@@ -13,7 +13,7 @@ from jaxslide.checkpoints.formats import hf_config
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
-from jaxslide.core.sampler import OPTIONS
+from jaxslide.model.sampler import OPTIONS
 from jaxslide.storage.files import StoredPath, check_not_lfs_pointer, local_copy
 from jaxslide.storage.tensors import Tensor, Tensors
 

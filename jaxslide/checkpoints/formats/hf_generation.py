@@ -6,15 +6,15 @@ import warnings
 from jaxslide.checkpoints.formats.hf_config import Json, section
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sampler import OPTIONS, Sampler
+from jaxslide.model.sampler import OPTIONS, Sampler
 
 FILE = "generation_config.json"
 _DEFAULT_TOP_K = 50
 # Keys that are honoured or change no token. Any other is reported, even one yet to be invented.
 _NO_NEED_TO_REPORT = re.compile(
-    r"do_sample|(bos|eos|pad|decoder_start)_token_id|transformers_version|_.*|output_.*|return_.*"
-    r"|.*cache.*|.*compile.*|.*assistant.*|.*lookup.*|.*lookbehind|prefill_chunk_size|low_memory"
-    r"|.*\.(penalty_last_n|mirostat_(tau|eta)|xtc_threshold)"
+    r"do_sample|logit_bias|(bos|eos|pad|decoder_start)_token_id|transformers_version|_.*|output_.*"
+    r"|return_.*|.*cache.*|.*compile.*|.*assistant.*|.*lookup.*|.*lookbehind|prefill_chunk_size"
+    r"|low_memory|.*\.(penalty_last_n|mirostat_(tau|eta)|xtc_threshold)"
 )
 _OFF_AT_ONE = re.compile(r"num_.*|.*_penalty|typical_p|guidance_scale|.*\.penalty_repeat")
 
@@ -40,7 +40,7 @@ def parse_sampler(generation: Json) -> Sampler:
     }
     temperature = generation.get("temperature") if samples else 0.0
     options["temperature"] = 1.0 if temperature is None else temperature
-    return Sampler(**options)
+    return Sampler(**options, logit_bias=generation.get("logit_bias") or None)
 
 
 def warn_of_unused(generation: Json, config: Config, where: str) -> None:
@@ -72,7 +72,7 @@ def generation_json(stop_tokens: tuple[int, ...], sampler: Sampler, source: Json
     # With that flag, transformers 4 may replace the file's settings by those of config.json.
     settings = {key: value for key, value in source.items() if key != "_from_model_config"}
     if parse_sampler(source) != sampler:
-        replaced = ("do_sample", *OPTIONS)
+        replaced = ("do_sample", "logit_bias", *OPTIONS)
         kept = {key: value for key, value in settings.items() if key not in replaced}
         settings = kept | _sampler_json(sampler)
     return settings | {"eos_token_id": list(stop_tokens)}
@@ -82,4 +82,5 @@ def _sampler_json(sampler: Sampler) -> Json:
     settings = {name: getattr(sampler, name) for name in OPTIONS if OPTIONS[name].affects_greedy}
     if sampler.temperature > 0:
         settings |= {"do_sample": True, **vars(sampler), "top_k": sampler.top_k or 0}
+    settings["logit_bias"] = {str(k): v for k, v in (sampler.logit_bias or {}).items()} or None
     return {name: value for name, value in settings.items() if value is not None}

@@ -1,6 +1,6 @@
 import io
 
-from jaxslide.cli import terminal
+from jaxslide.core import terminal
 
 
 def test_text_cannot_drive_the_terminal():

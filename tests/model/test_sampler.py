@@ -17,6 +17,13 @@ from jaxslide import Sampler
         {"min_p": -0.1},
         {"min_p": np.float32(2)},
         {"repetition_penalty": 0},
+        {"presence_penalty": float("nan")},
+        {"frequency_penalty": "high"},
+        {"logit_bias": [1, 2]},
+        {"logit_bias": {"the": 1.0}},
+        {"logit_bias": {-1: 1.0}},
+        {"logit_bias": {5: float("inf")}},
+        {"logit_bias": {5: float("nan")}},
         {"repetition_penalty": float("inf")},
     ],
 )

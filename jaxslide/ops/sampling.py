@@ -1,35 +1,101 @@
 """From logits to tokens, with each row's own `Sampler` options and key."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
-from jaxslide.decoding.row_settings import RowSettings
 from jaxslide.ops.functions import argmax
 
+NO_TOKEN = -1
 _BLOCK = 64
 _MAX_PAIRWISE = 512
 
 
+class RowSamplers(struct.PyTreeNode):
+    """Each row's `Sampler` and key, as a pytree in which every leaf has a row axis.
+
+    Attributes:
+        options: Each row's value of each option. One that no row uses is left out, and costs
+            nothing.
+        key: Each row's own key, or None if every row is greedy.
+        bias_tokens: The ids in `logit_bias`, padded with ids past the vocabulary.
+        biases: What is added to their logits.
+        num_candidates: How many of its likeliest tokens a row looks at for `top_k`.
+        max_candidates: The most that any row looks at, or None if no row has `top_k`.
+        samples_whole_vocabulary: Whether some row samples without `top_k`.
+    """
+
+    options: dict[str, Shaped[Array | np.ndarray, " batch"]]
+    key: Key[Array, " batch"] | None
+    bias_tokens: Int[Array | np.ndarray, "batch biases"] | None
+    biases: Float[Array | np.ndarray, "batch biases"] | None
+    num_candidates: Int[Array | np.ndarray, " batch"]
+    max_candidates: int | None = struct.field(pytree_node=False)
+    samples_whole_vocabulary: bool = struct.field(pytree_node=False)
+
+
 @jax.named_scope("sample")
 def sample(
-    settings: RowSettings,
+    samplers: RowSamplers,
     logits: Float[Array, "batch time vocab"],
     positions: Int[Array, "batch time"],
     history: Int[Array, "batch capacity"],
+    starts: Int[Array, " batch"],
+    is_masked: bool = False,
 ) -> Int[Array, "batch time"]:
-    """The tokens at `positions`, given their logits and the ids before them in `history`."""
-    options = {name: jnp.reshape(values, (-1, 1, 1)) for name, values in settings.sampler.items()}
+    """The tokens at `positions`, given their logits and the ids before them in `history`.
+
+    Each row's reply began at `starts`. If the logits are masked or biased, they may rule out every
+    token, and the result there is `NO_TOKEN`.
+    """
+    logits = penalized(samplers, logits, positions, history, starts)
+    if not is_masked and samplers.biases is None:
+        return _draw(samplers, logits, positions)
+    tokens = _draw(samplers, jnp.minimum(logits, jnp.finfo(jnp.float32).max), positions)
+    return jnp.where(logits.max(axis=-1) > -jnp.inf, tokens, NO_TOKEN)
+
+
+def penalized(
+    samplers: RowSamplers,
+    logits: Float[Array, "batch time vocab"],
+    positions: Int[Array, "batch time"],
+    history: Int[Array, "batch capacity"],
+    starts: Int[Array, " batch"],
+) -> Float[Array, "batch time vocab"]:
+    """The logits after the options that also change a greedy choice."""
+    options, vocab = _broadcastable(samplers), logits.shape[-1]
+    if samplers.biases is not None:
+        for_each_row: Any = jax.vmap(partial(_sum_by_id, vocab=vocab))
+        logits += for_each_row(samplers.bias_tokens, samplers.biases)[:, None]
     if "repetition_penalty" in options:
         penalty = options["repetition_penalty"]
         lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
-        logits = jnp.where(_seen(history, positions, logits.shape[-1]), lowered, logits)
-    if settings.key is None:
+        logits = jnp.where(_seen(history, positions, vocab), lowered, logits)
+    if "presence_penalty" in options or "frequency_penalty" in options:
+        counts = _counts(history, starts, positions, vocab)
+        logits -= options.get("presence_penalty", 0) * (counts > 0)
+        logits -= options.get("frequency_penalty", 0) * counts
+    return logits
+
+
+def _broadcastable(samplers: RowSamplers) -> dict[str, Shaped[Array, "batch 1 1"]]:
+    return {name: jnp.reshape(values, (-1, 1, 1)) for name, values in samplers.options.items()}
+
+
+def _draw(
+    samplers: RowSamplers,
+    logits: Float[Array, "batch time vocab"],
+    positions: Int[Array, "batch time"],
+) -> Int[Array, "batch time"]:
+    if samplers.key is None:
         return argmax(logits)
-    keys = settings.key
+    keys, options = samplers.key, _broadcastable(samplers)
 
     def draw(logits: Array, ids: Array) -> Array:
         """The Gumbel-max trick: the best of the scores plus noise is a sample of their softmax."""
@@ -38,26 +104,26 @@ def sample(
         return jnp.take_along_axis(ids, winners[..., None], axis=-1)[..., 0]
 
     every_id = jnp.broadcast_to(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.shape)
-    if settings.max_candidates is None:
+    if samplers.max_candidates is None:
         return draw(logits, every_id)
-    from_top_k = draw(*top_k_candidates(settings, logits))
-    if not settings.samples_whole_vocabulary:
+    from_top_k = draw(*top_k_candidates(samplers, logits))
+    if not samplers.samples_whole_vocabulary:
         return from_top_k
-    has_top_k = settings.sampler["top_k"][:, None] > 0
+    has_top_k = samplers.options["top_k"][:, None] > 0
     return jnp.where(has_top_k, from_top_k, draw(logits, every_id))
 
 
 def top_k_candidates(
-    settings: RowSettings, logits: Float[Array, "batch time vocab"]
+    samplers: RowSamplers, logits: Float[Array, "batch time vocab"]
 ) -> tuple[Float[Array, "batch time candidates"], Int[Array, "batch time candidates"]]:
     """The best logits, with minus infinity below each row's k-th, and their ids."""
-    assert settings.max_candidates is not None
-    count = min(settings.max_candidates, logits.shape[-1])
+    assert samplers.max_candidates is not None
+    count = min(samplers.max_candidates, logits.shape[-1])
     best, ids = top_k(logits, count)
-    k = jnp.clip(settings.sampler["top_k"], 1, count)
+    k = jnp.clip(samplers.options["top_k"], 1, count)
     kth = jnp.take_along_axis(best, k[:, None, None] - 1, axis=-1, mode="clip")
     # A row looks no further for ties than it would alone.
-    is_own = jnp.arange(count) < settings.num_candidates[:, None, None]
+    is_own = jnp.arange(count) < samplers.num_candidates[:, None, None]
     return jnp.where((best >= kth) & is_own, best, -jnp.inf), ids
 
 
@@ -113,6 +179,25 @@ def _seen(
         return never.at[ids].min(jnp.arange(capacity), mode="drop")
 
     return jax.vmap(first_occurrences)(history)[:, None, :] < positions[:, :, None]
+
+
+def _counts(
+    history: Int[Array, "batch capacity"],
+    starts: Int[Array, " batch"],
+    positions: Int[Array, "batch time"],
+    vocab: int,
+) -> Float[Array, "batch time vocab"]:
+    """How often each id occurs in `history`, from `starts` on and before each position."""
+    places = jnp.arange(history.shape[1])
+    is_counted = (places >= starts[:, None, None]) & (places < positions[:, :, None])
+    for_each_position = jax.vmap(partial(_sum_by_id, vocab=vocab), in_axes=(None, 0))
+    return jax.vmap(for_each_position)(history, is_counted.astype(jnp.float32))
+
+
+def _sum_by_id(
+    ids: Int[Array, " count"], values: Float[Array, " count"], vocab: int
+) -> Float[Array, " vocab"]:
+    return jnp.zeros(vocab, jnp.float32).at[ids].add(values, mode="drop")
 
 
 def _in_nucleus(

@@ -8,15 +8,14 @@ from scipy.stats import chisquare
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.decoding.row_settings import RowSettings
-from jaxslide.decoding.sampling import filtered_scores, sample, top_k, top_k_candidates
+from jaxslide.model.sampler import for_rows
+from jaxslide.ops.sampling import filtered_scores, sample, top_k, top_k_candidates
 from tests.support.checks import close, rows, transformers_model
 from tests.support.tiny import SHALLOW, ids, log_softmax
 
 
 def row_settings(sampler, batch_size, seed=0):
-    no_stops = np.zeros((1, 0), np.int32)
-    return RowSettings.create(batch_size, [1], no_stops, [sampler], jax.random.key(seed))
+    return for_rows([sampler], jax.random.key(seed), batch_size, vocab_size=0)
 
 
 def distribution(sampler, logits):
@@ -24,7 +23,7 @@ def distribution(sampler, logits):
     candidates = np.broadcast_to(np.arange(logits.shape[-1]), scores.shape)
     if sampler.top_k:
         scores, candidates = top_k_candidates(settings, scores)
-    options = {name: jnp.reshape(values, (-1, 1, 1)) for name, values in settings.sampler.items()}
+    options = {name: jnp.reshape(values, (-1, 1, 1)) for name, values in settings.options.items()}
     scores, candidates = (
         np.asarray(filtered_scores(scores, options))[:, 0],
         np.asarray(candidates)[:, 0],
@@ -105,7 +104,8 @@ def test_noise_depends_on_row_position_and_id_alone():
     positions, history = jnp.tile(jnp.arange(50), (2, 1)), jnp.zeros((2, 1), jnp.int32)
 
     def draw(logits, positions, key=0, **options):
-        return sample(row_settings(Sampler(**options), 2, key), logits, positions, history)
+        samplers = row_settings(Sampler(**options), 2, key)
+        return sample(samplers, logits, positions, history, history[:, 0])
 
     tokens = draw(logits, positions)
     assert (draw(logits, positions, top_k=100) == tokens).all()

@@ -1,0 +1,79 @@
+"""Constraints: masks for the logits that only the host can work out, such as a grammar's.
+
+The loop asks for all of a step's masks in one callback, after the draft has guessed. Compiled
+code names a constraint by a number, so a new one compiles nothing.
+"""
+
+import abc
+import itertools
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jaxtyping import Array, Bool, Int, UInt8
+
+from jaxslide.core import ring
+
+_HANDLES = itertools.count(1)
+_ALIVE: weakref.WeakValueDictionary[int, "Constraint"] = weakref.WeakValueDictionary()
+
+
+class Constraint(abc.ABC):
+    """Follows one reply. Whoever runs the loop must keep it alive until the reply ends."""
+
+    def __init__(self) -> None:
+        self.handle = next(_HANDLES)
+        self._num_taken = 0
+        _ALIVE[self.handle] = self
+
+    @abc.abstractmethod
+    def take(self, tokens: list[int]) -> None:
+        """The reply has grown by `tokens`."""
+
+    @abc.abstractmethod
+    def masks(self, guesses: list[int]) -> list[UInt8[np.ndarray, " bytes"]]:
+        """The tokens that may come next, and after each guess, up to one that is not allowed.
+
+        Each mask has a bit for every id, the lowest first.
+        """
+
+    def catch_up(self, length: int, latest: list[int]) -> None:
+        """The reply now has `length` tokens, and ends in `latest`, which has all the new ones."""
+        self.take(latest[len(latest) - (length - self._num_taken) :])
+        self._num_taken = length
+
+
+@jax.named_scope("constrain")
+def allowed_tokens(
+    handles: Int[Array, " batch"],
+    history: Int[Array, "batch capacity"],
+    pending: Int[Array, " batch"],
+    starts: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+    width: int,
+    vocab_size: int,
+) -> Bool[Array, "batch width vocab"]:
+    """Which tokens may follow each row's pending token, and each of the `counts` guesses after it.
+
+    A step keeps `width` tokens at most, so the host needs no more than those and the guesses.
+    """
+    nearby = ring.read(jnp.pad(history, ((0, 0), (width - 1, 0))), pending, 2 * width - 1)
+    shape = (len(handles), width, -(-vocab_size // 8))
+
+    def on_host(*arrays: Array) -> np.ndarray:
+        masks = np.zeros(shape, np.uint8)
+        rows = zip(*(np.asarray(array).tolist() for array in arrays), strict=True)
+        for row, (handle, tokens, length, count) in enumerate(rows):
+            if not handle:
+                masks[row] = 0xFF
+            elif constraint := _ALIVE.get(handle):  # else its reply was abandoned, and now ends
+                constraint.catch_up(length, tokens[:width])
+                for index, mask in enumerate(constraint.masks(tokens[width : width + count])):
+                    masks[row, index] = mask[: shape[2]]
+        return masks
+
+    result = jax.ShapeDtypeStruct(shape, jnp.uint8)
+    masks = io_callback(on_host, result, handles, nearby, pending + 1 - starts, counts)
+    return jnp.unpackbits(masks, axis=-1, count=vocab_size, bitorder="little").astype(bool)

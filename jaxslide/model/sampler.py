@@ -1,0 +1,262 @@
+"""`Sampler`: the options of sampling, which `ops/sampling.py` applies.
+
+Each numeric option is declared once, as a field. Its check, its value for each row, and its place
+in generation_config.json all follow from that.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from flax.core import FrozenDict
+from jaxtyping import Array, ArrayLike, Float, Int, Key
+
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import as_array, check_count, check_row_keys, known_value
+from jaxslide.core.limits import NO_LIMIT
+from jaxslide.model.cache import KVCache, check_alive
+from jaxslide.ops.sampling import RowSamplers, sample
+
+_FEWEST_CANDIDATES = 128  # so that every usual top_k shares one program
+_FEWEST_BIASES = 16
+
+
+class Option(NamedTuple):
+    """What is known about one field of `Sampler`.
+
+    Attributes:
+        off: The value that switches it off. Compiled code holds the option in this type.
+        allowed: Its range, in words.
+        is_allowed: The same range, as a test.
+        affects_greedy: False if only a row that samples is changed by it.
+    """
+
+    off: np.generic
+    allowed: str
+    is_allowed: Callable[[Any], bool]
+    affects_greedy: bool = False
+
+
+_SUBTRACTED = Option(np.float32(0), "such as 0.5", lambda x: True, affects_greedy=True)
+
+
+def _field(default: float | None, option: Option, is_static: bool = False) -> Any:
+    return struct.field(default=default, pytree_node=not is_static, metadata={"option": option})
+
+
+class Sampler(struct.PyTreeNode, kw_only=True):
+    """How tokens are drawn. The options apply in the order below.
+
+    Attributes:
+        logit_bias: What to add to the logit of each of some ids. Minus infinity rules one out.
+        repetition_penalty: Above 1, lowers the logit of every id in the context.
+        presence_penalty: Subtracted from the logit of every id that the reply has so far.
+        frequency_penalty: Subtracted once for each time that the reply has the id.
+        temperature: Divides the logits; 0 is greedy.
+        top_k: Keeps the k likeliest tokens.
+        top_p: Keeps the fewest likeliest tokens that make up this much probability.
+        min_p: Keeps tokens at least this fraction as likely as the likeliest.
+    """
+
+    logit_bias: Mapping[int, float] | None = None
+    repetition_penalty: float | None = _field(
+        None, Option(np.float32(1), "above 0", lambda x: x > 0, affects_greedy=True)
+    )
+    presence_penalty: float | None = _field(None, _SUBTRACTED)
+    frequency_penalty: float | None = _field(None, _SUBTRACTED)
+    temperature: float = _field(1.0, Option(np.float32(0), "0 (greedy) or more", lambda x: x >= 0))
+    top_k: int | None = _field(
+        None, Option(np.int32(0), "above 0", lambda x: x > 0), is_static=True
+    )
+    top_p: float | None = _field(
+        None, Option(np.float32(1), "above 0 and at most 1", lambda x: 0 < x <= 1)
+    )
+    min_p: float | None = _field(None, Option(np.float32(0), "from 0 to 1", lambda x: 0 <= x <= 1))
+
+    def __post_init__(self) -> None:
+        if self.top_k is not None:
+            check_count("top_k (None turns it off)", self.top_k, 1)
+        for name, option in OPTIONS.items():
+            _check_range(name, getattr(self, name), option)
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _read_biases(self.logit_bias))
+
+    def __call__(
+        self,
+        logits: Float[Array, "*rows vocab"],
+        key: Array | None = None,
+        *,
+        cache: KVCache | None = None,
+        reply_start: ArrayLike | None = None,
+    ) -> Int[Array, "*rows"]:
+        """One token for each row, for a loop of your own. It is -1 where all are ruled out.
+
+        Args:
+            logits: [vocab], [batch, vocab] or [batch, 1, vocab].
+            key: One key, or one for each row. Without `cache`, each step needs a new one.
+            cache: The cache that came with the logits. It gives the context for the penalties and
+                the position for the noise, so one key for all steps draws `generate`'s tokens.
+            reply_start: The cache's `lengths` when the reply began, for the presence and
+                frequency penalties.
+        """
+        *rows, vocab = jnp.shape(logits)
+        if rows[1:] not in ([], [1]):
+            raise ValueError(
+                f"A sampler takes the logits of one position, not {list(logits.shape)}. Pass "
+                "logits[:, -1], or call the model with last_only=True."
+            )
+        batch_size = rows[0] if rows else 1
+        _check_context(options_in_use(self), batch_size, key, cache, reply_start)
+        samplers = for_rows([self], check_row_keys(key, batch_size), batch_size, vocab)
+        zeros = np.zeros((batch_size, 1), np.int32)
+        positions, history = (zeros, zeros) if cache is None else (cache.lengths, cache.tokens)
+        starts = 0 if reply_start is None else as_array(reply_start)
+        return _sample_last(samplers, logits, positions, history, starts)
+
+
+OPTIONS: dict[str, Option] = {
+    field.name: field.metadata["option"] for field in dataclasses.fields(Sampler) if field.metadata
+}
+
+
+def _check_range(name: str, value: Any, option: Option) -> None:
+    # JAX also rebuilds a pytree around placeholders and tracers, which have no value to check.
+    if not isinstance(value, numbers.Number | str | np.ndarray | Array):
+        return
+    known = known_value(value)
+    if known is None:
+        return
+    is_number = known.dtype.kind in "iuf" and np.isfinite(known).all()
+    if not is_number or not all(option.is_allowed(each) for each in known.flat):
+        raise ValueError(f"{name} must be a number {option.allowed}, not {value!r}.")
+
+
+def _read_biases(biases: Any) -> FrozenDict:
+    """Hashable, since a model's own sampler is static. JSON has the ids as strings."""
+    if not isinstance(biases, Mapping):
+        raise ValueError(f"logit_bias must be a dict such as {{107: -100.0}}, not {biases!r:.60}.")
+    checked = {}
+    for token, bias in biases.items():
+        token = int(token) if isinstance(token, str) and token.isdecimal() else token
+        known = known_value(bias) if isinstance(bias, numbers.Number | str | np.ndarray) else None
+        if known is not None and not (known.dtype.kind in "iuf" and (known < np.inf).all()):
+            raise ValueError(f"logit_bias must have numbers or minus infinity, not {bias!r}.")
+        checked[check_count("A token id in logit_bias", token, 0)] = bias
+    return FrozenDict(checked)
+
+
+def _check_context(
+    in_use: dict[str, Any], batch_size: int, key: Any, cache: KVCache | None, reply_start: Any
+) -> None:
+    penalties = [name for name in in_use if OPTIONS[name].affects_greedy]
+    if cache is None and penalties:
+        raise ValueError(f"{penalties[0]} needs the tokens so far. Pass cache=.")
+    if cache is None and key is None and "temperature" in in_use:
+        raise ValueError("Sampling needs new noise for each step. Pass a new key, or cache=.")
+    if reply_start is None and any(OPTIONS[name] is _SUBTRACTED for name in in_use):
+        raise ValueError(
+            "The presence and frequency penalties count only the reply. Pass reply_start=, which "
+            "is the cache's lengths after the prompt."
+        )
+    if cache is not None:
+        check_alive(cache)
+        if cache.batch_size != batch_size:
+            raise ValueError(f"The cache has {cache.batch_size} rows, and the logits {batch_size}.")
+
+
+@jax.jit
+def _sample_last(
+    samplers: RowSamplers,
+    logits: Float[Array, "*rows vocab"],
+    positions: Array,
+    history: Int[Array, "batch capacity"],
+    starts: Array,
+) -> Int[Array, "*rows"]:
+    rows = logits.reshape(len(history), 1, -1).astype(jnp.float32)
+    starts = jnp.broadcast_to(starts, len(history))
+    tokens = sample(samplers, rows, positions.reshape(-1, 1), history, starts, is_masked=True)
+    return tokens.reshape(logits.shape[:-1])
+
+
+GREEDY = Sampler(temperature=0.0)
+
+
+def options_in_use(sampler: Sampler) -> dict[str, Any]:
+    """The options that can change a token, with their values. A traced value counts as in use."""
+    in_use = {}
+    for name, option in OPTIONS.items():
+        value = getattr(sampler, name)
+        if np.size(value) != 1:
+            raise ValueError(
+                f"{name} must be one number, not {value!r}. For one for each row, pass a list of "
+                "samplers."
+            )
+        if value is not None and known_value(value) != option.off:
+            in_use[name] = value
+    if "temperature" in in_use:
+        return in_use
+    return {name: value for name, value in in_use.items() if OPTIONS[name].affects_greedy}
+
+
+def for_rows(
+    samplers: Sequence[Sampler], key: Key[Array, "..."], batch_size: int, vocab_size: int
+) -> RowSamplers:
+    """The form that compiled code takes, of one sampler and key for all rows or one for each."""
+    in_use = [options_in_use(sampler) for sampler in samplers]
+    sampling_rows = [options for options in in_use if "temperature" in options]
+    top_ks = [options.get("top_k", 0) for options in in_use]
+    # The spare candidates hold tokens that tie with the k-th, which transformers keeps.
+    num_candidates = [min(bucket(k + 1, _FEWEST_CANDIDATES), NO_LIMIT) for k in top_ks]
+    bias_tokens, biases = _stack_biases(samplers, batch_size, vocab_size)
+    return RowSamplers(
+        options=_stack_options(in_use, batch_size),
+        key=_row_keys(key, batch_size) if sampling_rows else None,
+        bias_tokens=bias_tokens,
+        biases=biases,
+        num_candidates=np.array(num_candidates, np.int32).repeat(batch_size // len(samplers)),
+        max_candidates=max(num_candidates) if any(top_ks) else None,
+        samples_whole_vocabulary=any("top_k" not in options for options in sampling_rows),
+    )
+
+
+def _stack_biases(samplers: Sequence[Sampler], batch_size: int, vocab_size: int) -> tuple[Any, Any]:
+    rows = [sampler.logit_bias or {} for sampler in samplers]
+    if not any(rows):
+        return None, None
+    if (largest := max(token for row in rows for token in row)) >= vocab_size:
+        raise ValueError(f"logit_bias has id {largest}, outside the vocabulary of {vocab_size}.")
+    width, repeats = bucket(max(map(len, rows)), _FEWEST_BIASES), batch_size // len(rows)
+    tokens = np.array([[*row, *[vocab_size] * (width - len(row))] for row in rows], np.int32)
+    biases = as_array([[*row.values(), *[0.0] * (width - len(row))] for row in rows])
+    return tokens.repeat(repeats, axis=0), biases.astype(np.float32).repeat(repeats, axis=0)
+
+
+def _stack_options(in_use: list[dict[str, Any]], batch_size: int) -> dict[str, Any]:
+    stacked = {}
+    for name, option in OPTIONS.items():
+        if any(name in options for options in in_use):
+            values = [as_array(options.get(name, option.off)).reshape(()) for options in in_use]
+            column = as_array(values)
+            if option.off.dtype == np.int32:
+                column = column.clip(max=NO_LIMIT)
+            stacked[name] = column.astype(option.off.dtype).repeat(batch_size // len(column))
+    return stacked
+
+
+@partial(jax.jit, static_argnames="batch_size")
+def _row_keys(key: Key[Array, "..."], batch_size: int) -> Key[Array, " batch"]:
+    """One key is folded with each row's index. A row with its own key is row 0, as it is alone."""
+    if key.ndim == 0:
+        return jax.vmap(partial(jax.random.fold_in, _as_threefry(key)))(jnp.arange(batch_size))
+    return jax.lax.map(lambda own: jax.random.fold_in(_as_threefry(own), 0), key)
+
+
+def _as_threefry(key: Key[Array, ""]) -> Key[Array, ""]:
+    """Under `vmap`, JAX's other generators draw numbers that depend on the rest of the batch."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")

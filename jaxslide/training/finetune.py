@@ -1,0 +1,179 @@
+"""`finetune`: from data to a trained model in a folder, which a later call resumes or extends."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+
+from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core.checks import check_count
+from jaxslide.core.terminal import notice
+from jaxslide.model.gemma import Gemma
+from jaxslide.storage.files import PathLike
+from jaxslide.storage.folders import Destination
+from jaxslide.storage.hosts import Hosts
+from jaxslide.training.dataset import Data, Examples, hold_out, name_of, read_dataset, show_targets
+from jaxslide.training.loop import Loop
+from jaxslide.training.losses import LossFunction, dpo_loss
+from jaxslide.training.recipe import Recipe
+from jaxslide.training.run_folder import Metrics, RunFolder, claim_run, holds_run, run_identity
+
+Report = Callable[[str], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Finetuned:
+    """What `finetune` returns.
+
+    Attributes:
+        model: The trained model, with its adapter unmerged.
+        metrics: The lines of metrics.jsonl. The first and the last have a `validation_loss`.
+    """
+
+    model: Gemma
+    metrics: Metrics = dataclasses.field(repr=False)
+
+
+def finetune(
+    model: Gemma,
+    tokenizer: Tokenizer,
+    data: Data,
+    out: PathLike | Destination,
+    *,
+    validation: Data | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    batch_size: int = 4,
+    microbatches: int = 1,
+    learning_rate: float | None = None,
+    max_length: int = 1024,
+    lora_rank: int = 8,
+    lora_layers: Sequence[int] | None = None,
+    lora_projections: Sequence[str] | None = None,
+    dpo_beta: float | None = None,
+    loss_fn: LossFunction | None = None,
+    seed: int = 0,
+    save_every: int = 50,
+    overwrite: bool = False,
+    base: str | None = None,
+    report: Report = notice,
+) -> Finetuned:
+    """Train with Adam, and keep the checkpoints, the metrics and the result in the folder `out`.
+
+    The same call again resumes the run. With more steps or epochs, it extends it.
+
+    Args:
+        model: The model to start from. An adapter that it has is merged first.
+        tokenizer: Its tokenizer.
+        data: A file, or records as for `make_batch`. Pairs of replies train by DPO.
+        out: A new folder, or that of this run. It may be in a bucket (gs://).
+        validation: A file or records. None holds out a tenth of `data`, up to 64 examples.
+        steps: How many optimizer steps: 200, unless there are `epochs`.
+        epochs: How many passes over the data, in place of `steps`.
+        batch_size: The examples in a step.
+        microbatches: The slices that a batch is computed in, to save memory.
+        learning_rate: The peak of the schedule. None is 3e-4, or 2e-5 without LoRA or with DPO.
+        max_length: The most tokens in an example.
+        lora_rank: 0 trains every weight.
+        lora_layers: As `layers` in `with_lora`.
+        lora_projections: As `projections` in `with_lora`.
+        dpo_beta: None is 0.1. A value also makes pairs of records that have another form too.
+        loss_fn: As for `train_step`. It is given a `Batch`, in which some rows may have no targets.
+        seed: For the adapter and the order of the data.
+        save_every: The steps between validations and checkpoints.
+        overwrite: Start afresh, replacing the run in `out`.
+        base: The name of the model, for an exported adapter to refer to.
+        report: Is given each notice, such as which records were left out.
+    """
+    recipe = Recipe(
+        steps=steps,
+        epochs=epochs,
+        batch_size=batch_size,
+        microbatches=microbatches,
+        learning_rate=learning_rate,
+        max_length=max_length,
+        lora_rank=lora_rank,
+        lora_layers=lora_layers,
+        lora_projections=lora_projections,
+        dpo_beta=dpo_beta,
+        seed=seed,
+    ).for_model(model)
+    check_count("save_every", save_every, 1)
+    if loss_fn is not None and dpo_beta is not None:
+        raise ValueError("loss_fn takes the place of DPO, so dpo_beta would have no effect.")
+    with contextlib.ExitStack() as held:
+        if not isinstance(out, Destination):  # the command holds it from before the model loads
+            out = held.enter_context(claim_run(out, overwrite, Hosts.holding(model)))
+        read = partial(_read, tokenizer, recipe, model.config.vocab_size, report)
+        training, held_out = _split(read, data, validation, tokenizer, seed, report)
+        recipe = recipe.settled(training)
+        identity = run_identity(recipe, model, training, loss_fn)
+        if any(each != identity for each in out.hosts.on_each(lambda: identity)):
+            raise ValueError("The hosts have different data, models or flags. Give each the same.")
+        if loss_fn is None and recipe.dpo_beta is not None:
+            loss_fn = jax.tree_util.Partial(dpo_loss, beta=recipe.dpo_beta)
+        if model.hooks:
+            report(f"Training obeys the model's hooks, but {out.folder} will not hold them.")
+        base = base if model.adapter is None else None  # an earlier adapter gets merged in
+        folder = RunFolder(out, identity, tokenizer, base)
+        loop = Loop(recipe, training, held_out, loss_fn, folder, save_every)
+
+        state = recipe.initial_state(model)
+        del model  # full fine-tuning has its own copy
+        metrics = [{"step": 0, "epoch": 0.0, "validation_loss": loop.validation_loss(state.model)}]
+        if holds_run(out.folder) and not overwrite:
+            state = folder.restore(state)
+            report(f"Resuming at step {state.step}.")
+            metrics += folder.read_metrics(int(state.step))[1:]
+            if metrics[-1]["step"] < state.step:  # the file is missing
+                metrics.append({"step": int(state.step)})
+            metrics[-1]["validation_loss"] = loop.validation_loss(state.model)
+        return Finetuned(loop.run(state, metrics).model, metrics)
+
+
+def _read(
+    tokenizer: Tokenizer, recipe: Recipe, vocab_size: int, report: Report, data: Data
+) -> Examples:
+    """The examples, with a notice about any that are not learned as they were written."""
+    pairs = recipe.dpo_beta is not None
+    examples, notes = read_dataset(data, tokenizer, recipe.max_length, vocab_size, pairs)
+    for text, note in notes.items():
+        report(f"{name_of(data)}: {note.records} {text} (the first is on {note.first}).")
+    return examples
+
+
+def _split(
+    read: Callable[[Data], Examples],
+    data: Data,
+    validation: Data | None,
+    tokenizer: Tokenizer,
+    seed: int,
+    report: Report,
+) -> tuple[Examples, Examples]:
+    """The examples for training, and those for validation."""
+    training = read(data)
+    sample = show_targets(tokenizer, training[0]).rstrip()
+    report(f"The first example, with what is learned in [[double brackets]]:\n\n{sample}\n")
+    if training.rejected is not None:
+        worse = show_targets(tokenizer, training.rejected[0]).rstrip()
+        report(
+            f"The records are pairs, so they train by DPO. That one is preferred to:\n\n{worse}\n"
+        )
+
+    held_out: Examples | None
+    if validation is None:
+        training, held_out = hold_out(training, seed)
+    else:
+        held_out = read(validation)
+    if held_out is None:
+        report("Too few examples to hold any out, so the validation loss is on the training data.")
+        held_out = training
+    if (training.rejected is None) != (held_out.rejected is None):
+        raise ValueError("The validation data must be pairs exactly if the training data is.")
+    report(
+        f"{len(training)} examples with {training.count_targets()} target tokens; "
+        f"{len(held_out)} for validation."
+    )
+    return training, held_out
