@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class Grammar:
         _, problems = _llguidance().LLMatcher.validate_grammar_with_warnings(lark)
         if problems:
             raise ValueError(
-                f"This {kind} is not supported: {_cause(problems[0])} Change or remove that part."
+                f"This {kind} is not supported: {_cause(problems[0])}. Change or remove that part."
             )
         return cls(lark)
 
@@ -81,7 +82,11 @@ def _escaped(character: str) -> str:
 
 
 def _cause(message: str) -> str:
-    return message[:400]
+    """llguidance's message on one line, without its excerpts of a grammar that nobody wrote."""
+    lines = [line for line in message.splitlines() if line[:1].strip()]
+    cause = " ".join(lines[:2]).replace("error: ", "")
+    cause = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |\. Enable .*", "", cause)
+    return cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
 
 
 class Matcher(Constraint):
