@@ -62,10 +62,9 @@ def allowed_tokens(
     nearby = ring.read(jnp.pad(history, ((0, 0), (width - 1, 0))), pending, 2 * width - 1)
     shape = (len(handles), width, -(-vocab_size // 8))
 
-    def on_host(*arrays: Array) -> np.ndarray:
+    def on_host(rows: Int[Array, "batch columns"]) -> np.ndarray:
         masks = np.zeros(shape, np.uint8)
-        rows = zip(*(np.asarray(array).tolist() for array in arrays), strict=True)
-        for row, (handle, tokens, length, count) in enumerate(rows):
+        for row, (handle, length, count, *tokens) in enumerate(np.asarray(rows).tolist()):
             if not handle:
                 masks[row] = 0xFF
             elif constraint := _ALIVE.get(handle):  # else its reply was abandoned, and now ends
@@ -74,6 +73,7 @@ def allowed_tokens(
                     masks[row, index] = mask[: shape[2]]
         return masks
 
-    result = jax.ShapeDtypeStruct(shape, jnp.uint8)
-    masks = io_callback(on_host, result, handles, nearby, pending + 1 - starts, counts)
+    # One array, since each argument of a callback costs as much as working out a mask.
+    rows = jnp.column_stack([handles, pending + 1 - starts, counts, nearby])
+    masks = io_callback(on_host, jax.ShapeDtypeStruct(shape, jnp.uint8), rows)
     return jnp.unpackbits(masks, axis=-1, count=vocab_size, bitorder="little").astype(bool)
