@@ -13,6 +13,7 @@ __all__ = [
     "Chat",
     "CheckpointError",
     "Config",
+    "Engine",
     "FinishReason",
     "Gemma",
     "Generation",

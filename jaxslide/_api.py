@@ -17,6 +17,7 @@ from jaxslide.model.sampler import Sampler
 from jaxslide.text.chat import Chat
 from jaxslide.text.completion import complete, stream
 from jaxslide.text.encoding import encode
+from jaxslide.text.engine import Engine
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.multimodal import encode_with_images
 from jaxslide.text.replies import Reply

@@ -5,9 +5,12 @@ from jaxslide.core.limits import is_out_of_memory
 from jaxslide.core.terminal import notice
 
 _TO_DECODE = "Shorten the prompt, lower --max-new-tokens, or add --quantize-cache or --quantize."
+_TO_BATCH = "Lower --batch-size, --max-length or --prefix-memory, or add --quantize-cache."
 _TO_SAVE_MEMORY = {
     "generate": _TO_DECODE,
     "chat": _TO_DECODE,
+    "batch": _TO_BATCH,
+    "serve": _TO_BATCH,
     "finetune": "Lower --batch-size, --max-length or --lora-rank, or raise --microbatches.",
 }
 

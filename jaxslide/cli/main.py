@@ -51,6 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, add_arguments in (
         ("generate", "Stream the reply to one prompt.", _generate),
         ("chat", "Hold a conversation.", _chat),
+        ("batch", "Answer a file of prompts. Run the same command again to resume.", _batch),
+        ("serve", "Serve OpenAI's API over HTTP.", _serve),
         ("convert", "Write a checkpoint in another format.", _convert),
         ("finetune", "Train on a file. Run the same command again to resume.", _finetune),
         ("plan", "Say whether a model and a context fit a device, from the config alone.", _plan),
@@ -77,6 +79,51 @@ def _chat(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", metavar="DIR", help="continue a conversation stored by /save")
     _model(parser)
     _decoding(parser)
+
+
+def _batch(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", metavar="IN", help="JSON Lines, each with a `prompt` or `messages`")
+    add("output", metavar="OUT", help="JSON Lines: the same records, each with a `reply`")
+    add("--raw", action="store_true", help="continue each prompt, without the chat template")
+    add("--overwrite", action="store_true", help="start afresh, replacing OUT")
+    _model(parser)
+    _engine(parser)
+    _decoding(parser, seed=0)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="what clients must send (default: $JAXSLIDE_API_KEY)")
+    add("--name", help="the model's name in the API (default: that of --model)")
+    waiting = "requests that may wait for a slot (default: %(default)s)"
+    add("--max-queue", type=int, default=256, metavar="N", help=waiting)
+    _model(parser)
+    _engine(parser)
+    _speed(parser.add_argument_group("decoding").add_argument)
+    _vision(parser.add_argument_group("images").add_argument)
+
+
+def _engine(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--batch-size", type=_positive, default=8, metavar="N", help="slots (default: 8)")
+    add("--max-length", type=_positive, metavar="N", help="prompt and reply (default: 4096 tokens)")
+    memory = "for reusing prefixes; 0 reuses none (default: 1, or four snapshots)"
+    add("--prefix-memory", type=_gibibytes, metavar="GIB", help=memory)
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"expected a count of at least 1, not {text}")
+    return int(text)
+
+
+def _gibibytes(text: str) -> int:
+    if not re.fullmatch(r"\d{0,6}\.?\d{1,9}", text):
+        raise argparse.ArgumentTypeError(f"expected a number of GiB, such as 0.5, not {text}")
+    return round(float(text) * 2**30)
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
@@ -211,21 +258,29 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def _decoding(parser: argparse.ArgumentParser) -> None:
+def _speed(add: Callable[..., object]) -> None:
+    add("--draft", metavar="SRC", help="speculate with a smaller model, or with `lookup`")
+    add("--draft-tokens", type=int, default=4, metavar="N", help="guesses a step (default: 4)")
+    add("--quantize-cache", choices=_CACHE_SCHEMES, help="keep keys and values in 8 bits")
+
+
+def _vision(add: Callable[..., object]) -> None:
+    add("--vision", action="store_true", help="load the vision tower, to take images")
+    add("--pan-and-scan", action="store_true", help="also show crops of a long or tall image")
+
+
+def _decoding(parser: argparse.ArgumentParser, seed: int | None = None) -> None:
     add = parser.add_argument_group("reply").add_argument
     add("--system", metavar="TEXT", help="the system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="default: %(default)s")
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; repeatable")
     add("--min-new-tokens", type=int, default=0, metavar="N", help="do not stop before this many")
     add("--json-schema", metavar="SCHEMA", help="reply in JSON that fits a schema: a file, or JSON")
-    add("--draft", metavar="SRC", help="speculate with a smaller model, or with `lookup`")
-    add("--draft-tokens", type=int, default=4, metavar="N", help="guesses a step (default: 4)")
-    add("--quantize-cache", choices=_CACHE_SCHEMES, help="keep keys and values in 8 bits")
+    _speed(add)
 
     add = parser.add_argument_group("images").add_argument
     add("--image", action="append", default=[], metavar="FILE", help="goes first; repeatable")
-    add("--vision", action="store_true", help="load the vision tower, as --image does")
-    add("--pan-and-scan", action="store_true", help="also show crops of a long or tall image")
+    _vision(add)
 
     add = parser.add_argument_group("sampling (defaults come from the checkpoint)").add_argument
     add("--temperature", type=float, metavar="T", help="0 is greedy")
@@ -237,4 +292,5 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     add("--frequency-penalty", type=float, metavar="X", help="lowers them by X for each use")
     biases = "add X to the logit of token ID; repeatable"
     add("--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help=biases)
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable (default: random)")
+    repeatable = f"makes sampling repeatable (default: {'random' if seed is None else seed})"
+    add("--seed", type=int, default=seed, metavar="N", help=repeatable)

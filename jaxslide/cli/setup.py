@@ -19,9 +19,10 @@ from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.core.terminal import notice
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.sampler import OPTIONS, Sampler
+from jaxslide.model.sampler import Sampler, overridden
 from jaxslide.storage.files import PathLike, expand_path
 from jaxslide.storage.hosts import Hosts
+from jaxslide.text.engine import Engine
 from jaxslide.text.files import read_text
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.images import read_image
@@ -73,7 +74,7 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
     return jax.make_mesh((data, model), (DATA, MODEL), devices=devices[: data * model])
 
 
-def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Options]:
+def prepare_decoding(args: argparse.Namespace, rows: int = 1) -> tuple[Gemma, Tokenizer, Options]:
     # Flags are checked first, because loading can take minutes.
     check_count("--max-new-tokens", args.max_new_tokens, 0)
     check_count("--min-new-tokens", args.min_new_tokens, 0, args.max_new_tokens)
@@ -88,7 +89,7 @@ def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Option
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
     args.image = [read_image(path) for path in args.image]
 
-    model, tokenizer = load_model(args, vision=args.vision or bool(args.image))
+    model, tokenizer = load_model(args, rows, vision=args.vision or bool(args.image))
     options = Options(
         max_new_tokens=args.max_new_tokens,
         min_new_tokens=args.min_new_tokens,
@@ -96,24 +97,30 @@ def prepare_decoding(args: argparse.Namespace) -> tuple[Gemma, Tokenizer, Option
         stop=args.stop,
         sampler=_sampler(args, model.sampler),
         key=jax.random.key(args.seed),
-        draft=_draft(args, model, tokenizer),
+        draft=load_draft(args, model, tokenizer),
         quantize_cache=args.quantize_cache,
         pan_and_scan=args.pan_and_scan,
     )
     return model, tokenizer, options
 
 
+def make_engine(
+    args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer, draft: Draft | None
+) -> Engine:
+    return Engine(
+        model,
+        tokenizer,
+        batch_size=args.batch_size,
+        max_length=args.max_length,
+        draft=draft,
+        quantize_cache=args.quantize_cache,
+        prefix_bytes=args.prefix_memory,
+    )
+
+
 def _sampler(args: argparse.Namespace, default: Sampler) -> Sampler:
     """`default`, overridden by the flags that were given. Each has the name of its option."""
-    flags = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
-    if flags.get("top_k") == 0:
-        flags["top_k"] = None
-    asks_to_sample = any(not OPTIONS[name].affects_greedy for name in flags)
-    if asks_to_sample and default.temperature == 0:
-        flags.setdefault("temperature", 1.0)
-    if args.logit_bias:
-        flags["logit_bias"] = {**(default.logit_bias or {}), **dict(args.logit_bias)}
-    return default.replace(**flags)
+    return overridden(default, vars(args) | {"logit_bias": dict(args.logit_bias)})
 
 
 def _grammar(schema: str) -> Grammar:
@@ -123,7 +130,7 @@ def _grammar(schema: str) -> Grammar:
         return Grammar.json(read_text(file, schema))
 
 
-def _draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Draft | None:
+def load_draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Draft | None:
     if args.draft is None:
         return None
     if args.draft == "lookup":

@@ -21,6 +21,12 @@ MAX_CHARACTERS = 2**26
 MAX_CHARACTERS_PER_TOKEN = 64
 MAX_NESTING = 100
 
+# For one call to the server, whose clients share the machine.
+MAX_BODY_BYTES = 2**25
+MAX_CHOICES = 128
+MAX_REQUEST_IMAGES = 16
+MAX_SCHEMA_CHARACTERS = 2**17
+
 
 @contextlib.contextmanager
 def when_out_of_memory(advice: str) -> Iterator[None]:

@@ -3,8 +3,12 @@
 A global layer's buffer, and the buffer of token ids, are rings that never get to wrap.
 """
 
+from typing import TypeVar
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
+
+Length = TypeVar("Length", int, Array)
 
 
 def slot_positions(
@@ -30,12 +34,12 @@ def visible(
     return seen if window is None else seen & (keys > queries - window)
 
 
-def holds_window(
-    lengths: Int[Array, " batch"], furthest: Int[Array, " batch"], window: int, capacity: int
-) -> Bool[Array, " batch"]:
-    """Whether a ring written up to `furthest` still has all that a query at `lengths` sees."""
-    oldest_needed = jnp.maximum(lengths - window + 1, 0)
-    return (oldest_needed >= furthest - capacity) | (lengths == 0)
+def earliest_length(furthest: Length, window: int, capacity: int) -> Length:
+    """The least length at which a ring written up to `furthest` still has all that a query sees.
+
+    Length 0 needs nothing, and so is always within reach.
+    """
+    return (furthest > capacity) * (furthest - capacity + window - 1)
 
 
 def read(

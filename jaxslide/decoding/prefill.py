@@ -17,7 +17,7 @@ from jaxslide.model.prompt import cut_outside_images
 from jaxslide.model.vision.placement import PlacedImages
 from jaxslide.ops import backend
 
-_FREE_TOKENS = 16  # in all rows together: so few cost little more than reading the weights once
+FREE_TOKENS = 16  # in all rows together: so few cost little more than reading the weights once
 
 
 def prefill(
@@ -35,7 +35,7 @@ def prefill(
     if not amount:
         return cache
     # Powers of four: each size is a compilation, and a chunk that is too small only loops more.
-    exponent = (bucket(amount, minimum=_FREE_TOKENS // cache.batch_size).bit_length() - 1) // 2
+    exponent = (bucket(amount, minimum=FREE_TOKENS // cache.batch_size).bit_length() - 1) // 2
     chunk = min(4**exponent, backend.prefill_chunk())
     if images is not None:
         chunk = max(chunk, images.tokens_per_image)

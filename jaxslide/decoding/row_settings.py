@@ -65,7 +65,9 @@ class RowSettings(struct.PyTreeNode):
             logits = _processed(self.processes, logits, positions, history)
         if self.min_new_tokens is not None:
             is_early = positions < (starts + self.min_new_tokens)[:, None]
-            is_stop = (jnp.arange(logits.shape[-1]) == self.stop_tokens[:, :, None]).any(axis=1)
+            rows, nothing = jnp.arange(len(logits))[:, None], jnp.zeros_like(logits[:, 0], bool)
+            places = nothing.at[rows, self.stop_tokens]
+            is_stop = places.set(True, mode="drop", wrap_negative_indices=False)
             logits = jnp.where(is_early[:, :, None] & is_stop[:, None], -jnp.inf, logits)
         if allowed is not None:
             logits = jnp.where(allowed, logits, -jnp.inf)

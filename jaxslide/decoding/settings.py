@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -39,7 +39,12 @@ StopTokens = Iterable[int] | None | Sequence[Iterable[int]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How to continue a batch of prompts. `generate` describes each field but `constraints`."""
+    """How to continue a batch of prompts. `generate` describes the other fields.
+
+    Attributes:
+        constraints: Each row's constraint, if any row has one.
+        first_row: With one key for all rows, the row whose noise the first of these gets.
+    """
 
     max_new_tokens: TokenLimits = MAX_NEW_TOKENS
     sampler: Samplers = None
@@ -51,6 +56,14 @@ class Settings:
     top_logprobs: TokenLimits = 0
     process: Processes = None
     constraints: Sequence[Constraint | None] = ()
+    first_row: int = 0
+
+    PER_ROW: ClassVar[tuple[str, ...]] = (
+        "max_new_tokens",
+        "min_new_tokens",
+        "top_logprobs",
+        "sampler",
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_tokens, Iterator):  # a `Chat` reads its settings for every reply
@@ -84,6 +97,25 @@ class Settings:
         folded = [jax.random.fold_in(key, attempt) for key in keys.reshape(-1)]
         return dataclasses.replace(self, key=folded if keys.ndim else folded[0])
 
+    def split(self, batch_size: int) -> Iterator[Self]:
+        """The settings of each row on its own, with the noise that it has in the batch."""
+        lists = {name: value for name in self.PER_ROW if is_list(value := getattr(self, name))}
+        if _has_rows(self.stop_tokens):
+            lists["stop_tokens"] = self.stop_tokens
+        if keys := _own_keys(self.key):
+            lists["key"] = keys
+        columns = {name: _on_host(values) for name, values in lists.items()}
+        for name, values in columns.items():
+            check_one_for_each_row(name, len(values), batch_size)
+        return (
+            dataclasses.replace(
+                self,
+                first_row=0 if keys else row,
+                **{name: values[row] for name, values in columns.items()},
+            )
+            for row in range(batch_size)
+        )
+
     def for_rows(self, model: Gemma, batch_size: int) -> RowSettings:
         """Check every setting, and give each row its own values."""
         _check_draft(self.draft, model)
@@ -111,7 +143,9 @@ class Settings:
             stop_tokens=stop_tokens_for_rows(self.stop_tokens, model, batch_size),
             top_logprobs=top if top.any() else None,
             constraints=handles if handles.any() else None,
-            samplers=for_rows(_samplers(self.sampler), keys, batch_size, vocab_size),
+            samplers=for_rows(
+                _samplers(self.sampler), keys, batch_size, vocab_size, self.first_row
+            ),
             processes=_processes(self.process),
             is_prefill_only=not most.any(),
             max_top_logprobs=min(bucket(top.max(), minimum=8), vocab_size) if top.any() else 0,
@@ -122,6 +156,24 @@ def is_list(value: Any) -> bool:
     """Whether a setting has one value for each row."""
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
     return (is_sequence and not callable(value)) or getattr(value, "ndim", 0) > 0
+
+
+def _has_rows(stop_tokens: Any) -> bool:
+    given = list(stop_tokens) if np.iterable(stop_tokens) else []
+    return bool(given) and all(np.iterable(each) and not isinstance(each, str) for each in given)
+
+
+def _on_host(values: Any) -> list[Any]:
+    return list(np.asarray(values) if isinstance(values, Array) else values)
+
+
+def _own_keys(key: Any) -> list[Array]:
+    """Each row's key, if there is one for each. The host splits them, so that nothing compiles."""
+    if isinstance(key, list | tuple):
+        return list(key)
+    keys = check_keys(key)
+    rows = np.asarray(jax.random.key_data(keys)) if keys.ndim else ()
+    return [jax.random.wrap_key_data(row, impl=jax.random.key_impl(keys)) for row in rows]
 
 
 def _samplers(sampler: Any) -> list[Sampler]:
@@ -147,7 +199,7 @@ def stop_tokens_for_rows(
         stop_tokens = default_stop_tokens(model)
     given = list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens]
     rows = [given]
-    if given and all(np.iterable(each) and not isinstance(each, str) for each in given):
+    if _has_rows(given):
         check_one_for_each_row("stop_tokens", len(given), batch_size)
         rows = [list(each) for each in given]
     try:

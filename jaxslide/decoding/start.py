@@ -144,9 +144,6 @@ def _write_prompt(
     kept = reusable_lengths(cache, cache.tokens, prefill_lengths)
     cache = truncate(cache, jnp.where(cache.valid, kept, cache.lengths))
 
-    top, shape = None, (cache.batch_size, settings.max_top_logprobs, cache.max_length)
-    if settings.max_top_logprobs:
-        top = TopTokens(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
     state = DecodeState(
         cache=cache,
         settings=settings,
@@ -155,6 +152,8 @@ def _write_prompt(
         logprobs=jnp.zeros(cache.tokens.shape, jnp.float32),
         drafted=jnp.zeros_like(starts),
         accepted=jnp.zeros_like(starts),
-        top=top,
+        top=TopTokens.zeros(cache, settings.max_top_logprobs)
+        if settings.max_top_logprobs
+        else None,
     )
     return constrain((state, prefill_lengths, images), cache.mesh)

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -13,6 +14,7 @@ from jaxslide.core import ring
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.row_settings import RowSettings
 from jaxslide.model.cache import KVCache
+from jaxslide.ops.sampling import top_k
 
 
 class FinishReason(enum.IntEnum):
@@ -29,6 +31,17 @@ class TopTokens(NamedTuple):
 
     tokens: Int[Array, "batch top time"]
     logprobs: Float[Array, "batch top time"]
+
+    @classmethod
+    def of(cls, logits: Float[Array, "batch time vocab"], count: int) -> "TopTokens":
+        best, tokens = top_k(logits, count)
+        logprobs = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        return cls(tokens.swapaxes(1, 2), logprobs.swapaxes(1, 2))
+
+    @classmethod
+    def zeros(cls, cache: KVCache, count: int) -> "TopTokens":
+        shape = (cache.batch_size, count, cache.max_length)
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
 
 class DecodeState(struct.PyTreeNode):

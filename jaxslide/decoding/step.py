@@ -21,7 +21,7 @@ from jaxslide.model.cache import append, keep_valid, truncate, write_tokens
 from jaxslide.model.gemma import Gemma, forward, to_logits
 from jaxslide.ops.backend import wide_if
 from jaxslide.ops.kv import KV
-from jaxslide.ops.sampling import NO_TOKEN, log_probability, top_k
+from jaxslide.ops.sampling import NO_TOKEN, log_probability
 from jaxslide.ops.writes import write
 
 
@@ -67,7 +67,7 @@ def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool =
         positions = cache.lengths[:, None] + 1 + jnp.arange(num_tokens)
         masks = None if allowed is None else allowed[:, :num_tokens]
         tokens = settings.choose(state.starts, logits, positions, history, masks)
-        top = _top_tokens(logits, settings.max_top_logprobs)
+        top = TopTokens.of(logits, settings.max_top_logprobs) if settings.max_top_logprobs else None
         return _Choices(
             pad_axis(tokens, width, axis=1),
             pad_axis(log_probability(logits, tokens), width, axis=1),
@@ -77,14 +77,6 @@ def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool =
     if may_be_empty:  # without a guess, a step should cost no more than a plain one
         return wide_if(guess.counts.any(), partial(read, width), partial(read, 1))
     return read(width)
-
-
-def _top_tokens(logits: Float[Array, "batch time vocab"], count: int) -> TopTokens | None:
-    if not count:
-        return None
-    best, tokens = top_k(logits, count)
-    logprobs = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    return TopTokens(tokens.swapaxes(1, 2), logprobs.swapaxes(1, 2))
 
 
 def _accept(state: DecodeState, guess: Guess, choices: _Choices) -> DecodeState:

@@ -226,10 +226,14 @@ def has_unread(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, ""]
     return (cache.valid & (cache.lengths < lengths)).any()
 
 
+def earliest_length(cache: KVCache, furthest: ring.Length) -> ring.Length:
+    """How far back a row can rewind once it has been at `furthest`. It can always go to 0."""
+    earliest = ring.earliest_length(furthest, cache.config.sliding_window, cache.ring_size)
+    return earliest * (LOCAL in cache.config.layer_types)
+
+
 def can_rewind_to(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, " batch"]:
-    if LOCAL not in cache.config.layer_types:
-        return jnp.ones_like(cache.valid)
-    return ring.holds_window(lengths, cache.furthest, cache.config.sliding_window, cache.ring_size)
+    return (lengths >= earliest_length(cache, cache.furthest)) | (lengths == 0)
 
 
 def truncate(cache: KVCache, lengths: Int[Array, " batch"]) -> KVCache:
@@ -288,6 +292,12 @@ def with_spare_slots(cache: KVCache) -> KVCache:
 def copy(cache: KVCache) -> KVCache:
     """The same contents in buffers of its own, which may be donated."""
     return constrain(jax.tree.map(jnp.copy, cache), cache.mesh)
+
+
+def put_row(cache: KVCache, row: KVCache, index: Int[Array, ""] | int) -> KVCache:
+    """With the one row of `row` in place of row `index`."""
+    update = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=0)
+    return jax.tree.map(update, cache, row)
 
 
 @jax.jit

@@ -94,6 +94,21 @@ class Prompt(struct.PyTreeNode):
         return PlacedImages(self.images, jnp.where(is_image, index, -1))
 
 
+def check_sequence(
+    ids: Any, vocab_size: int, vision: VisionConfig | None, num_images: int
+) -> list[int]:
+    """The ids of one prompt that is to get a reply, and whose images are not encoded yet."""
+    row, mask = _as_padded_arrays([ids], None)
+    if not row.size:
+        raise ValueError("The prompt is empty. Give it at least the BOS token.")
+    _check_vocabulary(row, mask, vocab_size, None if vision is None else vision.image_token_index)
+    if vision is not None:
+        _check_images(row, mask, vision, num_images)
+        if row[0, -1] == vision.image_token_index:
+            raise ValueError("The prompt ends in an image. End it with a token of text.")
+    return row[0].tolist()
+
+
 def pack(
     values: Int[Array | np.ndarray, "batch time"], mask: Bool[Array | np.ndarray, "batch time"]
 ) -> Int[Array, "batch time"]:

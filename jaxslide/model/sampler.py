@@ -187,6 +187,19 @@ def _sample_last(
 GREEDY = Sampler(temperature=0.0)
 
 
+def overridden(default: Sampler, given: Mapping[str, Any]) -> Sampler:
+    """`default` with the options that flags or a request name. A `top_k` of 0 or -1 is none."""
+    changes = {name: given[name] for name in OPTIONS if given.get(name) is not None}
+    if changes.get("top_k") in (0, -1):
+        changes["top_k"] = None
+    asks_to_sample = any(not OPTIONS[name].affects_greedy for name in changes)
+    if asks_to_sample and default.temperature == 0:
+        changes.setdefault("temperature", 1.0)
+    if biases := given.get("logit_bias"):
+        changes["logit_bias"] = {**(default.logit_bias or {}), **_read_biases(biases)}
+    return default.replace(**changes)
+
+
 def options_in_use(sampler: Sampler) -> dict[str, Any]:
     """The options that can change a token, with their values. A traced value counts as in use."""
     in_use = {}
@@ -205,24 +218,32 @@ def options_in_use(sampler: Sampler) -> dict[str, Any]:
 
 
 def for_rows(
-    samplers: Sequence[Sampler], key: Key[Array, "..."], batch_size: int, vocab_size: int
+    samplers: Sequence[Sampler],
+    key: Key[Array, "..."],
+    batch_size: int,
+    vocab_size: int,
+    first_row: int = 0,
 ) -> RowSamplers:
     """The form that compiled code takes, of one sampler and key for all rows or one for each."""
     in_use = [options_in_use(sampler) for sampler in samplers]
     sampling_rows = [options for options in in_use if "temperature" in options]
     top_ks = [options.get("top_k", 0) for options in in_use]
-    # The spare candidates hold tokens that tie with the k-th, which transformers keeps.
-    num_candidates = [min(bucket(k + 1, _FEWEST_CANDIDATES), NO_LIMIT) for k in top_ks]
+    num_candidates = [candidates_for(k) for k in top_ks]
     bias_tokens, biases = _stack_biases(samplers, batch_size, vocab_size)
     return RowSamplers(
         options=_stack_options(in_use, batch_size),
-        key=_row_keys(key, batch_size) if sampling_rows else None,
+        key=_row_keys(key, batch_size, first_row) if sampling_rows else None,
         bias_tokens=bias_tokens,
         biases=biases,
         num_candidates=np.array(num_candidates, np.int32).repeat(batch_size // len(samplers)),
         max_candidates=max(num_candidates) if any(top_ks) else None,
         samples_whole_vocabulary=any("top_k" not in options for options in sampling_rows),
     )
+
+
+def candidates_for(top_k: int) -> int:
+    """The spare candidates hold tokens that tie with the k-th, which transformers keeps."""
+    return min(bucket(top_k + 1, _FEWEST_CANDIDATES), NO_LIMIT)
 
 
 def _stack_biases(samplers: Sequence[Sampler], batch_size: int, vocab_size: int) -> tuple[Any, Any]:
@@ -250,13 +271,21 @@ def _stack_options(in_use: list[dict[str, Any]], batch_size: int) -> dict[str, A
 
 
 @partial(jax.jit, static_argnames="batch_size")
-def _row_keys(key: Key[Array, "..."], batch_size: int) -> Key[Array, " batch"]:
+def _row_keys(
+    key: Key[Array, "..."], batch_size: int, first_row: ArrayLike
+) -> Key[Array, " batch"]:
     """One key is folded with each row's index. A row with its own key is row 0, as it is alone."""
     if key.ndim == 0:
-        return jax.vmap(partial(jax.random.fold_in, _as_threefry(key)))(jnp.arange(batch_size))
+        rows = first_row + jnp.arange(batch_size)
+        return jax.vmap(partial(jax.random.fold_in, _as_threefry(key)))(rows)
     return jax.lax.map(lambda own: jax.random.fold_in(_as_threefry(own), 0), key)
 
 
 def _as_threefry(key: Key[Array, ""]) -> Key[Array, ""]:
     """Under `vmap`, JAX's other generators draw numbers that depend on the rest of the batch."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    return threefry_keys(jax.random.bits(key, (2,), jnp.uint32))
+
+
+def threefry_keys(words: Any) -> Key[Array, "..."]:
+    """A key from each pair of 32-bit words."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

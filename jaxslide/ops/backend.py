@@ -75,6 +75,11 @@ def steps_per_piece() -> int:
     return 1 if forms_in_use() == "cpu" else 8
 
 
+def batch_size() -> int:
+    """How many rows of a long list to decode at once: more would add memory and little speed."""
+    return 16 if forms_in_use() == "cpu" else 64
+
+
 def _gpu_generation() -> float | None:
     """An NVIDIA GPU's compute capability."""
     capability = str(getattr(jax.devices()[0], "compute_capability", ""))

@@ -10,6 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
+from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.functions import argmax
 
 NO_TOKEN = -1
@@ -103,14 +104,27 @@ def _draw(
         winners = argmax(filtered_scores(logits, options) + noise)
         return jnp.take_along_axis(ids, winners[..., None], axis=-1)[..., 0]
 
-    every_id = jnp.broadcast_to(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.shape)
+    def from_top_k() -> Array:
+        return draw(*top_k_candidates(samplers, logits))
+
+    def from_all() -> Array:
+        every_id = jnp.arange(logits.shape[-1], dtype=jnp.int32)
+        return draw(logits, jnp.broadcast_to(every_id, logits.shape))
+
     if samplers.max_candidates is None:
-        return draw(logits, every_id)
-    from_top_k = draw(*top_k_candidates(samplers, logits))
+        return from_all()
     if not samplers.samples_whole_vocabulary:
-        return from_top_k
-    has_top_k = samplers.options["top_k"][:, None] > 0
-    return jnp.where(has_top_k, from_top_k, draw(logits, every_id))
+        return from_top_k()
+
+    # Rows of all kinds may be here, and a draw that none of them needs is skipped.
+    is_sampled, has_top_k = options["temperature"][:, 0] > 0, options["top_k"][:, 0] > 0
+    tokens = argmax(logits)
+    for is_own, compute in (
+        (is_sampled & has_top_k, from_top_k),
+        (is_sampled & ~has_top_k, from_all),
+    ):
+        tokens = jnp.where(is_own, or_zeros(is_own.any(), compute), tokens)
+    return tokens
 
 
 def top_k_candidates(

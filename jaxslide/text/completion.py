@@ -1,20 +1,25 @@
 """`complete` and `stream`: text around the same loop that `generate` runs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, Unpack, overload
+from collections.abc import Iterator, Sequence
+from typing import Literal, Unpack, cast, overload
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_count
 from jaxslide.core.errors import CacheError
-from jaxslide.core.limits import MAX_ROWS, when_out_of_memory
-from jaxslide.decoding.start import start
+from jaxslide.core.limits import when_out_of_memory
+from jaxslide.decoding.row_settings import Process
+from jaxslide.decoding.settings import is_list
+from jaxslide.decoding.slot_settings import Caps
+from jaxslide.decoding.start import capacity_for, start
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.model.vision.encoder import encode_images
+from jaxslide.ops import backend
+from jaxslide.text.engine import Engine
 from jaxslide.text.messages import TextPrompt
-from jaxslide.text.multimodal import Pictures, as_list, encode_with_images
+from jaxslide.text.multimodal import Pictures, encode_with_images, images_for_each_prompt
 from jaxslide.text.replies import Reply, ReplyStream
-from jaxslide.text.settings import Options, TextSettings
+from jaxslide.text.requests import Request
+from jaxslide.text.settings import Options, TextSettings, check_prompts
 from jaxslide.text.vocabulary import vocabulary_of
 
 
@@ -52,7 +57,7 @@ def complete(
     details: bool = False,
     **options: Unpack[Options],
 ) -> list[str] | list[Reply]:
-    """The new text for each prompt, generated in one batch.
+    """The new text for each prompt. A long list goes through an `Engine`, in bounded memory.
 
     Args:
         model: The model.
@@ -67,12 +72,13 @@ def complete(
             `sampler`, `key`, `stop_tokens`, `process`, `top_logprobs`, `draft` and
             `quantize_cache`, as for `generate`.
     """
-    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
-        raise ValueError("complete takes a list of prompts. For one prompt, pass [prompt].")
-    if check_count("The number of prompts", len(prompts), 0, MAX_ROWS) == 0:
+    if check_prompts(prompts, "complete") == 0:
         return []
     settings = TextSettings().with_options(options)
-    images = _images_for_each_prompt(images, len(prompts))
+    images = images_for_each_prompt(images, len(prompts))
+    if len(prompts) > backend.batch_size() and not is_list(settings.process):
+        finished = _complete_in_slots(model, tokenizer, prompts, images, settings, details)
+        return finished if details else [reply.text for reply in finished]
     replies = start_replies(model, tokenizer, prompts, images, settings)
     pieces = list(replies.pieces(at_once=True, may_fail=details))
     if details:
@@ -102,7 +108,7 @@ def start_replies(
     settings: TextSettings,
 ) -> ReplyStream:
     """Encode and prefill the prompts."""
-    vocabulary, limit = vocabulary_of(tokenizer), model.config.max_position_embeddings
+    vocabulary = vocabulary_of(tokenizer)
     is_turn = [not isinstance(prompt, str) for prompt in prompts]
     settings, stop_strings = settings.for_replies(model, vocabulary, is_turn)
 
@@ -118,15 +124,60 @@ def start_replies(
                 tools=settings.tools,
                 chat_template_kwargs=settings.chat_template_kwargs,
             )
-        if len(ids) >= limit:
-            raise CacheError(
-                f"Prompt {row} is {len(ids)} tokens, and the model's limit is {limit}. Shorten it: "
-                f"the limit of {limit} is for the prompt and its reply together."
-            )
+        _check_length(model, ids, row)
         rows.append(ids)
         features += encode_images(model.vision, pixels, model.mesh)
     state = start(model, make_prompt(model, rows, images=features), settings)
     return ReplyStream(model, vocabulary, state, settings, stop_strings)
+
+
+def _complete_in_slots(
+    model: Gemma,
+    tokenizer: Tokenizer,
+    prompts: Sequence[TextPrompt],
+    images: Sequence[Pictures],
+    settings: TextSettings,
+    may_fail: bool,
+) -> list[Reply]:
+    def requests() -> Iterator[Request]:
+        for row, given in enumerate(
+            zip(prompts, images, settings.split(len(prompts)), strict=True)
+        ):
+            with _naming_the_prompt(row, len(prompts)):
+                request = Request(model, tokenizer, *given)
+            _check_length(model, request.job.ids, row)
+            yield request
+
+    # A first pass finds any bad prompt and the sizes, and keeps nothing, since pixels are large.
+    caps, longest = Caps(), 0
+    for request in requests():
+        job = request.job
+        caps |= Caps.needed_by(job.settings, model.config.vocab_size)
+        longest = max(longest, len(job.ids) + int(job.settings.max_new_tokens[0]))
+    engine = Engine(
+        model,
+        tokenizer,
+        batch_size=backend.batch_size(),
+        max_length=capacity_for(model, longest),
+        draft=settings.draft,
+        quantize_cache=settings.quantize_cache,
+        process=cast(Process | None, settings.process),
+        caps=caps,
+    )
+    replies = []
+    for row, reply in enumerate(engine.replies(requests())):
+        if reply.error and not may_fail:
+            raise ValueError(f"Prompt {row}: {reply.error}")
+        replies.append(reply)
+    return replies
+
+
+def _check_length(model: Gemma, ids: list[int], row: int) -> None:
+    if len(ids) >= (limit := model.config.max_position_embeddings):
+        raise CacheError(
+            f"Prompt {row} is {len(ids)} tokens, and the model's limit is {limit}. Shorten it: "
+            f"the limit of {limit} is for the prompt and its reply together."
+        )
 
 
 @contextlib.contextmanager
@@ -137,16 +188,3 @@ def _naming_the_prompt(row: int, num_prompts: int) -> Iterator[None]:
         if num_prompts > 1:
             error.args = (f"Prompt {row}: {error}",)
         raise
-
-
-def _images_for_each_prompt(images: Sequence[Pictures] | None, num_prompts: int) -> list[Pictures]:
-    if images is None:
-        return [()] * num_prompts
-    given = as_list(images)
-    if len(given) == num_prompts:
-        return given
-    if num_prompts == 1:  # they can only be that prompt's own
-        return [given]
-    raise ValueError(
-        f"images needs one list for each of {num_prompts} prompts, and has {len(given)}."
-    )

@@ -22,6 +22,7 @@ Picture = str | os.PathLike[str] | Image.Image
 
 MAX_PIXELS = 2**27
 _DATA_URL = re.compile(r"data:[\w/+.;=-]*;base64,")
+_WEB_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MIN_CROP, _MAX_CROPS, _MIN_RATIO = 256, 4, 1.2  # pan-and-scan's published settings
 
 
@@ -66,6 +67,21 @@ def read_image(picture: Picture) -> Image.Image:
         raise ValueError(
             f"{name} cannot be read as an image: {cause}. Save it again as PNG or JPEG."
         ) from None
+
+
+def check_sent_image(picture: object) -> None:
+    """For an image from the network, which may name no file, and reach no exotic decoder."""
+    if not isinstance(picture, str) or not _DATA_URL.match(picture):
+        raise ValueError(
+            "An image must be a data URL, like data:image/png;base64,... No path is opened, and no "
+            "URL is fetched."
+        )
+    try:
+        Image.open(_open(picture), formats=_WEB_FORMATS).close()
+    except Image.DecompressionBombError:
+        raise ValueError(f"An image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, ValueError):
+        raise ValueError(f"An image must be the base64 of {', '.join(_WEB_FORMATS)}.") from None
 
 
 def _open(location: str) -> BinaryIO:

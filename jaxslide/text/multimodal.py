@@ -64,6 +64,19 @@ def as_list(images: Any) -> list[Any]:
     return [] if images is None else [images]
 
 
+def images_for_each_prompt(images: Sequence[Pictures] | None, num_prompts: int) -> list[Pictures]:
+    if images is None:
+        return [()] * num_prompts
+    given = as_list(images)
+    if len(given) == num_prompts:
+        return given
+    if num_prompts == 1:  # they can only be that prompt's own
+        return [given]
+    raise ValueError(
+        f"images needs one list for each of {num_prompts} prompts, and has {len(given)}."
+    )
+
+
 def with_pictures(messages: list[dict[str, Any]], pictures: list[Any]) -> list[dict[str, Any]]:
     """Put `pictures` into messages from `read_messages`, so that every image part has one."""
     empty = [part for part in image_parts(messages) if "image" not in part]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxslide.core.limits import NO_LIMIT
 from jaxslide.decoding.generate import Generation, to_generation
 from jaxslide.decoding.loop import advance
+from jaxslide.decoding.row_settings import RowSettings
 from jaxslide.decoding.state import DecodeState, FinishReason
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops import backend
@@ -36,6 +37,7 @@ class Reply:
             `{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}`.
         top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
         top_logprobs: Their log-probabilities.
+        error: Why it is `INVALID`, if it is.
     """
 
     text: str
@@ -49,6 +51,34 @@ class Reply:
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     top_tokens: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
+    error: str | None = None
+
+    @classmethod
+    def failed(cls, error: str, prompt_tokens: int = 0) -> "Reply":
+        return cls(
+            text="",
+            tokens=[],
+            logprobs=[],
+            finish_reason=FinishReason.INVALID,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=0,
+            drafted=0,
+            accepted=0,
+            error=error,
+        )
+
+
+def why_invalid(rows: RowSettings, settings: TextSettings, row: int | None = None) -> str:
+    """What can have ended a reply as `INVALID`. One that is in no batch has no `row`."""
+    if not rows.is_masked and rows.samplers.biases is None:
+        return "The model's output is not finite. Check its weights, and any hooks."
+    reply, matchers = "the reply" if row is None else f"reply {row}", settings.constraints
+    if matchers and (error := getattr(matchers[row or 0], "error", "")):
+        return f"The grammar of {reply} is too complex to follow: {error}"
+    return (
+        f"{reply.capitalize()} has no token left to choose. Between them, process, logit_bias, "
+        "min_new_tokens and grammar rule out every one, or the logits are not finite."
+    )
 
 
 class ReplyStream:
@@ -87,7 +117,7 @@ class ReplyStream:
                 np.array, (state.cache.tokens, state.cache.lengths, state.ends, state.cache.valid)
             )
             if not valid.all() and not may_fail:
-                raise ValueError(self._why_invalid(int(valid.argmin())))
+                raise ValueError(why_invalid(state.settings, self._settings, int(valid.argmin())))
             ends = np.where(valid, ends, 0)
             known = np.minimum(lengths + 1, ends)  # the pending token is known too
             finished = bool((lengths >= ends).all())
@@ -104,18 +134,6 @@ class ReplyStream:
             stopped = [detokenizer.stopped for detokenizer in self._rows]
             if any(stopped):
                 self._state = state.end_rows(stopped)
-
-    def _why_invalid(self, row: int) -> str:
-        settings = self._state.settings
-        if not settings.is_masked and settings.samplers.biases is None:
-            return "The model's output is not finite. Check its weights, and any hooks."
-        matchers = self._settings.constraints
-        if matchers and (error := getattr(matchers[row], "error", "")):
-            return f"The grammar of reply {row} is too complex to follow: {error}"
-        return (
-            f"Reply {row} has no token left to choose. Between them, process, logit_bias, "
-            "min_new_tokens and grammar rule out every one, or the logits are not finite."
-        )
 
     def finish(self, cached_tokens: int = 0) -> tuple[list[Reply], Generation]:
         """Each row's `Reply`, and the `Generation` that holds the cache and the draft."""
@@ -144,6 +162,7 @@ class ReplyStream:
                 tool_calls=split_tool_calls(self._vocabulary, tokens)[1],
                 top_tokens=out.top_tokens[top].tolist() if num_top[row] else None,
                 top_logprobs=out.top_logprobs[top].tolist() if num_top[row] else None,
+                error=None if is_valid else why_invalid(state.settings, self._settings, row),
             )
             replies.append(reply)
         return replies, generation

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict
+from typing import Any, ClassVar, Self, TypedDict
 
-from jaxslide.core.checks import check_one_for_each_row
+from jaxslide.core.checks import check_count, check_one_for_each_row
+from jaxslide.core.limits import MAX_ROWS
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.settings import (
     Keys,
@@ -56,6 +57,8 @@ class TextSettings(Settings):
     pan_and_scan: bool = False
     tools: Tools | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+
+    PER_ROW: ClassVar = (*Settings.PER_ROW, "grammar")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,3 +126,10 @@ class TextSettings(Settings):
         tokens = [for_turns if turn else for_text for turn in is_turn]
         strings = [[*self.stop, *(vocabulary.stop_strings if turn else ())] for turn in is_turn]
         return dataclasses.replace(self, stop_tokens=tokens), strings
+
+
+def check_prompts(prompts: Sequence[Any], function: str) -> int:
+    """How many prompts there are, in what must be a list of them."""
+    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+        raise ValueError(f"{function} takes a list of prompts. For one prompt, pass [prompt].")
+    return check_count("The number of prompts", len(prompts), 0, MAX_ROWS)

@@ -26,6 +26,7 @@ ORDER = [
     "text",
     "training",
     "bench",
+    "server",
     "cli",
 ]
 

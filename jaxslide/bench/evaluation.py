@@ -1,0 +1,105 @@
+"""`EvalModel`: a model for lm-eval in the same process. It needs the `eval` extra."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm.auto import tqdm
+
+from jaxslide.decoding.score import score
+from jaxslide.model.sampler import GREEDY
+from jaxslide.text.encoding import encode, render
+from jaxslide.text.engine import Engine
+from jaxslide.text.json_settings import FIELDS, key_of, with_fields
+from jaxslide.text.requests import Request
+from jaxslide.text.settings import TextSettings
+from jaxslide.text.vocabulary import vocabulary_of
+
+
+class EvalModel(TemplateLM):
+    """Pass it to `lm_eval.simple_evaluate`. It scores and generates as `engine`'s model does.
+
+    As with lm-eval's own models, a context that does not fit `engine.max_length` loses its start.
+    """
+
+    def __init__(self, engine: Engine, *, seed: int = 0) -> None:
+        super().__init__()
+        self.engine, self.tokenizer = engine, engine.tokenizer
+        self._defaults = TextSettings(sampler=GREEDY, key=key_of(seed))
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.tokenizer.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        ids = encode(self.tokenizer, string)
+        return ids[1:] if add_special_tokens is False else ids
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        return render(vocabulary_of(self.tokenizer), chat_history).text
+
+    def _loglikelihood_tokens(
+        self, requests: list[Any], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = [(self._fitted(before, len(after) - 1), after) for _, before, after in requests]
+        by_length = sorted(range(len(pairs)), key=lambda row: sum(map(len, pairs[row])))
+        results, size = {}, self.engine.batch_size
+        for first in tqdm(range(0, len(pairs), size), "Scoring", disable=disable_tqdm):
+            rows = by_length[first : first + size]
+            contexts, continuations = zip(*(pairs[row] for row in rows), strict=True)
+            scores = jax.device_get(score(self.engine.model, contexts, continuations, details=True))
+            for i, row in enumerate(rows):
+                is_greedy = scores.is_greedy[i, : len(continuations[i])].all()
+                results[row] = float(scores.logprobs[i].sum()), bool(is_greedy)
+        return [results[row] for row in range(len(pairs))]
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        def total(text: str) -> float:
+            ids, length = self.tok_encode(text), self.engine.max_length
+            windows = get_rolling_token_windows(ids, self.prefix_token_id, length, context_len=1)
+            pairs = [(None, *make_disjoint_window(window)) for window in windows]
+            return sum(logprob for logprob, _ in self._loglikelihood_tokens(pairs, True))
+
+        return [total(each.args[0]) for each in tqdm(requests, "Scoring", disable=disable_tqdm)]
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        prepared = (self._request(row, *each.args) for row, each in enumerate(requests))
+        texts = []
+        for reply in tqdm(self.engine.replies(prepared), total=len(requests), disable=disable_tqdm):
+            if reply.error:
+                raise ValueError(reply.error)
+            texts.append(reply.text)
+        return texts
+
+    def _request(self, row: int, context: str, options: dict[str, Any]) -> Request:
+        given = dict(normalize_gen_kwargs(options))
+        if given.pop("do_sample"):
+            given.setdefault("temperature", 1.0)
+        given["stop"] = [text for text in given.pop("until") if text]
+        given["max_tokens"] = given.pop("max_gen_toks")
+        if unknown := given.keys() - FIELDS.keys():
+            raise ValueError(f"The task generates with {', '.join(unknown)}, which jaxslide lacks.")
+        settings = with_fields(dataclasses.replace(self._defaults, first_row=row), given)
+        ids = self._fitted(self.tok_encode(context), settings.longest_reply)
+        return self.engine.prepare(ids, (), settings)
+
+    def _fitted(self, context: list[int], room: int) -> list[int]:
+        if room >= self.engine.max_length:
+            raise ValueError(f"The task needs {room} new tokens. Raise the engine's max_length.")
+        return context[room - self.engine.max_length :]

@@ -1,0 +1,1 @@
+"""The HTTP API, in OpenAI's forms. It needs the `serve` extra."""

@@ -1,0 +1,208 @@
+"""`Engine`: many requests at once, each with the reply that it would get alone."""
+
+import collections
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Unpack
+
+from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core.errors import CacheError
+from jaxslide.core.limits import when_out_of_memory
+from jaxslide.decoding.drafts import Draft
+from jaxslide.decoding.jobs import Job
+from jaxslide.decoding.row_settings import Process
+from jaxslide.decoding.scheduler import LOOK_AHEAD, Scheduler, Stats
+from jaxslide.decoding.settings import Settings, is_list
+from jaxslide.decoding.slot_settings import Caps
+from jaxslide.model.gemma import Gemma
+from jaxslide.text.multimodal import Pictures, images_for_each_prompt
+from jaxslide.text.replies import Reply
+from jaxslide.text.requests import AnyPrompt, Event, Request
+from jaxslide.text.settings import Options, TextSettings, check_prompts
+from jaxslide.text.warm_up import trial_requests
+
+_SHARED = ("draft", "quantize_cache", "process")
+_TO_SAVE_MEMORY = "Lower batch_size, max_length or prefix_bytes, or quantize the cache."
+
+
+class Engine:
+    """A queue of requests and the slots that they are decoded in. Use it from one thread.
+
+    Args:
+        model: The model.
+        tokenizer: Its tokenizer.
+        batch_size: How many slots.
+        max_length: How many tokens a prompt and its reply can have; None is 4,096 or the
+            model's limit.
+        draft: As for `generate`, for all requests. So are `quantize_cache` and `process`.
+        prefix_bytes: The memory for snapshots of caches, from which later prompts read only what
+            is new. None is 1 GiB, or four snapshots if that is more. 0 reuses nothing.
+        max_rewind: How far before its end a snapshot of a wrapped ring can still be reused.
+        caps: The largest `top_k`, `logit_bias`, `stop_tokens` and `top_logprobs` of a request.
+    """
+
+    @when_out_of_memory(_TO_SAVE_MEMORY)
+    def __init__(
+        self,
+        model: Gemma,
+        tokenizer: Tokenizer,
+        *,
+        batch_size: int = 8,
+        max_length: int | None = None,
+        draft: Draft | None = None,
+        quantize_cache: str | None = None,
+        process: Process | None = None,
+        prefix_bytes: int | None = None,
+        max_rewind: int = 64,
+        caps: Caps = Caps(),  # noqa: B008, since it is frozen
+    ) -> None:
+        if is_list(process):
+            raise ValueError("An Engine takes one process for all requests, not a list.")
+        self.model, self.tokenizer, self.batch_size, self._caps = model, tokenizer, batch_size, caps
+        self._scheduler = Scheduler(
+            model,
+            Settings(max_new_tokens=0, draft=draft, quantize_cache=quantize_cache, process=process),
+            caps,
+            batch_size=batch_size,
+            max_length=max_length,
+            max_rewind=max_rewind,
+            prefix_bytes=prefix_bytes,
+        )
+        self.max_length, self._process = self._scheduler.max_length, process
+        self._requests: dict[Job, Request] = {}
+        self._failures: list[Event] = []
+
+    @property
+    def busy(self) -> bool:
+        """Whether some request has yet to get its reply from `step`."""
+        return bool(self._requests or self._failures)
+
+    @property
+    def stats(self) -> Stats:
+        return self._scheduler.stats
+
+    def submit(
+        self, prompt: AnyPrompt, *, images: Pictures = (), **options: Unpack[Options]
+    ) -> Request:
+        """Queue text, messages or ids, with the options of `complete`. A bad request raises."""
+        (settings,) = _settings_of(options).split(1)
+        return self.add(self.prepare(prompt, images, settings))
+
+    def prepare(self, prompt: AnyPrompt, images: Pictures, settings: TextSettings) -> Request:
+        """The first half of `submit`: encoding and checking, which any thread may do."""
+        settings = dataclasses.replace(settings, process=self._process)
+        request = Request(self.model, self.tokenizer, prompt, images, settings)
+        self._caps.check(request.job.settings, self.model.config.vocab_size)
+        if (length := len(request.job.ids)) >= self.max_length:
+            raise CacheError(
+                f"The prompt is {length} tokens, and the limit is {self.max_length} for a prompt "
+                "and its reply together. Shorten it, or raise max_length (--max-length)."
+            )
+        return request
+
+    def add(self, request: Request) -> Request:
+        """The second half of `submit`."""
+        self._requests[request.job] = request
+        self._scheduler.add(request.job)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """Free its slot or its place in the queue. It gets no more events."""
+        if self._requests.pop(request.job, None):
+            with self._restarting_on_error():
+                self._scheduler.remove(request.job)
+        self._failures = [event for event in self._failures if event.request is not request]
+
+    def step(self) -> list[Event]:
+        """Read a chunk of the next prompts, and decode a burst. Returns what each request gained.
+
+        If this raises, as on Ctrl-C, the requests under way fail, and those that wait go on.
+        """
+        with self._restarting_on_error():
+            events = [self._requests[job].catch_up() for job in self._scheduler.step()]
+            ended = [event.request.job for event in events if event.reply is not None]
+            for job in ended:
+                self._scheduler.remove(job)  # if a stop string ended it
+        for job in ended:
+            del self._requests[job]
+        failures, self._failures = self._failures, []
+        return failures + [event for event in events if event.tokens or event.text or event.reply]
+
+    def run(
+        self,
+        prompts: Sequence[AnyPrompt],
+        *,
+        images: Sequence[Pictures] | None = None,
+        **options: Unpack[Options],
+    ) -> list[Reply]:
+        """The reply to each prompt, in order. The arguments are those of `complete`.
+
+        A bad prompt fails alone, with a warning: its reply is `INVALID`, and has the `error`.
+        """
+        count = check_prompts(prompts, "run")
+        each = (prompts, images_for_each_prompt(images, count), _settings_of(options).split(count))
+
+        def prepared(
+            prompt: AnyPrompt, images: Pictures, settings: TextSettings
+        ) -> Request | Reply:
+            try:
+                return self.prepare(prompt, images, settings)
+            except ValueError as error:
+                return Reply.failed(str(error))
+
+        replies = list(self.replies(map(prepared, *each)))
+        if failed := [row for row, reply in enumerate(replies) if reply.error]:
+            first = f"Prompt {failed[0]}: {replies[failed[0]].error}"
+            warnings.warn(f"{len(failed)} of {count} prompts failed. {first}", stacklevel=2)
+        return replies
+
+    def replies(self, requests: Iterable[Request | Reply]) -> Iterator[Reply]:
+        """Each one's reply, in order. Only a few are taken ahead, so there may be any number."""
+        if self.busy:
+            raise ValueError("The engine has other requests. Step until it is not busy, first.")
+        upcoming = iter(requests)
+        queue: collections.deque[Request | Reply] = collections.deque()
+        finished: dict[Request, Reply] = {}
+        try:
+            while True:
+                while self.stats.waiting <= LOOK_AHEAD and (request := next(upcoming, None)):
+                    queue.append(self.add(request) if isinstance(request, Request) else request)
+                if not queue:
+                    return
+                if isinstance(first := queue[0], Reply) or first in finished:
+                    queue.popleft()
+                    yield first if isinstance(first, Reply) else finished.pop(first)
+                else:
+                    finished |= {event.request: event.reply for event in self.step() if event.reply}
+        finally:
+            for request in queue:
+                if isinstance(request, Request):
+                    self.cancel(request)
+
+    def warm_up(self) -> None:
+        """Compile every program now, so that no request has to wait for one."""
+        for request in trial_requests(self.model, self.tokenizer, self.max_length):
+            list(self.replies([request]))
+            self._scheduler.forget()
+
+    @contextlib.contextmanager
+    def _restarting_on_error(self) -> Iterator[None]:
+        try:
+            with when_out_of_memory(_TO_SAVE_MEMORY):
+                yield
+        except BaseException as error:
+            waiting = {job: self._requests[job] for job in self._scheduler.restart()}
+            message = f"The engine was interrupted by {type(error).__name__}. Submit it again."
+            lost = [request for job, request in self._requests.items() if job not in waiting]
+            self._failures += [request.fail(message) for request in lost]
+            self._requests = waiting
+            raise
+
+
+def _settings_of(options: Options) -> TextSettings:
+    for name in _SHARED:
+        if options.get(name) is not None:
+            raise TypeError(f"All requests share `{name}`. Pass it to Engine(...) instead.")
+    return TextSettings().with_options(options)

@@ -1,0 +1,147 @@
+"""`Request`: one prompt on its way through an `Engine`, from its checks to its `Reply`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.decoding.jobs import Job, Token
+from jaxslide.decoding.prefixes import shared_length
+from jaxslide.decoding.state import FinishReason
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.prompt import check_sequence
+from jaxslide.text.detokenizer import Detokenizer
+from jaxslide.text.encoding import encode
+from jaxslide.text.messages import TextPrompt, image_parts, read_messages
+from jaxslide.text.multimodal import Pictures, as_list, encode_with_images
+from jaxslide.text.replies import Reply, why_invalid
+from jaxslide.text.settings import TextSettings
+from jaxslide.text.tool_calls import split_tool_calls
+from jaxslide.text.vocabulary import vocabulary_of
+
+AnyPrompt = TextPrompt | Sequence[int] | Int[np.ndarray | Array, " length"]
+"""Text, messages or ids."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """What one step did for one request.
+
+    Attributes:
+        request: What `submit` returned.
+        text: The new text. A request's pieces join to its reply's text, unless it fails.
+        tokens: The new tokens, each with its `id`, its `logprob`, and the likeliest ids as `top`.
+        reply: None until the request ends.
+    """
+
+    request: "Request"
+    text: str
+    tokens: list[Token]
+    reply: Reply | None
+
+
+class Request:
+    """A checked prompt with the settings of one row. Making one touches no engine."""
+
+    def __init__(
+        self,
+        model: Gemma,
+        tokenizer: Tokenizer,
+        prompt: AnyPrompt,
+        images: Pictures,
+        settings: TextSettings,
+    ) -> None:
+        self._vocabulary = vocabulary = vocabulary_of(tokenizer)
+        given: Any = prompt
+        is_turn = not isinstance(prompt, str) and not _is_ids(prompt)
+        self._settings, (stop_strings,) = settings.for_replies(model, vocabulary, [is_turn])
+        row = self._settings.for_rows(model, 1)
+
+        pixels = None
+        if not _is_ids(prompt):
+            given, pixels = encode_with_images(
+                model,
+                tokenizer,
+                given,
+                images,
+                pan_and_scan=settings.pan_and_scan,
+                tools=settings.tools,
+                chat_template_kwargs=settings.chat_template_kwargs,
+            )
+        elif as_list(images) or settings.tools or settings.chat_template_kwargs:
+            raise ValueError("A prompt of ids takes no images, tools or chat_template_kwargs.")
+        vision = None if model.vision is None else model.vision.config
+        num_images = 0 if pixels is None else len(pixels)
+        ids = check_sequence(given, model.config.vocab_size, vision, num_images)
+        self.job = Job(ids, row, pixels, model.image_token)
+        if is_turn:
+            self.job.shared_length = _length_of_instructions(tokenizer, prompt, settings, ids)
+
+        self._stop_tokens = set(row.stop_tokens[0].tolist())
+        self._detokenizer = Detokenizer(
+            vocabulary, stop_strings, *settings.counts("min_new_tokens")
+        )
+        self._text, self._num_taken = "", 0
+
+    def __repr__(self) -> str:
+        return f"<Request with a prompt of {len(self.job.ids)} tokens>"
+
+    def catch_up(self) -> Event:
+        """What the job has gained since the last call."""
+        job, detokenizer, first = self.job, self._detokenizer, self._num_taken
+        if job.finish_reason == FinishReason.INVALID:
+            return self.fail(why_invalid(job.settings, self._settings))
+        new = [token.id for token in job.tokens[first:] if token.id not in self._stop_tokens]
+        text = detokenizer.add(new, final=job.finish_reason is not None)
+        self._text += text
+        reason, self._num_taken = job.finish_reason, len(job.tokens)
+        if detokenizer.stopped:  # the device may have been a few tokens ahead
+            reason, self._num_taken = FinishReason.STOP, detokenizer.num_tokens
+        reply = None if reason is None else self._reply(reason)
+        return Event(self, text, job.tokens[first : self._num_taken], reply)
+
+    def fail(self, error: str) -> Event:
+        return Event(self, "", [], Reply.failed(error, prompt_tokens=len(self.job.ids)))
+
+    def _reply(self, reason: FinishReason) -> Reply:
+        job, tokens = self.job, self.job.tokens[: self._num_taken]
+        ids = [token.id for token in tokens]
+        return Reply(
+            text=self._text,
+            tokens=ids,
+            logprobs=[token.logprob for token in tokens],
+            finish_reason=reason,
+            prompt_tokens=len(job.ids),
+            cached_tokens=job.cached_tokens,
+            drafted=job.drafted,
+            accepted=job.accepted,
+            tool_calls=split_tool_calls(self._vocabulary, ids)[1],
+            top_tokens=[list(token.top) for token in tokens] if job.num_top else None,
+            top_logprobs=[list(token.top.values()) for token in tokens] if job.num_top else None,
+        )
+
+
+def _is_ids(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple):
+        return not prompt or isinstance(prompt[0], int | float | np.number)
+    return isinstance(prompt, np.ndarray | Array) and prompt.dtype.kind in "iuf"
+
+
+def _length_of_instructions(
+    tokenizer: Tokenizer, prompt: Any, settings: TextSettings, ids: list[int]
+) -> int:
+    """How many ids a first question has in common with any other after the same system prompt."""
+    *before, last = read_messages(prompt)
+    is_first_question = last["role"] == "user" and all(m["role"] != "user" for m in before)
+    if not is_first_question or not (before or settings.tools) or image_parts(before):
+        return 0
+    other = encode(
+        tokenizer,
+        [*before, {"role": "user", "content": "?"}],
+        tools=settings.tools,
+        chat_template_kwargs=settings.chat_template_kwargs,
+    )
+    return shared_length(ids, other)

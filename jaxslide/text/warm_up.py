@@ -1,0 +1,41 @@
+"""Requests that between them run every program of an `Engine`."""
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.decoding.prefill import FREE_TOKENS
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.sampler import Sampler
+from jaxslide.ops import backend
+from jaxslide.text.grammar import Grammar
+from jaxslide.text.requests import Request
+from jaxslide.text.settings import TextSettings
+
+
+def trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Iterator[Request]:
+    def request(length: int = 2, **options: Any) -> Request:
+        settings = TextSettings(max_new_tokens=2, stop_tokens=[0], **options)
+        return Request(model, tokenizer, [0] * min(length, max_length - 1), (), settings)
+
+    chunk = FREE_TOKENS
+    while chunk <= backend.prefill_chunk():
+        yield request(chunk + 1, sampler=Sampler(), key=jax.random.key(0))
+        chunk *= 4
+    yield request(top_logprobs=1)
+    if importlib.util.find_spec("llguidance"):
+        yield request(grammar=Grammar.regex(".*"))
+
+    scored = request()
+    scored.job.scores_prompt = True
+    yield scored
+
+    if model.vision is not None and model.vision.config.mm_tokens_per_image + 1 < max_length:
+        config, seeing = model.vision.config, request()
+        seeing.job.ids = [config.image_token_index] * config.mm_tokens_per_image + [0]
+        seeing.job.pixels = np.zeros((1, 3, config.image_size, config.image_size), np.float32)
+        yield seeing
