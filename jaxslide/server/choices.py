@@ -76,10 +76,12 @@ class ChatChoice(Choice):
             name, raw = self.spell(token)
             return {"token": name, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(raw)}
 
+        tokens = event.tokens
+        if event.reply is not None and tokens and tokens[-1].id in self.vocabulary.stop_tokens:
+            tokens = tokens[:-1]  # it is no part of the content
         content = [
             entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
-            for token, logprob, top in event.tokens
-            if token not in self.vocabulary.unseen
+            for token, logprob, top in tokens
         ]
         return {"content": content, "refusal": None}
 

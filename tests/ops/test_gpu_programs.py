@@ -15,6 +15,7 @@ from tests.support.hlo import Module
 from tests.support.programs import (
     Target,
     cache_of,
+    check_slot_programs,
     decoding_case,
     is_pairwise,
     memory,
@@ -153,3 +154,14 @@ def test_prefill_waits_once_more_for_each_doubling_of_the_context(card):
     short, middle, long = map(waits, (8192, 32_768, 131_072))
     print(f"\n{card}: {short}, {middle} and {long} waits in a chunk for each global layer")
     assert 0 < long - middle <= middle - short
+
+
+@pytest.mark.parametrize(("card", "quantize"), [("t4", "int8"), ("h100", None)], ids=str)
+def test_the_engines_programs_copy_no_more_than_a_row(card, quantize):
+    target = Target(gpus.devices(card))
+    model = target.model(two_layers("4b"), quantize, default_dtype(card))
+    cache = cache_of(model, 8, 4096, quantize)
+    check_slot_programs(target, model, cache)
+    controls = {"top_logprobs": 1} if quantize else {}
+    module = Module(target.decode_in_slots(model, cache, **controls).lower().compile().as_text())
+    assert not module.open_loops() and not module.copies(target.shards(cache, rank=4))

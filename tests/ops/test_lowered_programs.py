@@ -33,6 +33,7 @@ def test_every_program_lowers_without_a_cpu_trick(quantize, mesh):
         target.decode(model, cache),
         target.decode(model, cache, jaxslide.LookupDraft()),
         target.decode(model, cache, jaxslide.ModelDraft(small)),
+        target.decode_in_slots(model, cache, top_logprobs=1),
         target.train(model, 2, 4096),
     ):
         # `jax.export` refuses the layout constraint in a TPU's cache writes.

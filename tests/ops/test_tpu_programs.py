@@ -20,6 +20,7 @@ from tests.support.hlo import Module
 from tests.support.programs import (
     CHUNK,
     cache_of,
+    check_slot_programs,
     decoding_case,
     is_pairwise,
     memory,
@@ -261,3 +262,14 @@ def test_4b_with_an_image(compile_):
     compiled = compile_(target.prefill_with_image(model, cache_of(model, 1, 32768)))
     all_scores = 16 * 4096 * 4096 * 4
     assert compiled.memory_analysis().temp_size_in_bytes < all_scores
+
+
+@pytest.mark.parametrize(("mesh", "quantize"), [((1, 1), "int8"), ((2, 4), None)], ids=str)
+def test_the_engines_programs_copy_no_more_than_a_row(compile_, mesh, quantize):
+    target = tpu(shape=mesh)
+    model = target.model(two_layers("4b"), quantize)
+    cache = cache_of(model, 8, 4096, quantize)
+    check_slot_programs(target, model, cache)
+    controls = {"top_logprobs": 1} if quantize else {}
+    module = Module(compile_(target.decode_in_slots(model, cache, **controls)).as_text())
+    assert not module.copies(target.shards(cache, rank=4))

@@ -12,8 +12,10 @@ from jaxslide.cli.main import main
 from jaxslide.core.sharding import suggested_shape
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
-from tests.support import tiny
+from tests.support import engines, tiny
 from tests.support.checks import close, compilations, is_greedy, on_two_hosts, rows
+from tests.support.hlo import Module
+from tests.support.programs import Target, cache_of, two_layers
 
 pytestmark = [
     pytest.mark.medium,
@@ -88,6 +90,28 @@ def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
         out = jaxslide.generate(spread, prompts, draft=draft, **options)
         assert rows(out) == expected
     assert out.accepted.sum() > 4
+
+
+@pytest.mark.long
+def test_the_engine_with_random_traffic(spread, shallow, tokenizer):
+    draft = jaxslide.ModelDraft(spread.quantized("int8"), 2)
+    engine = engines.engine_of(spread, tokenizer, batch_size=4, draft=draft)
+    engine.warm_up()
+    with compilations() as compiled:
+        finished = engines.play(engine, seed=2, count=16)
+    assert compiled == [] and any(reply.cached_tokens > 16 for _, _, reply in finished)
+    engines.check_each_alone(shallow.model, tokenizer, finished)
+
+
+@pytest.mark.parametrize("program", ["fill_slot", "take_slot"])
+def test_a_slot_is_filled_and_copied_without_gathering_the_cache(program):
+    target = Target(jax.devices(), (2, 2))
+    model = target.model(two_layers("4b"), dtype="float32")
+    cache = cache_of(model, 8, 4096)
+    module = Module(getattr(target, program)(model, cache).lower().compile().as_text())
+    moved = module.results("all-gather", "all-reduce", "all-to-all", "collective-permute")
+    assert all(each.size <= cache.layers[1].keys.size // 8 for each in moved)
+    assert bool(moved) == (program == "take_slot")
 
 
 @pytest.mark.long

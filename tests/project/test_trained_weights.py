@@ -10,6 +10,7 @@ import pytest
 
 import jaxslide
 from jaxslide.checkpoints.convert import convert
+from tests.support import servers
 from tests.support.checks import close, python, rows, torch_logits, transformers_model
 from tests.support.tiny import END_OF_TURN, log_softmax
 
@@ -173,3 +174,18 @@ def test_the_gguf_file_matches_the_folder(model, tokenizer, diary):
     ]:
         assert rebuilt.encode(text) == tokenizer.encode(text)
         assert jaxslide.encode(rebuilt, text) == jaxslide.encode(tokenizer, text)
+
+
+def test_lm_eval_gives_the_scores_of_its_own_back_end(model, tokenizer, monkeypatch):
+    from jaxslide.bench.evaluation import EvalModel
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    responses, scores = servers.evaluate_with_transformers(SOURCE)
+    with servers.serving(f"--model={SOURCE}", "--dtype=float32", "--mesh=1,1") as server:
+        over_http = servers.evaluate_over_http(server, SOURCE)
+    for ours in (over_http, servers.evaluate(EvalModel(jaxslide.Engine(model, tokenizer)))):
+        pairs = zip(ours[0], responses, strict=True)
+        worst = max(abs(a - b) for a, b in pairs if isinstance(a, float))
+        print(f"\n{ours[1]}; log-likelihoods differ by at most {worst:.1e}")
+        assert ours[0] == pytest.approx(responses, abs=1e-3)
+        assert ours[1] == pytest.approx(scores, rel=1e-3)

@@ -90,6 +90,9 @@ def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count
     )
     assert json.loads(capsys.readouterr().out)["tokens"] == tokens
 
+    engine = jaxslide.Engine(model, tokenizer, batch_size=1, max_length=64, max_rewind=0)
+    assert engine.run([text], max_new_tokens=count)[0].tokens == tokens
+
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": text}], add_generation_prompt=True
     )
@@ -100,7 +103,7 @@ def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count
 
 @pytest.mark.parametrize("agrees", [True, False], ids=["self", "disagreeing"])
 @pytest.mark.parametrize("seed", range(8))
-def test_report_3_rollback_on_a_wrapped_window(build, seed, agrees):
+def test_report_3_rollback_on_a_wrapped_window(build, tokenizer, seed, agrees):
     shape = {"layer_types": [LOCAL] * 4, "sliding_window": 6, "vocab_size": 64, "head_dim": 8}
     shape |= {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
     model, spec = build(seed=seed, **shape)
@@ -110,3 +113,8 @@ def test_report_3_rollback_on_a_wrapped_window(build, seed, agrees):
     assert out.lengths[0] == 8 and (out.acceptance_rate == 1) == agrees
     is_greedy(spec, prompt, out)
     close(model([[5]], out.cache)[0][0, 0], spec.logits([*prompt, *rows(out)[0], 5])[-1])
+    if seed == 0:
+        engine = jaxslide.Engine(
+            model, tokenizer, batch_size=1, max_length=64, draft=draft, max_rewind=0
+        )
+        assert [engine.run([prompt], max_new_tokens=8, stop_tokens=())[0].tokens] == rows(out)

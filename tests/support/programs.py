@@ -15,12 +15,14 @@ from jax.sharding import Mesh
 import jaxslide
 from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
-from jaxslide.decoding import loop, prefill
+from jaxslide.decoding import loop, prefill, slots
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.state import DecodeState
+from jaxslide.decoding.slot_settings import Caps, stack
+from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.model.gemma import abstract_params
 from jaxslide.ops import backend
 from jaxslide.training import step
+from tests.support.hlo import Module
 
 CHUNK = backend.ACCELERATOR_CHUNK
 
@@ -89,11 +91,24 @@ class Target:
         if isinstance(draft, jaxslide.ModelDraft):
             draft_cache = cache_of(draft.model, cache.batch_size, cache.max_length, cache.quantize)
             draft = draft.replace(min_confidence=np.float32(0.4))
-        rows, logprobs = cache.lengths, cache.tokens.update(dtype=jnp.float32)
-        state = DecodeState(
-            cache, settings, rows, rows, logprobs, rows, rows, draft_cache=draft_cache
-        )
+        state = state_of(cache, settings, draft_cache=draft_cache)
         return Program(loop.decode, self.placed((model, draft, state, np.int32(0))), {})
+
+    def decode_in_slots(self, model, cache, **controls):
+        """The engine's loop, in the form that `controls` need."""
+        vocab_size, row = model.config.vocab_size, Settings(**controls).for_rows(model, 1)
+        settings = stack([row] * cache.batch_size, Caps(), vocab_size, ())
+        top = jax.eval_shape(lambda: TopTokens.zeros(cache, 20)) if controls else None
+        state = state_of(cache, settings, top=top)
+        return Program(loop.decode, self.placed((model, None, state, np.int32(0))), {})
+
+    def fill_slot(self, model, cache):
+        row, number = slots.Row(cache_of(model, 1, cache.max_length, cache.quantize)), np.int32(0)
+        inputs = state_of(cache, None), number, row, number, number
+        return Program(slots.fill_slot, self.placed(inputs), {})
+
+    def take_slot(self, model, cache):
+        return Program(slots.take_slot, self.placed((slots.Row(cache), np.int32(0))), {})
 
     def train(self, model, rows, length):
         def create(model):
@@ -105,6 +120,26 @@ class Target:
         batch = jaxslide.Batch(flags.astype(np.int32), flags, flags)
         inputs = changing, frozen, batch, jax.tree_util.Partial(step.default_loss)
         return Program(step._donating_step, self.placed(inputs), {"microbatches": 1})
+
+
+def state_of(cache, settings, **more):
+    rows, logprobs = cache.lengths, cache.tokens.update(dtype=jnp.float32)
+    return DecodeState(cache, settings, rows, rows, logprobs, rows, rows, **more)
+
+
+def check_slot_programs(target, model, cache):
+    """Filling a slot is in place, and neither that nor copying one out needs more than a row."""
+    own = sum(leaf.size * leaf.dtype.itemsize for leaf in target.shards(cache, rank=4))
+    row = cache.nbytes // cache.batch_size
+    filling, taking = (
+        program(model, cache).lower().compile() for program in (target.fill_slot, target.take_slot)
+    )
+    assert filling.memory_analysis().alias_size_in_bytes >= own
+    for compiled in (filling, taking):
+        assert compiled.memory_analysis().temp_size_in_bytes <= row
+        copies = Module(compiled.as_text()).copies(target.shards(cache, rank=4))
+        largest = max(layer.keys.size for layer in cache.layers) // cache.batch_size
+        assert all(copy.size <= largest for _, copy in copies), copies
 
 
 def two_layers(size):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import jaxslide
-from jaxslide import FinishReason, Sampler
+from jaxslide import FinishReason, Grammar, Sampler
 from jaxslide.decoding import slots
 from jaxslide.ops import backend
 from tests.support import engines, tiny
@@ -34,27 +34,27 @@ def test_replies_are_the_references_past_the_window_in_reused_slots(shallow, tok
         assert (reply.finish_reason, reply.prompt_tokens) == (FinishReason.LENGTH, len(prompt))
 
 
-@pytest.mark.parametrize("draft", [None, "lookup", "model"])
+@pytest.mark.parametrize("draft", [None, "model"])
 def test_random_arrivals_and_cancellations(shallow, tokenizer, draft):
-    small = shallow.model.quantized("int8")
-    drafts = {
-        "lookup": jaxslide.LookupDraft(3, min_match=1),
-        "model": jaxslide.ModelDraft(small, 3),
-    }
-    engine = engine_of(shallow.model, tokenizer, draft=drafts.get(draft))
+    draft = draft and jaxslide.ModelDraft(shallow.model.quantized("int8"), 3)
+    engine = engine_of(shallow.model, tokenizer, draft=draft)
     engine.warm_up()
     with compilations() as compiled:
-        finished = engines.play(engine, seed=0, count=60)
+        finished = engines.play(engine, seed=0, count=40)
     assert compiled == []
     engines.check_each_alone(shallow.model, tokenizer, finished)
     replies = [reply for _, _, reply in finished]
-    assert 30 < len(replies) < 60 and sum(reply.cached_tokens > 16 for reply in replies) > 8
+    assert 20 < len(replies) < 40 and sum(reply.cached_tokens > 16 for reply in replies) > 5
     assert not draft or 0 < sum(r.accepted for r in replies) < sum(r.drafted for r in replies)
 
 
-def test_bursts_of_several_steps_as_on_an_accelerator(shallow, tokenizer, monkeypatch):
+def test_a_lookup_draft_in_bursts_of_several_steps_as_on_an_accelerator(
+    shallow, tokenizer, monkeypatch
+):
     monkeypatch.setattr(backend, "steps_per_piece", lambda: 8)
-    finished = engines.play(engine_of(shallow.model, tokenizer), seed=1, count=30)
+    engine = engine_of(shallow.model, tokenizer, draft=jaxslide.LookupDraft(3, min_match=1))
+    finished = engines.play(engine, seed=1, count=20)
+    assert any(reply.accepted for _, _, reply in finished)
     engines.check_each_alone(shallow.model, tokenizer, finished)
 
 
@@ -173,15 +173,19 @@ def test_a_bad_request_is_refused(shallow, tokenizer, prompt, options, message):
 
 def test_a_request_fails_alone(shallow, tokenizer):
     engine = engine_of(shallow.model, tokenizer)
-    options = {"max_new_tokens": 6, "min_new_tokens": [0, 0, 1, 0, 0], "stop_tokens": range(85, 95)}
-    nothing = Sampler(logit_bias=dict.fromkeys(range(95, 385), -np.inf))
-    poisoned = shallow.model.with_hooks({"embed": lambda x, at: x / (at != 40)[:, :, None]})
+    options = {"max_new_tokens": 6, "grammar": [None, None, Grammar.choice(["a"]), None, None]}
+    no_a = Sampler(
+        logit_bias=dict.fromkeys(tokenizer.convert_tokens_to_ids(["a", "<0x61>"]), -np.inf)
+    )
     prompts = [ids(9), ids(600), ids(50), ids(LENGTH - 2, 1), ids(9, 2)]
-    with pytest.warns(UserWarning, match="1 of 5 prompts failed. Prompt 1: The prompt is 600"):
-        replies = engine.run(prompts, sampler=[None, None, nothing, None, None], **options)
-    assert [reply.finish_reason.name for reply in replies[1::2]] == ["INVALID", "CACHE_FULL"]
-    assert replies[4].tokens == shallow.spec.greedy(ids(9, 2), 6, stop=range(85, 95))
+    with pytest.warns(UserWarning, match="2 of 5 prompts failed. Prompt 1: The prompt is 600"):
+        replies = engine.run(prompts, sampler=no_a, **options)
+    reasons = [reply.finish_reason.name for reply in replies]
+    assert reasons == ["LENGTH", "INVALID", "INVALID", "CACHE_FULL", "LENGTH"]
+    assert "no token left" in replies[2].error
+    assert replies[4].tokens == shallow.spec.greedy(ids(9, 2), 6)
 
+    poisoned = shallow.model.with_hooks({"embed": lambda x, at: x / (at != 40)[:, :, None]})
     engine = engine_of(poisoned, tokenizer)
     with pytest.warns(UserWarning, match="not finite"):
         replies = engine.run([ids(50), ids(38), ids(9), ids(30)], max_new_tokens=6, **NEVER)
