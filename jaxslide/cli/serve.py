@@ -37,8 +37,9 @@ def run(args: argparse.Namespace) -> None:
         app = create_app(engine, args.name or args.model or "demo", api_key=api_key, **options)
 
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-        # uvicorn finishes what is running, and then raises the signal again for this handler.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+        # uvicorn finishes what is running, and then raises the signal again for these handlers.
+        for ending in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(ending, server.handle_exit)
         notice(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         server.run([listener])
 

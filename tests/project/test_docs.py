@@ -13,7 +13,16 @@ from jaxslide.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LONG = ("activations", "chat", "control", "generation", "hardware", "quantization", "training")
+LONG = (
+    "activations",
+    "chat",
+    "control",
+    "engine",
+    "generation",
+    "hardware",
+    "quantization",
+    "training",
+)
 
 
 def in_its_tier(page):
@@ -38,7 +47,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, requ
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif language == "jsonl":
-            Path("train.jsonl").write_text(code, encoding="utf-8")
+            name = "prompts.jsonl" if page.stem == "engine" else "train.jsonl"
+            Path(name).write_text(code, encoding="utf-8")
         elif language == "sh":
             for command in re.findall(r"(?:^|&& )jaxslide (.*)", code, re.MULTILINE):
                 monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
