@@ -1,5 +1,7 @@
+import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 
 # Set before JAX is imported. The tests compile many tiny programs, so optimising them is a waste.
@@ -61,6 +63,15 @@ def commands_on_one_device(request):
         if request.path.stem != "test_meshes":
             patch.setattr("jaxslide.cli.setup.suggested_shape", lambda *sizes: (1, 1))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_more_programs():
+    """Each program maps hundreds of pieces of memory, and at Linux's limit of 65,530 XLA aborts."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

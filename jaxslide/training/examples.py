@@ -132,7 +132,7 @@ def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -
 
 def _unused_note(name: str) -> str:
     if name == "rejected":
-        return "with another form beside `rejected`, which without --dpo-beta (pairs=) is not used"
+        return "with a field `rejected`, which without --dpo-beta (pairs=) is not used"
     return f"with a field `{name}`, which is not used"
 
 

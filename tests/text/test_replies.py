@@ -98,4 +98,5 @@ def test_a_chats_reply_follows_the_conversation(alphabet, tokenizer):
 
 
 def test_the_keywords_that_editors_show_are_the_settings():
-    assert set(Options.__annotations__) == {each.name for each in dataclasses.fields(TextSettings)}
+    fields = {each.name for each in dataclasses.fields(TextSettings)}
+    assert set(Options.__annotations__) == fields - {"constraints", "first_row"}
