@@ -43,12 +43,14 @@ def _absorb_ring(
 
     def on_cpu() -> Softmax:
         # A short text leaves most of a ring empty, and reading that is up to a third of a step.
+        # A prompt's first chunk finds all of it empty.
+        if queries.vectors.shape[2] > filled.FEW_QUERIES:
+            return lax.cond(lengths.max() == 0, lambda: softmax, absorb_whole)
         quarter = past.capacity // 4
         return lax.cond(lengths.max() <= quarter, partial(absorb_first, quarter), absorb_whole)
 
     absorb_whole = partial(absorb_first, past.capacity)
-    is_large = past.capacity * past.keys.shape[3] >= _LARGE_RING
-    if not is_large or queries.vectors.shape[2] > filled.FEW_QUERIES:
+    if past.capacity * past.keys.shape[3] < _LARGE_RING:
         return absorb_whole()
     return per_platform(cpu=on_cpu, default=absorb_whole)
 

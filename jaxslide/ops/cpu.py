@@ -68,10 +68,14 @@ def for_many_rows(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return x.astype(jnp.float32) if _emulates_bfloat16() else x
 
 
-@functools.cache
 def _emulates_bfloat16() -> bool:
+    return _has_instructions("bf16") is False
+
+
+@functools.cache
+def _has_instructions(name: str) -> bool | None:
     info = Path("/proc/cpuinfo")
-    return info.exists() and b"bf16" not in info.read_bytes()
+    return name.encode() in info.read_bytes() if info.exists() else None
 
 
 def _product(x: Array, weight: Array) -> Array:
@@ -98,7 +102,7 @@ def _narrow_product(x: Array, weight: Array) -> Array:
         name, form = "int8_by_int16", _integer_form
     else:
         name, form = "int8", _widened_form
-    if len(x) > _MAX_KERNEL_ROWS:
+    if len(x) > _MAX_KERNEL_ROWS and not (name == "int8" and _has_instructions("amx_int8")):
         return _widened_form(x, weight)
     return cpu_kernel.product(name, x, weight, otherwise=form)
 

@@ -28,6 +28,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(__AMX_INT8__) && defined(__AVX512BW__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#define AMX
+#endif
+
 namespace {
 namespace ffi = xla::ffi;
 using Size = int64_t;
@@ -39,7 +45,7 @@ constexpr Size kBlockSums = 8192;        // for int4, which stay in the L1 cache
 constexpr Size kCacheLine = 64;
 constexpr Size kGroup = 32;
 
-// ---- Vectors. Only `widen` and `multiply_add` know an instruction set. ----
+// ---- Vectors. Of these, only `widen` and `multiply_add` know an instruction set. ----
 
 template <class T, int N>
 struct VectorOf {
@@ -274,6 +280,115 @@ ffi::Error dense(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::Buff
   return ffi::Error::Success();
 }
 
+// ---- int8 with AMX, which multiplies tiles of 16 by 64 bytes: the rows' high and low bytes. ----
+
+#ifdef AMX
+struct Tile {
+  Ints lines[16];
+
+  void transpose() {
+    const Ints evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    for (int round = 0; round < 4; ++round) {
+      Tile old = *this;
+      for (int i = 0; i < 16; ++i) {
+        __m512i a = __m512i(old.lines[i % 8 * 2]), b = __m512i(old.lines[i % 8 * 2 + 1]);
+        lines[i] = Ints(_mm512_permutex2var_epi32(a, __m512i(evens + i / 8), b));
+      }
+    }
+  }
+};
+
+// For each 64 inputs of up to 16 rows, two tiles. A line of one has four inputs of every row.
+void split_bytes(const Rows<int16_t>& x, Span rows, Tile* tiles) {
+  for (Size t = 0; t < x.size / 32; ++t) {
+    tiles[t] = {};
+    for (Size r = rows.begin; r < rows.end; ++r) {
+      const int16_t* inputs = x[r] + t / 2 * 64;
+      const int shift = t % 2 ? 0 : 8;
+      int8_t bytes[64];
+      for (int i = 0; i < 64; ++i) bytes[i] = int8_t(inputs[i] >> shift);
+      tiles[t].lines[r - rows.begin] = load<Ints>(bytes);
+    }
+    tiles[t].transpose();
+  }
+}
+
+// The sums of 16 rows for 32 outputs, as two tiles with a line for each row. Registers 0 to 3 hold
+// the sums of each half of the outputs with each byte, 4 and 5 the weights, and 6 and 7 the bytes.
+void amx_sums(const Tile* x, const int8_t* weight, Size size, Tile* sums) {
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
+  for (Size i = 0; i < size; i += 64, x += 2) {
+    for (Size line = 0; line < 32; ++line) prefetch(weight, 32 * (size + i) + line * kCacheLine);
+    _tile_loadd(4, weight + i, size);
+    _tile_loadd(6, x, 64);
+    _tile_dpbssd(0, 4, 6);
+    _tile_loadd(7, x + 1, 64);
+    _tile_dpbsud(2, 4, 7);  // the low byte has no sign
+    _tile_loadd(5, weight + 16 * size + i, size);
+    _tile_dpbssd(1, 5, 6);
+    _tile_dpbsud(3, 5, 7);
+  }
+  Tile low[2];
+  _tile_stored(0, sums, 64);
+  _tile_stored(1, sums + 1, 64);
+  _tile_stored(2, low, 64);
+  _tile_stored(3, low + 1, 64);
+  for (int half = 0; half < 2; ++half) {
+    for (int c = 0; c < 16; ++c)
+      sums[half].lines[c] = Ints(256 * Words(sums[half].lines[c]) + Words(low[half].lines[c]));
+    sums[half].transpose();
+  }
+}
+
+void amx_product(ffi::ThreadPool& pool, const Rows<int16_t>& x, const int8_t* weight, Size outputs,
+                 float* y) {
+  std::unique_ptr<Tile[]> tiles(new Tile[divide_up(x.count, 16) * x.size / 32]);
+  auto tiles_of = [&](Size row) { return &tiles[row / 16 * x.size / 32]; };
+  for_each_block(pool, x.count, 1, 16, 1,
+                 [&](Span rows, Span) { split_bytes(x, rows, tiles_of(rows.begin)); });
+
+  // A constant, since GCC drops the stores that would build it on the stack.
+  alignas(64) static constexpr struct {
+    uint8_t palette = 1, unused[15] = {};
+    uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+    uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+  } kShapes;
+  Size width = even_width(pool, outputs, kBlockBytes / x.size, 32);
+  for_each_block(pool, x.count, outputs, 4 * kBlockRows, width, [&](Span rows, Span columns) {
+    _tile_loadconfig(&kShapes);
+    for (Size row = rows.begin; row < rows.end; row += 16)
+      for (Size column = columns.begin; column < columns.end; column += 32) {
+        Tile sums[2];
+        amx_sums(tiles_of(row), weight + column * x.size, x.size, sums);
+        for (Size r = row; r < std::min(row + 16, rows.end); ++r)
+          for (int half = 0; half < 2; ++half) {
+            Floats part = __builtin_convertvector(sums[half].lines[r - row], Floats) * x.steps[r];
+            std::memcpy(y + r * outputs + column + 16 * half, &part, sizeof(part));
+          }
+      }
+    _tile_release();
+  });
+}
+#endif
+
+template <class Input>
+ffi::Error int8(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR2<ffi::S8> weight,
+                ffi::ResultBufferR2<ffi::F32> y) {
+#ifdef AMX
+  // Linux wants to be asked (ARCH_REQ_XCOMP_PERM) for the tiles' registers (XFEATURE_XTILEDATA).
+  static const bool is_allowed = syscall(SYS_arch_prctl, 0x1023, 18) == 0;
+  Size rows = x.dimensions()[0], size = x.dimensions()[1], outputs = weight.dimensions()[0];
+  if (is_allowed && rows > 3 && size % 64 == 0 && outputs % 32 == 0) {
+    amx_product(pool, Rows<int16_t>(pool, x), weight.typed_data(), outputs, y->typed_data());
+    return ffi::Error::Success();
+  }
+#endif
+  return dense<Input, ffi::S8>(pool, x, weight, y);
+}
+
 // ---- int4: weight is [groups, 32, outputs], two to a byte, and the lanes run along outputs. ----
 
 // Adds one group's products for 2 * kLanes outputs to `sums`: the even ones, then the odd ones.
@@ -355,9 +470,9 @@ auto with_x() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Matrix>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16, (dense<float, ffi::BF16>),
                               with_x().Arg<ffi::BufferR2<ffi::BF16>>().Ret<Matrix>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8, (dense<float, ffi::S8>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8, int8<float>,
                               with_x().Arg<ffi::BufferR2<ffi::S8>>().Ret<Matrix>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, (dense<int16_t, ffi::S8>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, int8<int16_t>,
                               with_x().Arg<ffi::BufferR2<ffi::S8>>().Ret<Matrix>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxslide_int4, int4,

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
@@ -19,6 +20,7 @@ from jaxslide.ops.kv import KV
 from jaxslide.ops.softmax import Queries, Softmax, absorb
 
 KEY_BLOCK = 512
+_ROW_BLOCK = 128
 _LARGE_KEY_BLOCK = 2048
 _SCORES_PER_BLOCK = 2**24  # 64 MiB, which stays in a TPU's on-chip memory
 FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
@@ -32,6 +34,7 @@ def absorb_filled(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
     fitting = 1 << (max(_SCORES_PER_BLOCK // num_queries, KEY_BLOCK).bit_length() - 1)
     large = min(fitting, _LARGE_KEY_BLOCK, past.capacity)
     is_decoding = queries.vectors.shape[2] <= FEW_QUERIES
+    plain = partial(_loop_over_blocks, block=KEY_BLOCK)
     return per_platform(
         softmax,
         queries,
@@ -39,7 +42,8 @@ def absorb_filled(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
         lengths,
         gpu=_switch_over_prefixes if is_decoding else partial(_branch_over_runs, block=large),
         tpu=partial(_loop_over_blocks, block=large),
-        default=partial(_loop_over_blocks, block=KEY_BLOCK),
+        cpu=_loop_over_rows if is_decoding and len(lengths) > 1 else plain,
+        default=plain,
     )
 
 
@@ -54,6 +58,30 @@ def _loop_over_blocks(
 ) -> Softmax:
     absorb_block = _block_absorber(queries, past, lengths, block)
     return lax.fori_loop(0, -(-lengths.max() // block), absorb_block, softmax)
+
+
+def _loop_over_rows(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths) -> Softmax:
+    """Each row's own blocks, in turn, so that a short row does not pay for a long one.
+
+    A CPU copies a block before it multiplies, and the copy of one row's stays in its cache.
+    """
+    counts = -(-lengths // _ROW_BLOCK)
+    ends = jnp.cumsum(counts)
+
+    def absorb_next(i: Array, softmax: Softmax) -> Softmax:
+        row = (i >= ends).sum()
+
+        def take(rows: Array) -> Array:
+            # To slice bfloat16 itself, an older compiler would widen the whole buffer.
+            bits = rows.view(jnp.uint16) if rows.dtype == jnp.bfloat16 else rows
+            return lax.dynamic_slice_in_dim(bits, row, 1).view(rows.dtype)
+
+        before, *own = jax.tree.map(take, (softmax, queries, past, lengths))
+        after = _block_absorber(*own, _ROW_BLOCK)(i - (ends - counts)[row], before)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
+        return jax.tree.map(put, softmax, after)
+
+    return lax.fori_loop(0, ends[-1], absorb_next, softmax)
 
 
 def _branch_over_runs(
