@@ -233,7 +233,8 @@ def _in_nucleus(
         mass = jnp.where(bits >= raised, probabilities, 0).sum(axis=-1, keepdims=True)
         return jnp.where(mass >= top_p, raised, cutoff)
 
-    return bits >= lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
+    search = partial(lax.fori_loop, 0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
+    return bits >= or_zeros((top_p < 1).any(), search)  # an engine has the option, used or not
 
 
 def _gumbel_noise(
