@@ -76,8 +76,8 @@ def _loop_over_rows(softmax: Softmax, queries: Queries, past: KV, lengths: Lengt
             bits = rows.view(jnp.uint16) if rows.dtype == jnp.bfloat16 else rows
             return lax.dynamic_slice_in_dim(bits, row, 1).view(rows.dtype)
 
-        before, *own = jax.tree.map(take, (softmax, queries, past, lengths))
-        after = _block_absorber(*own, _ROW_BLOCK)(i - (ends - counts)[row], before)
+        before, query, own, length = jax.tree.map(take, (softmax, queries, past, lengths))
+        after = _block_absorber(query, own, length, _ROW_BLOCK)(i - (ends - counts)[row], before)
         put = partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
         return jax.tree.map(put, softmax, after)
 
