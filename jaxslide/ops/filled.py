@@ -20,7 +20,6 @@ from jaxslide.ops.kv import KV
 from jaxslide.ops.softmax import Queries, Softmax, absorb
 
 KEY_BLOCK = 512
-_ROW_BLOCK = 128
 _LARGE_KEY_BLOCK = 2048
 _SCORES_PER_BLOCK = 2**24  # 64 MiB, which stays in a TPU's on-chip memory
 FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
@@ -65,7 +64,8 @@ def _loop_over_rows(softmax: Softmax, queries: Queries, past: KV, lengths: Lengt
 
     A CPU copies a block before it multiplies, and the copy of one row's stays in its cache.
     """
-    counts = -(-lengths // _ROW_BLOCK)
+    block = KEY_BLOCK // 4
+    counts = -(-lengths // block)
     ends = jnp.cumsum(counts)
 
     def absorb_next(i: Array, softmax: Softmax) -> Softmax:
@@ -77,7 +77,7 @@ def _loop_over_rows(softmax: Softmax, queries: Queries, past: KV, lengths: Lengt
             return lax.dynamic_slice_in_dim(bits, row, 1).view(rows.dtype)
 
         before, query, own, length = jax.tree.map(take, (softmax, queries, past, lengths))
-        after = _block_absorber(query, own, length, _ROW_BLOCK)(i - (ends - counts)[row], before)
+        after = _block_absorber(query, own, length, block)(i - (ends - counts)[row], before)
         put = partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
         return jax.tree.map(put, softmax, after)
 
