@@ -177,7 +177,9 @@ float round_row(const float* x, Size size, float* rounded) {
 }
 
 // To 16-bit integers, as in `cpu.py`: so small that no sum of products with int8 exceeds 31 bits.
-float round_row(const float* x, Size size, int16_t* rounded) {
+// Or to 23 bits, which is about float32's own precision, for sums that are taken byte by byte.
+template <class Integer>
+float round_row(const float* x, Size size, Integer* rounded) {
   Floats peaks{}, sums{};
   auto measure = [&](Size i, Size count) {
     Floats magnitudes = Floats(load<Words>(x + i, 4 * count) & 0x7FFFFFFF);
@@ -189,11 +191,12 @@ float round_row(const float* x, Size size, int16_t* rounded) {
   float peak = 0, sum = 0;
   for (int i = 0; i < kLanes; ++i) peak = std::max(peak, peaks[i]), sum += sums[i];
 
-  float step = std::max(sum / 0x1p23f, peak / 32767);  // in this order, a NaN in x is kept
+  float step = sizeof(Integer) == 2 ? std::max(sum / 0x1p23f, peak / 32767)  // both keep a NaN
+                                    : 0 * sum + peak / 0x3FFFF0;
   float divisor = step > 0 ? step : 1;
   for (Size i = 0; i < size; ++i) {
     float shifted = x[i] / divisor + 0x1.8p23f;  // leaves the nearest integer in the last bits
-    rounded[i] = int16_t(load<int32_t>(&shifted));
+    rounded[i] = Integer(load<uint32_t>(&shifted) - 0x4B400000);
   }
   return step;
 }
@@ -280,7 +283,7 @@ ffi::Error dense(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::Buff
   return ffi::Error::Success();
 }
 
-// ---- int8 with AMX, which multiplies tiles of 16 by 64 bytes: the rows' high and low bytes. ----
+// ---- int8 with AMX, which multiplies tiles of 16 by 64 bytes. Rows are taken byte by byte. ----
 
 #ifdef AMX
 struct Tile {
@@ -298,13 +301,15 @@ struct Tile {
   }
 };
 
-// For each 64 inputs of up to 16 rows, two tiles. A line of one has four inputs of every row.
-void split_bytes(const Rows<int16_t>& x, Span rows, Tile* tiles) {
-  for (Size t = 0; t < x.size / 32; ++t) {
+// For each 64 inputs of up to 16 rows, a tile for each byte, the highest first. A line of one has
+// four inputs of every row.
+template <int Bytes, class Integer>
+void split_bytes(const Rows<Integer>& x, Span rows, Tile* tiles) {
+  for (Size t = 0; t < x.size / 64 * Bytes; ++t) {
     tiles[t] = {};
     for (Size r = rows.begin; r < rows.end; ++r) {
-      const int16_t* inputs = x[r] + t / 2 * 64;
-      const int shift = t % 2 ? 0 : 8;
+      const Integer* inputs = x[r] + t / Bytes * 64;
+      const int shift = 8 * (Bytes - 1 - t % Bytes);
       int8_t bytes[64];
       for (int i = 0; i < 64; ++i) bytes[i] = int8_t(inputs[i] >> shift);
       tiles[t].lines[r - rows.begin] = load<Ints>(bytes);
@@ -313,42 +318,48 @@ void split_bytes(const Rows<int16_t>& x, Span rows, Tile* tiles) {
   }
 }
 
-// The sums of 16 rows for 32 outputs, as two tiles with a line for each row. Registers 0 to 3 hold
-// the sums of each half of the outputs with each byte, 4 and 5 the weights, and 6 and 7 the bytes.
-void amx_sums(const Tile* x, const int8_t* weight, Size size, Tile* sums) {
-  _tile_zero(0);
-  _tile_zero(1);
-  _tile_zero(2);
-  _tile_zero(3);
-  for (Size i = 0; i < size; i += 64, x += 2) {
-    for (Size line = 0; line < 32; ++line) prefetch(weight, 32 * (size + i) + line * kCacheLine);
-    _tile_loadd(4, weight + i, size);
-    _tile_loadd(6, x, 64);
-    _tile_dpbssd(0, 4, 6);
-    _tile_loadd(7, x + 1, 64);
-    _tile_dpbsud(2, 4, 7);  // the low byte has no sign
-    _tile_loadd(5, weight + 16 * size + i, size);
-    _tile_dpbssd(1, 5, 6);
-    _tile_dpbsud(3, 5, 7);
+// The sums of 16 rows for 16 outputs, with a line of floats for each row. Register 0 holds the
+// weights, 1 to 3 the bytes of the rows, and 4 to 6 their sums.
+template <int Bytes>
+Tile amx_sums(const Tile* x, const int8_t* weight, Size size) {
+  _tile_zero(4);
+  _tile_zero(5);
+  _tile_zero(6);
+  for (Size i = 0; i < size; i += 64, x += Bytes) {
+    for (Size line = 0; line < 16; ++line) prefetch(weight, 16 * (size + i) + line * kCacheLine);
+    _tile_loadd(0, weight + i, size);
+    _tile_loadd(1, x, 64);
+    _tile_dpbssd(4, 0, 1);  // only the highest byte has a sign
+    _tile_loadd(2, x + 1, 64);
+    _tile_dpbsud(5, 0, 2);
+    if constexpr (Bytes == 3) {
+      _tile_loadd(3, x + 2, 64);
+      _tile_dpbsud(6, 0, 3);
+    }
   }
-  Tile low[2];
-  _tile_stored(0, sums, 64);
-  _tile_stored(1, sums + 1, 64);
-  _tile_stored(2, low, 64);
-  _tile_stored(3, low + 1, 64);
-  for (int half = 0; half < 2; ++half) {
-    for (int c = 0; c < 16; ++c)
-      sums[half].lines[c] = Ints(256 * Words(sums[half].lines[c]) + Words(low[half].lines[c]));
-    sums[half].transpose();
+  Tile parts[3], sums;
+  _tile_stored(4, parts, 64);
+  _tile_stored(5, parts + 1, 64);
+  if constexpr (Bytes == 3) _tile_stored(6, parts + 2, 64);
+  for (int c = 0; c < 16; ++c) {
+    Floats sum{};
+    for (int byte = 0; byte < Bytes; ++byte)
+      sum = sum * 256 + __builtin_convertvector(parts[byte].lines[c], Floats);
+    sums.lines[c] = Ints(sum);
   }
+  sums.transpose();
+  return sums;
 }
 
-void amx_product(ffi::ThreadPool& pool, const Rows<int16_t>& x, const int8_t* weight, Size outputs,
+template <class Integer>
+void amx_product(ffi::ThreadPool& pool, const Rows<Integer>& x, const int8_t* weight, Size outputs,
                  float* y) {
-  std::unique_ptr<Tile[]> tiles(new Tile[divide_up(x.count, 16) * x.size / 32]);
-  auto tiles_of = [&](Size row) { return &tiles[row / 16 * x.size / 32]; };
+  constexpr int kBytes = std::min<int>(sizeof(Integer), 3);
+  const Size across = x.size / 64 * kBytes;
+  std::unique_ptr<Tile[]> tiles(new Tile[divide_up(x.count, 16) * across]);
+  auto tiles_of = [&](Size row) { return &tiles[row / 16 * across]; };
   for_each_block(pool, x.count, 1, 16, 1,
-                 [&](Span rows, Span) { split_bytes(x, rows, tiles_of(rows.begin)); });
+                 [&](Span rows, Span) { split_bytes<kBytes>(x, rows, tiles_of(rows.begin)); });
 
   // A constant, since GCC drops the stores that would build it on the stack.
   alignas(64) static constexpr struct {
@@ -356,18 +367,16 @@ void amx_product(ffi::ThreadPool& pool, const Rows<int16_t>& x, const int8_t* we
     uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
     uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
   } kShapes;
-  Size width = even_width(pool, outputs, kBlockBytes / x.size, 32);
+  Size width = even_width(pool, outputs, kBlockBytes / x.size, 16);
   for_each_block(pool, x.count, outputs, 4 * kBlockRows, width, [&](Span rows, Span columns) {
     _tile_loadconfig(&kShapes);
     for (Size row = rows.begin; row < rows.end; row += 16)
-      for (Size column = columns.begin; column < columns.end; column += 32) {
-        Tile sums[2];
-        amx_sums(tiles_of(row), weight + column * x.size, x.size, sums);
-        for (Size r = row; r < std::min(row + 16, rows.end); ++r)
-          for (int half = 0; half < 2; ++half) {
-            Floats part = __builtin_convertvector(sums[half].lines[r - row], Floats) * x.steps[r];
-            std::memcpy(y + r * outputs + column + 16 * half, &part, sizeof(part));
-          }
+      for (Size column = columns.begin; column < columns.end; column += 16) {
+        Tile sums = amx_sums<kBytes>(tiles_of(row), weight + column * x.size, x.size);
+        for (Size r = row; r < std::min(row + 16, rows.end); ++r) {
+          Floats scaled = Floats(sums.lines[r - row]) * x.steps[r];
+          std::memcpy(y + r * outputs + column, &scaled, sizeof(scaled));
+        }
       }
     _tile_release();
   });
@@ -381,8 +390,9 @@ ffi::Error int8(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR2<f
   // Linux wants to be asked (ARCH_REQ_XCOMP_PERM) for the tiles' registers (XFEATURE_XTILEDATA).
   static const bool is_allowed = syscall(SYS_arch_prctl, 0x1023, 18) == 0;
   Size rows = x.dimensions()[0], size = x.dimensions()[1], outputs = weight.dimensions()[0];
-  if (is_allowed && rows > 3 && size % 64 == 0 && outputs % 32 == 0) {
-    amx_product(pool, Rows<int16_t>(pool, x), weight.typed_data(), outputs, y->typed_data());
+  if (is_allowed && rows > 3 && size % 64 == 0 && size <= 1 << 16 && outputs % 16 == 0) {
+    using Integer = std::conditional_t<std::is_same_v<Input, float>, int32_t, Input>;
+    amx_product(pool, Rows<Integer>(pool, x), weight.typed_data(), outputs, y->typed_data());
     return ffi::Error::Success();
   }
 #endif

@@ -175,7 +175,8 @@ def test_a_request_fails_alone(shallow, tokenizer):
     engine = engine_of(shallow.model, tokenizer)
     options = {"max_new_tokens": 6, "grammar": [None, None, Grammar.choice(["a"]), None, None]}
     no_a = Sampler(
-        logit_bias=dict.fromkeys(tokenizer.convert_tokens_to_ids(["a", "<0x61>"]), -np.inf)
+        temperature=0,
+        logit_bias=dict.fromkeys(tokenizer.convert_tokens_to_ids(["a", "<0x61>"]), -np.inf),
     )
     prompts = [ids(9), ids(600), ids(50), ids(LENGTH - 2, 1), ids(9, 2)]
     with pytest.warns(UserWarning, match="2 of 5 prompts failed. Prompt 1: The prompt is 600"):
@@ -183,7 +184,7 @@ def test_a_request_fails_alone(shallow, tokenizer):
     reasons = [reply.finish_reason.name for reply in replies]
     assert reasons == ["LENGTH", "INVALID", "INVALID", "CACHE_FULL", "LENGTH"]
     assert "no token left" in replies[2].error
-    assert replies[4].tokens == shallow.spec.greedy(ids(9, 2), 6)
+    assert replies[0].tokens == shallow.spec.greedy(ids(9), 6)
 
     poisoned = shallow.model.with_hooks({"embed": lambda x, at: x / (at != 40)[:, :, None]})
     engine = engine_of(poisoned, tokenizer)
