@@ -184,7 +184,7 @@ def test_a_request_fails_alone(shallow, tokenizer):
     reasons = [reply.finish_reason.name for reply in replies]
     assert reasons == ["LENGTH", "INVALID", "INVALID", "CACHE_FULL", "LENGTH"]
     assert "no token left" in replies[2].error
-    assert replies[0].tokens == shallow.spec.greedy(ids(9), 6)
+    assert replies[4].tokens == shallow.spec.greedy(ids(9, 2), 6)
 
     poisoned = shallow.model.with_hooks({"embed": lambda x, at: x / (at != 40)[:, :, None]})
     engine = engine_of(poisoned, tokenizer)
