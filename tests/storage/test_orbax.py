@@ -102,7 +102,7 @@ def test_damage_to_a_cache_a_conversation_or_a_state(shallow, tokenizer, tmp_pat
 
 def with_plain_orbax(folder):
     """Run the manual's example on `folder`."""
-    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/how-to/storage.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n([^`]*import orbax[^`]*)```", manual)
     variables = {}
     exec(example.replace("gemma-orbax", str(folder)), variables)
