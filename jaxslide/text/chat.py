@@ -202,7 +202,7 @@ class Chat:
         if uses_own_draft:  # the snapshot's copy of it has read the conversation
             settings = dataclasses.replace(settings, draft=prefilled.draft)
         state = start(model, make_prompt(model, [[]]), settings, cache=prefilled.cache)
-        replies = ReplyStream(model, vocabulary, state, settings, stop_strings)
+        replies = ReplyStream(model, vocabulary, state, settings, stop_strings, [cached_tokens])
 
         def pieces(expected_turns: tuple[Turn, ...]) -> Iterator[str]:
             def check_still_current() -> None:
@@ -218,7 +218,7 @@ class Chat:
                     self._turns = expected_turns = (*turns, so_far)
                     yield piece
             check_still_current()
-            (reply,), self.last = replies.finish(cached_tokens)
+            (reply,), self.last = replies.finish()
             self._turns = (*turns, reply_turn(vocabulary, reply))
             draft = self.last.draft if uses_own_draft else prefilled.draft
             self._snapshots = (prefilled, Snapshot(self.last.cache, draft, prefilled.images))

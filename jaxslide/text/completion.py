@@ -11,7 +11,9 @@ from jaxslide.decoding.row_settings import Process
 from jaxslide.decoding.settings import is_list
 from jaxslide.decoding.slot_settings import Caps
 from jaxslide.decoding.start import capacity_for, start
+from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
+from jaxslide.model.prompt import image_starts
 from jaxslide.model.vision.encoder import encode_images
 from jaxslide.ops import backend
 from jaxslide.text.engine import Engine
@@ -19,6 +21,7 @@ from jaxslide.text.messages import TextPrompt
 from jaxslide.text.multimodal import Pictures, encode_with_images, images_for_each_prompt
 from jaxslide.text.replies import Reply, ReplyStream
 from jaxslide.text.requests import Request
+from jaxslide.text.reuse import cache_for_prompts, count_reusable, resume
 from jaxslide.text.settings import Options, TextSettings, check_prompts
 from jaxslide.text.vocabulary import vocabulary_of
 
@@ -30,6 +33,7 @@ def complete(
     prompts: Sequence[TextPrompt],
     *,
     images: Sequence[Pictures] | None = None,
+    cache: KVCache | None = None,
     details: Literal[False] = False,
     **options: Unpack[Options],
 ) -> list[str]: ...
@@ -42,6 +46,7 @@ def complete(
     prompts: Sequence[TextPrompt],
     *,
     images: Sequence[Pictures] | None = None,
+    cache: KVCache | None = None,
     details: Literal[True],
     **options: Unpack[Options],
 ) -> list[Reply]: ...
@@ -54,6 +59,7 @@ def complete(
     prompts: Sequence[TextPrompt],
     *,
     images: Sequence[Pictures] | None = None,
+    cache: KVCache | None = None,
     details: bool = False,
     **options: Unpack[Options],
 ) -> list[str] | list[Reply]:
@@ -64,6 +70,11 @@ def complete(
         tokenizer: Its tokenizer.
         prompts: A list. Each is text to continue, or a list of messages, as for `encode`.
         images: For each prompt, its files or PIL images, placed as by `encode_with_images`.
+        cache: A cache that this model filled with the start of the prompts, which is then not read
+            again. It has one row for all prompts, or one for each. Unlike in `generate`, a prompt
+            is still the whole text: the result is the same as without the cache, and a prompt that
+            does not begin with the cache's text raises `CacheError`. The cache is left as it is,
+            and may be of any size. Images are read again, and all prompts run as one batch.
         details: Return a `Reply` for each prompt, which also has its tokens and why it ended.
             A row that fails is then `INVALID`. Otherwise it raises.
         **options: `stop`, for strings that end any row and are left out of its text;
@@ -76,10 +87,10 @@ def complete(
         return []
     settings = TextSettings().with_options(options)
     images = images_for_each_prompt(images, len(prompts))
-    if len(prompts) > backend.batch_size() and not is_list(settings.process):
+    if len(prompts) > backend.batch_size() and cache is None and not is_list(settings.process):
         finished = _complete_in_slots(model, tokenizer, prompts, images, settings, details)
         return finished if details else [reply.text for reply in finished]
-    replies = start_replies(model, tokenizer, prompts, images, settings)
+    replies = start_replies(model, tokenizer, prompts, images, settings, cache)
     pieces = list(replies.pieces(at_once=True, may_fail=details))
     if details:
         return replies.finish()[0]
@@ -92,11 +103,12 @@ def stream(
     prompt: TextPrompt,
     *,
     images: Pictures = (),
+    cache: KVCache | None = None,
     **options: Unpack[Options],
 ) -> Iterator[str]:
     """The text that `complete` gives for one prompt, piece by piece as it is generated."""
     settings = TextSettings().with_options(options)
-    replies = start_replies(model, tokenizer, [prompt], [images], settings)
+    replies = start_replies(model, tokenizer, [prompt], [images], settings, cache)
     return (piece for (piece,) in replies.pieces() if piece)
 
 
@@ -106,6 +118,7 @@ def start_replies(
     prompts: Sequence[TextPrompt],
     images: Sequence[Pictures],
     settings: TextSettings,
+    cache: KVCache | None = None,
 ) -> ReplyStream:
     """Encode and prefill the prompts."""
     vocabulary = vocabulary_of(tokenizer)
@@ -127,8 +140,17 @@ def start_replies(
         _check_length(model, ids, row)
         rows.append(ids)
         features += encode_images(model.vision, pixels, model.mesh)
-    state = start(model, make_prompt(model, rows, images=features), settings)
-    return ReplyStream(model, vocabulary, state, settings, stop_strings)
+
+    if cache is None:
+        unread, reused = make_prompt(model, rows, images=features), [0] * len(rows)
+    else:
+        cache = cache_for_prompts(model, tokenizer, cache, rows)
+        # Ids cannot tell one image from another, and decoding begins by reading the last token.
+        limits = [min([*image_starts(ids, model.image_token), len(ids[:-1])]) for ids in rows]
+        reused = count_reusable(cache, rows, limits)
+        cache, unread = resume(model, cache, rows, features, reused, settings.longest_reply)
+    state = start(model, unread, settings, cache=cache)
+    return ReplyStream(model, vocabulary, state, settings, stop_strings, reused)
 
 
 def _complete_in_slots(

@@ -91,9 +91,10 @@ class ReplyStream:
         state: DecodeState,
         settings: TextSettings,
         stop_strings: Sequence[Sequence[str]],
+        cached_tokens: Sequence[int],
     ) -> None:
         self._model, self._state, self._settings = model, state, settings
-        self._vocabulary = vocabulary
+        self._vocabulary, self._cached_tokens = vocabulary, cached_tokens
         fewest = settings.for_each_row("min_new_tokens", len(stop_strings))
         self._rows = [
             Detokenizer(vocabulary, *row) for row in zip(stop_strings, fewest, strict=True)
@@ -135,7 +136,7 @@ class ReplyStream:
             if any(stopped):
                 self._state = state.end_rows(stopped)
 
-    def finish(self, cached_tokens: int = 0) -> tuple[list[Reply], Generation]:
+    def finish(self) -> tuple[list[Reply], Generation]:
         """Each row's `Reply`, and the `Generation` that holds the cache and the draft."""
         state = self._state
         width = min(self._settings.longest_reply, state.cache.max_length)
@@ -156,7 +157,7 @@ class ReplyStream:
                 logprobs=out.logprobs[row, :length].tolist(),
                 finish_reason=reason,
                 prompt_tokens=int(starts[row]),
-                cached_tokens=cached_tokens,
+                cached_tokens=self._cached_tokens[row],
                 drafted=int(out.drafted[row]),
                 accepted=int(out.accepted[row]),
                 tool_calls=split_tool_calls(self._vocabulary, tokens)[1],

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from jaxslide.core.buckets import resize_columns
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import to_generation
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.start import capacity_for, start
-from jaxslide.model.cache import KVCache, reusable_lengths
-from jaxslide.model.gemma import Gemma, make_prompt
+from jaxslide.decoding.start import start
+from jaxslide.model.cache import KVCache
+from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import image_starts
 from jaxslide.model.vision.encoder import Features
+from jaxslide.text.reuse import count_reusable, resume
 
 
 class Snapshot(NamedTuple):
@@ -49,20 +47,14 @@ class Snapshot(NamedTuple):
             limit = len(ids) - 1
         else:
             limit = len(ids)
-        tokens = resize_columns(np.array([ids], np.int32), self.cache.max_length)
-        return int(reusable_lengths(self.cache, tokens, np.array([limit], np.int32))[0])
+        return count_reusable(self.cache, [ids], [limit])[0]
 
     def prefilled(
         self, model: Gemma, ids: list[int], images: Sequence[Features], reused: int, room: int
     ) -> "Snapshot":
         """A snapshot of `ids` that keeps `reused` tokens of this one, with `room` for a reply."""
-        cache, capacity = self.cache, capacity_for(model, len(ids) + room)
-        if capacity > cache.max_length:
-            cache = cache.grow(capacity)
-        cache = cache.rewind(cache.lengths - reused)
-
-        reused_images = len(image_starts(ids[:reused], model.image_token))
-        prompt = make_prompt(model, [ids[reused:]], images=images[reused_images:])
+        new_images = images[len(image_starts(ids[:reused], model.image_token)) :]
+        cache, prompt = resume(model, self.cache, [ids], new_images, [reused], room)
         state = start(model, prompt, Settings(max_new_tokens=0, draft=self.draft), cache=cache)
         out = to_generation(state, width=0)
         return Snapshot(out.cache, out.draft, images)
