@@ -14,7 +14,7 @@ class Steps:
         import numpy as np
 
         from jaxslide.checkpoints.formats import hf, hf_config
-        from jaxslide.model.gemma import abstract_params
+        from jaxslide.model.params import abstract_params
         from jaxslide.storage.files import write_json
         from jaxslide.storage.folders import claim
         from jaxslide.storage.hosts import Hosts

@@ -13,7 +13,8 @@ from jaxtyping import Array
 from jaxslide.core.config import Config
 from jaxslide.core.quantization import INT4, INT8
 from jaxslide.core.sharding import shardings
-from jaxslide.model.gemma import Gemma, abstract_params
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import kernels_for
 

@@ -11,8 +11,8 @@ from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
 from jaxslide.checkpoints.validation import checked_tensors
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.model.gemma import abstract_params
 from jaxslide.model.lora import merge, projections
+from jaxslide.model.params import abstract_params
 from jaxslide.storage.names import tensor_name
 from jaxslide.storage.tensors import Tensor, Tensors
 

@@ -28,7 +28,7 @@ from jaxslide.checkpoints.writing import (
 )
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import check_quantize
-from jaxslide.model.gemma import resolve_dtype
+from jaxslide.model.precision import resolve_dtype
 from jaxslide.storage.files import PathLike
 from jaxslide.storage.folders import claim
 from jaxslide.storage.hosts import Hosts

@@ -11,8 +11,9 @@ from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
 from jaxslide.core.quantization import check_quantize
 from jaxslide.core.sharding import check_mesh
-from jaxslide.model.gemma import Gemma, resolve_dtype
+from jaxslide.model.gemma import Gemma
 from jaxslide.model.lora import Adapter
+from jaxslide.model.precision import resolve_dtype
 from jaxslide.model.vision.encoder import Vision
 from jaxslide.ops.kernels import check_kernel
 from jaxslide.storage.files import PathLike

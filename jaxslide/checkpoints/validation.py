@@ -14,7 +14,7 @@ from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import SCHEMES, quantization_of
-from jaxslide.model.gemma import abstract_params
+from jaxslide.model.params import abstract_params
 from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor, Tensors, blocks
 

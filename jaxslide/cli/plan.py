@@ -20,7 +20,9 @@ from jaxslide.core.devices import (
 from jaxslide.core.limits import MAX_ROWS
 from jaxslide.core.terminal import show
 from jaxslide.model.footprint import Footprint, footprint
-from jaxslide.model.gemma import Gemma, abstract_params, resolve_dtype
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.params import abstract_params
+from jaxslide.model.precision import resolve_dtype
 from jaxslide.model.vision.encoder import abstract_vision
 
 _PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-pt)?")

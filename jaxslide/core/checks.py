@@ -78,17 +78,24 @@ def as_pytree(function: Any, name: str) -> Any:
 
 
 def check_keys(keys: Any) -> Key[Array, "..."]:
-    """Typed keys, from a key, an array of keys or a list of them. None is `jax.random.key(0)`."""
+    """Typed keys, from a key or a seed, or from an array or a list of those. None is seed 0."""
     if keys is None:
         return jax.random.key(0)
+    if isinstance(keys, numbers.Integral):  # JAX would drop a seed's further bits
+        return jax.random.key(np.uint32(check_count("A seed for key", keys, 0, 2**32 - 1)))
     if isinstance(keys, list | tuple) and keys:
         return jnp.stack([check_key(key) for key in keys])
     if isinstance(keys, Array) and jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         return keys
+    if isinstance(keys, Array | np.ndarray) and jnp.issubdtype(keys.dtype, jnp.signedinteger):
+        seeds = known_value(keys)
+        if seeds is None:
+            return jnp.vectorize(jax.random.key)(keys)
+        return check_keys(seeds.tolist())
     try:
         return jax.random.wrap_key_data(keys)  # from `jax.random.PRNGKey`
     except (TypeError, AttributeError):
-        raise ValueError(f"key must be like jax.random.key(0), not {keys!r}.") from None
+        raise ValueError(f"key must be a seed or a jax.random.key, not {keys!r}.") from None
 
 
 def check_row_keys(key: Any, batch_size: int) -> Key[Array, "..."]:

@@ -33,7 +33,7 @@ MAX_NEW_TOKENS = 256
 TokenLimits = int | Sequence[int] | np.ndarray | Array
 Samplers = Sampler | None | Sequence[Sampler | None]
 Processes = Process | None | Sequence[Process | None]
-Keys = Array | None | Sequence[Array]
+Keys = Array | int | None | Sequence[Array | int]
 StopTokens = Iterable[int] | None | Sequence[Iterable[int]]
 
 

@@ -1,7 +1,6 @@
 """The model as a value: an immutable pytree whose leaves are its weights."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,11 +32,11 @@ from jaxslide.model.cache import (
 )
 from jaxslide.model.hooks import Hook, HookFunction, Sites, make_hooks
 from jaxslide.model.layers import Decoder, Outputs
+from jaxslide.model.params import random_params
 from jaxslide.model.prompt import Ids, Prompt, unpack
 from jaxslide.model.sampler import GREEDY, Sampler
 from jaxslide.model.vision.encoder import Features, Pixels, Vision, encode_images
 from jaxslide.model.vision.placement import PlacedImages
-from jaxslide.ops import backend
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import Positions
 
@@ -73,33 +72,56 @@ class Gemma(struct.PyTreeNode):
 
     @classmethod
     def random(
-        cls, config: Config, key: Array, *, dtype: DTypeLike | None = None, mesh: Mesh | None = None
+        cls,
+        config: Config,
+        key: Array | int,
+        *,
+        dtype: DTypeLike | None = None,
+        mesh: Mesh | None = None,
     ) -> "Gemma":
-        """An untrained model."""
-        mesh = check_mesh(mesh)
-        return cls(_initialize(config, resolve_dtype(dtype), mesh, key), config, mesh=mesh)
+        """An untrained model.
+
+        Args:
+            config: The architecture.
+            key: A key or a seed, which draws the weights.
+            dtype: "float32" or "bfloat16". None is what suits the device, as in `load`.
+            mesh: The devices to spread the weights over, with the axes "data" and "model".
+        """
+        dtype, mesh = precision.resolve_dtype(dtype), check_mesh(mesh)
+        return cls(random_params(config, dtype, mesh, check_key(key)), config, mesh=mesh)
 
     @property
     def dtype(self) -> jnp.dtype:
+        """The float type of its products and caches: float32 or bfloat16."""
         return self.params["norm"]["weight"].dtype
 
     @property
     def quantize(self) -> str | None:
+        """How its matrices are held: "int8", "int4" or None. To quantize, call `quantized`."""
         return quantization_of(jax.tree.leaves(self.params))
 
     @property
     def image_token(self) -> int | None:
+        """The id that an image's features replace, or None without the vision tower."""
         return None if self.vision is None else self.vision.config.image_token_index
 
     def astype(self, dtype: DTypeLike) -> "Gemma":
-        """The same model in "float32" or "bfloat16". Integers and an adapter stay as they are."""
-        dtype = resolve_dtype(dtype)
+        """The same model in another float type. Integers and an adapter stay as they are.
+
+        Args:
+            dtype: "float32" or "bfloat16". Gemma 3's activations overflow float16.
+        """
+        dtype = precision.resolve_dtype(dtype)
         params, vision = precision.cast((self.params, self.vision), dtype)
         return self.replace(params=params, vision=vision)
 
     @when_out_of_memory("Pass quantize= to load, which never holds the model in floats.")
     def quantized(self, quantize: str) -> "Gemma":
-        """The same model with the decoder's matrices in "int8" or "int4", as `load` rounds them."""
+        """The same model with the decoder's matrices in integers, as `load` rounds them.
+
+        Args:
+            quantize: "int8" or "int4".
+        """
         if not check_quantize(quantize):
             return self
         return self.replace(
@@ -109,13 +131,17 @@ class Gemma(struct.PyTreeNode):
     def with_hooks(self, hooks: Mapping[str, HookFunction]) -> "Gemma":
         """The same model with a function at each site, after any that it has there already.
 
-        `function(x[batch, time, width], positions[batch, time])` is pure, and returns the new `x`.
         The arrays of a `jax.tree_util.Partial` become leaves of the model, so that they change
-        without a compilation. The sites are those of `activations`, except for attention.
+        without a compilation.
+
+        Args:
+            hooks: For each site, a pure `function(x[batch, time, width], positions[batch, time])`
+                that returns the new `x`. The sites are those of `activations`, except attention.
         """
         return self.replace(hooks=self.hooks + make_hooks(self.config, hooks))
 
     def without_hooks(self) -> "Gemma":
+        """The same model with all of its hooks removed."""
         return self.replace(hooks=())
 
     def with_lora(
@@ -123,7 +149,7 @@ class Gemma(struct.PyTreeNode):
         rank: int = 8,
         *,
         alpha: float | None = None,
-        key: Array | None = None,
+        key: Array | int | None = None,
         layers: Iterable[int] | None = None,
         projections: Iterable[str] | None = None,
     ) -> "Gemma":
@@ -132,7 +158,7 @@ class Gemma(struct.PyTreeNode):
         Args:
             rank: The rank of each update.
             alpha: Divided by `rank`, the scale of the updates. None is twice `rank`.
-            key: Draws the first factor of each update.
+            key: A key or a seed, which draws the first factor of each update.
             layers: The indices of the layers to adapt, from the end if negative. None is all.
             projections: Names such as "q_proj". None is all seven.
         """
@@ -182,7 +208,7 @@ class Gemma(struct.PyTreeNode):
             max_rewind: How far a row can always rewind. Each local layer grows by as many slots.
             quantize: "int8" rounds keys and values to 8 bits, for half the memory of bfloat16.
         """
-        _refuse_float16(self.dtype)
+        precision.refuse_float16(self.dtype)
         context = self.config.max_position_embeddings
         if max_length is None:
             max_length = min(4096, context)
@@ -225,7 +251,11 @@ class Gemma(struct.PyTreeNode):
         return (_donating_read if donate else _copying_read)(self, prompt, cache, last_only)
 
     def unembed(self, residual: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
-        """The logits that the last norm and the head make of a residual stream: a logit lens."""
+        """The logits that the last norm and the head make of a residual stream: a logit lens.
+
+        Args:
+            residual: The stream at any layer, as `activations` gives it.
+        """
         if jnp.shape(residual)[-1:] != (self.config.hidden_size,):
             raise ValueError(
                 f"unembed takes an array that ends in the model's width, {self.config.hidden_size},"
@@ -311,7 +341,7 @@ def forward(
 
     The caller then decides how many of them to `append`. The `wanted` sites are captured.
     """
-    _refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
+    precision.refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
     decoder = _bind(model, remat)
     x = decoder.embed(tokens)
     at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)
@@ -331,46 +361,3 @@ def _bind(model: Gemma, remat: bool = False) -> Decoder:
     adapted = {} if model.adapter is None else model.adapter.variables()
     decoder = Decoder(model.config, model.dtype, Attend(model.attention, model.mesh), remat)
     return decoder.bind({"params": model.params, "lora": adapted})
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _initialize(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array) -> PyTree:
-    def touch_every_weight(decoder: Decoder) -> None:
-        x = decoder.embed(jnp.zeros((1, 1), jnp.int32))
-        past, at = [None] * config.num_hidden_layers, Positions(jnp.zeros(1, int))
-        decoder.logits(decoder(x, past, at, Sites()).hidden)
-
-    params = Decoder(config, dtype).init(key, method=touch_every_weight)["params"]
-    return constrain(jax.tree.map(lambda weight: weight.astype(dtype), params), mesh)
-
-
-@functools.cache
-def abstract_params(config: Config, dtype: jnp.dtype, quantize: str | None = None) -> PyTree:
-    """The shape and dtype of every weight, without allocating any."""
-    # All layers have the same weights, and tracing one is quicker than tracing 62.
-    shallow = dataclasses.replace(config, layer_types=config.layer_types[:1])
-    shapes = jax.eval_shape(lambda: _initialize(shallow, dtype, None, jax.random.key(0)))
-    if quantize:
-        shapes = jax.eval_shape(lambda floats: precision.quantized(floats, quantize, dtype), shapes)
-    return shapes | {f"layers_{i}": shapes["layers_0"] for i in range(config.num_hidden_layers)}
-
-
-def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
-    if dtype is None:
-        return backend.default_dtype()
-    try:
-        resolved = jnp.dtype(dtype)
-    except TypeError:
-        resolved = None
-    if resolved is not None and resolved.name in ("float32", "bfloat16"):
-        return resolved
-    _refuse_float16(resolved)
-    raise ValueError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
-
-
-def _refuse_float16(dtype: jnp.dtype | None) -> None:
-    if dtype == jnp.float16:
-        raise ValueError(
-            "Gemma 3's activations overflow float16. Use bfloat16, which takes the same memory, "
-            "or float32."
-        )

@@ -1,4 +1,4 @@
-"""Changing the precision of weights that are on their devices."""
+"""Choosing the precision of the weights, and changing it once they are on their devices."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.quantization import (
@@ -16,6 +17,28 @@ from jaxslide.core.quantization import (
     scheme_of,
 )
 from jaxslide.core.sharding import constrain
+from jaxslide.ops import backend
+
+
+def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
+    if dtype is None:
+        return backend.default_dtype()
+    try:
+        resolved = jnp.dtype(dtype)
+    except TypeError:
+        resolved = None
+    if resolved is not None and resolved.name in ("float32", "bfloat16"):
+        return resolved
+    refuse_float16(resolved)
+    raise ValueError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
+
+
+def refuse_float16(dtype: jnp.dtype | None) -> None:
+    if dtype == jnp.float16:
+        raise ValueError(
+            "Gemma 3's activations overflow float16. Use bfloat16, which takes the same memory, "
+            "or float32."
+        )
 
 
 def cast(tree: PyTree, dtype: jnp.dtype) -> PyTree:

@@ -59,7 +59,7 @@ class Sampler(struct.PyTreeNode, kw_only=True):
         presence_penalty: Subtracted from the logit of every id that the reply has so far.
         frequency_penalty: Subtracted once for each time that the reply has the id.
         temperature: Divides the logits; 0 is greedy.
-        top_k: Keeps the k likeliest tokens.
+        top_k: Keeps the k likeliest tokens. 0 keeps all, as None does.
         top_p: Keeps the fewest likeliest tokens that make up this much probability.
         min_p: Keeps tokens at least this fraction as likely as the likeliest.
     """
@@ -81,7 +81,8 @@ class Sampler(struct.PyTreeNode, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.top_k is not None:
-            check_count("top_k (None turns it off)", self.top_k, 1)
+            top_k = check_count("top_k (0 or None turns it off)", self.top_k, 0)
+            object.__setattr__(self, "top_k", top_k or None)
         for name, option in OPTIONS.items():
             _check_range(name, getattr(self, name), option)
         if self.logit_bias is not None:
@@ -90,7 +91,7 @@ class Sampler(struct.PyTreeNode, kw_only=True):
     def __call__(
         self,
         logits: Float[Array, "*rows vocab"],
-        key: Array | None = None,
+        key: Array | int | None = None,
         *,
         cache: KVCache | None = None,
         reply_start: ArrayLike | None = None,
@@ -99,7 +100,7 @@ class Sampler(struct.PyTreeNode, kw_only=True):
 
         Args:
             logits: [vocab], [batch, vocab] or [batch, 1, vocab].
-            key: One key, or one for each row. Without `cache`, each step needs a new one.
+            key: One key or seed, or one for each row. Without `cache`, each step needs a new one.
             cache: The cache that came with the logits. It gives the context for the penalties and
                 the position for the noise, so one key for all steps draws `generate`'s tokens.
             reply_start: The cache's `lengths` when the reply began, for the presence and
@@ -188,9 +189,9 @@ GREEDY = Sampler(temperature=0.0)
 
 
 def overridden(default: Sampler, given: Mapping[str, Any]) -> Sampler:
-    """`default` with the options that flags or a request name. A `top_k` of 0 or -1 is none."""
+    """`default` with the options that flags or a request name. A `top_k` of -1 is none."""
     changes = {name: given[name] for name in OPTIONS if given.get(name) is not None}
-    if changes.get("top_k") in (0, -1):
+    if changes.get("top_k") == -1:
         changes["top_k"] = None
     asks_to_sample = any(not OPTIONS[name].affects_greedy for name in changes)
     if asks_to_sample and default.temperature == 0:

@@ -11,7 +11,8 @@ from jaxslide.bench.variants import Variant, random_model, variants
 from jaxslide.cli.main import main
 from jaxslide.core import ring
 from jaxslide.core.config import SIZES
-from jaxslide.model.gemma import Gemma, abstract_params
+from jaxslide.model.gemma import Gemma
+from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend, cpu_kernel
 
 pytestmark = pytest.mark.medium

@@ -8,7 +8,7 @@ import jaxslide
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.cli.main import main
 from jaxslide.core.config import SIZES
-from jaxslide.model.gemma import abstract_params
+from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend
 from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor

@@ -19,7 +19,7 @@ from jaxslide.decoding import loop, prefill, slots
 from jaxslide.decoding.settings import Settings
 from jaxslide.decoding.slot_settings import Caps, stack
 from jaxslide.decoding.state import DecodeState, TopTokens
-from jaxslide.model.gemma import abstract_params
+from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend
 from jaxslide.training import step
 from tests.support.hlo import Module
