@@ -10,7 +10,15 @@ from typing import Any
 from jaxslide.checkpoints import extras
 from jaxslide.checkpoints.adapters import adaptable, with_adapter
 from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
-from jaxslide.checkpoints.formats import gguf, hf, hf_config, hf_generation, hf_vision, peft
+from jaxslide.checkpoints.formats import (
+    deepmind,
+    gguf,
+    hf,
+    hf_config,
+    hf_generation,
+    hf_vision,
+    peft,
+)
 from jaxslide.checkpoints.replacements import replaced_weights, with_replacements
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.tokenizer import read_tokenizer
@@ -93,6 +101,7 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
     config_path, manifest_path = source.file("config.json"), source.file(MANIFEST)
     manifest = read_manifest(manifest_path.parent, KIND, VERSION) if manifest_path else None
     if not config_path:
+        deepmind.refuse(source)
         raise CheckpointError(
             f"{source.name} is not a checkpoint: it has no config.json. Give the folder that does, "
             "or add the name of a .gguf file."

@@ -30,6 +30,10 @@ class Source:
         path = stored_path(self.name) / name
         return path if path.is_file() else None
 
+    def nested_files(self, name: str) -> list[StoredPath]:
+        """The files of that name that lie one folder down."""
+        return list(stored_path(self.name).glob(f"*/{name}"))
+
     def folder(self, name: str) -> StoredPath:
         return stored_path(self.name) / name
 
@@ -54,6 +58,9 @@ class HubSource(Source):
 
     def file(self, name: str) -> Path | None:
         return self._snapshot.file(name)
+
+    def nested_files(self, name: str) -> list[StoredPath]:
+        return []
 
     def folder(self, name: str) -> Path:
         self.fetch([f"{name}/*"])
