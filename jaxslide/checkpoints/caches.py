@@ -23,12 +23,29 @@ _SHAPE = ("batch_size", "max_length", "ring_size")
 
 
 def save_cache(model: Gemma, cache: KVCache, path: PathLike, *, overwrite: bool = False) -> None:
-    """Write a cache that `model` filled to a folder, whole or not at all."""
+    """Write a cache to a folder, whole or not at all.
+
+    Args:
+        model: The model that filled the cache. Its fingerprint is stored, for `load_cache` to
+            check.
+        cache: The cache.
+        path: A new or empty folder, which may be in a bucket (gs://).
+        overwrite: Replace the saved cache at `path`.
+    """
     write_with_cache(model, cache, path, KIND, VERSION, overwrite)
 
 
 def load_cache(model: Gemma, path: PathLike) -> KVCache:
-    """Read what `save_cache` wrote. Raises `CacheError` if another model filled it."""
+    """Read what `save_cache` wrote.
+
+    Args:
+        model: The model that filled the cache, in the same dtype. The cache goes onto its devices.
+        path: The folder, which may be in a bucket (gs://).
+
+    Raises:
+        CacheError: Another model filled the cache.
+        CheckpointError: The folder holds no cache, or a damaged one.
+    """
     cache, _, _ = read_with_cache(model, path, KIND, VERSION)
     return cache
 

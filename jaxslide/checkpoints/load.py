@@ -34,8 +34,9 @@ def load(
     """Load a Gemma 3 model.
 
     Args:
-        source: A hub id (`owner/name[@revision]`), a Hugging Face folder, an Orbax folder, a GGUF
-            file, a PEFT adapter that names its base, or "demo". A path may begin with gs://.
+        source: A hub id (`owner/name[@revision]`), a Hugging Face folder, an Orbax folder that
+            jaxslide wrote (not DeepMind's), a GGUF file, a PEFT adapter that names its base, or
+            "demo". A path may begin with gs://.
         dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
         mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
         quantize: "int8" or "int4" rounds the decoder's matrices as they are read, and "int4" keeps

@@ -16,7 +16,7 @@ from jaxslide.storage.files import read_json, write_json
 from jaxslide.storage.locks import BusyError, locked
 from jaxslide.text.engine import Engine
 from jaxslide.text.json_settings import with_fields
-from jaxslide.text.replies import Reply
+from jaxslide.text.replies import Reply, failed_reply
 from jaxslide.text.requests import Request
 from jaxslide.text.settings import TextSettings
 from jaxslide.text.values import check_json
@@ -60,7 +60,7 @@ class Prompter:
             images = record.get("images") or record.get("image") or self.images
             return self.engine.prepare(self._prompt(record), images, settings)
         except ValueError as error:
-            return Reply.failed(str(error))
+            return failed_reply(str(error))
 
     def _prompt(self, record: Record) -> Any:
         given = [record[name] for name in ("prompt", "messages") if record.get(name) is not None]

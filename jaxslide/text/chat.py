@@ -35,19 +35,21 @@ from jaxslide.text.vocabulary import vocabulary_of
 
 
 class Chat:
-    """A conversation whose context is always what the chat template gives for all its messages.
+    """A conversation that reads only what is new in each turn.
 
-    Threads may share one: while a reply is being written, the others wait.
+    The model's context is always what the chat template gives for all the messages. Threads may
+    share a chat: while a reply is being written, the others wait.
 
     Args:
         model: The model.
         tokenizer: Its tokenizer, with a chat template.
         system: The system prompt.
         messages: The conversation so far. A final assistant message is a finished turn.
-        max_rewind: How far the cache can go back without reading the conversation again.
-        **options: Those of `complete`, for every reply. A single reply can override them.
+        max_rewind: How many tokens the cache can go back without reading the conversation again.
+        **options: The `**options` of `complete`, for every reply. A single reply can override them.
 
     Attributes:
+        tokenizer: The tokenizer.
         last: The `Generation` behind the latest finished reply. `reply` is easier to read.
     """
 
@@ -110,17 +112,33 @@ class Chat:
     def send(
         self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Options]
     ) -> str:
-        """The reply to `message`, which follows any `images`: files or PIL images.
+        """Add a message to the conversation, and return the reply.
 
-        `message` is the user's text, or one or more whole messages, such as the results of tools.
         After an error or Ctrl-C, the conversation is as it was.
+
+        Args:
+            message: The user's text or content parts, or one or more whole messages, such as the
+                results of tools.
+            images: Files or PIL images, which come before the text unless the message has image
+                parts for them.
+            **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
         return self._read_all_or_nothing(lambda: self.stream(message, images=images, **options))
 
     def stream(
         self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Options]
     ) -> Iterator[str]:
-        """The reply, piece by piece. If you stop early, the conversation keeps what you read."""
+        """What `send` gives, piece by piece.
+
+        If you stop early, the conversation keeps what you have read.
+
+        Args:
+            message: The user's text or content parts, or one or more whole messages, such as the
+                results of tools.
+            images: Files or PIL images, which come before the text unless the message has image
+                parts for them.
+            **options: The `**options` of `complete`. They override the chat's own for this reply.
+        """
         settings = self._settings.with_options(options)
         with self._turnstile.entered():
             new = read_turns(self._model, as_messages(message), images, settings.pan_and_scan)
@@ -129,11 +147,21 @@ class Chat:
             return self._reply_to(self._turns + new, settings)
 
     def regenerate(self, **options: Unpack[Options]) -> str:
-        """Replace the latest reply with one drawn with new noise, or answer a final question."""
+        """Replace the latest reply with a new sample, and return it.
+
+        A greedy reply comes out the same. If the last message has no reply yet, it is answered.
+
+        Args:
+            **options: The `**options` of `complete`. They override the chat's own for this reply.
+        """
         return self._read_all_or_nothing(lambda: self.stream_again(**options))
 
     def stream_again(self, **options: Unpack[Options]) -> Iterator[str]:
-        """What `regenerate` gives, piece by piece."""
+        """What `regenerate` gives, piece by piece.
+
+        Args:
+            **options: The `**options` of `complete`. They override the chat's own for this reply.
+        """
         with self._turnstile.entered():
             turns = self._turns
             if not any(turn.role == "user" for turn in turns):
@@ -144,7 +172,11 @@ class Chat:
             return self._reply_to(turns, self._settings.with_options(options))
 
     def undo(self, turns: int = 1) -> None:
-        """Forget the latest `turns` messages of the user, and all that followed them."""
+        """Forget the latest messages of the user, and all that followed them.
+
+        Args:
+            turns: How many of the user's messages to forget.
+        """
         with self._turnstile.entered():
             starts = [i for i, turn in enumerate(self._turns) if turn.role == "user"]
             if check_count("turns", turns, 0) > len(starts):
@@ -160,7 +192,12 @@ class Chat:
         return fork
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the messages, tools, encoded images and cache to a folder, whole or not at all."""
+        """Write the messages, tools, encoded images and cache to a folder, whole or not at all.
+
+        Args:
+            path: A new or empty folder, which may be in a bucket (gs://).
+            overwrite: Replace the saved conversation at `path`.
+        """
         options = {
             name: getattr(self._settings, name) for name in ("tools", "chat_template_kwargs")
         }
@@ -172,7 +209,18 @@ class Chat:
     def load(
         cls, model: Gemma, tokenizer: Tokenizer, path: PathLike, **options: Unpack[Options]
     ) -> "Chat":
-        """Resume what `save` wrote. Raises `CacheError` if `model` is a different one."""
+        """Resume the conversation that `save` wrote.
+
+        Args:
+            model: The model that the conversation was saved with, in the same dtype.
+            tokenizer: Its tokenizer.
+            path: The folder.
+            **options: As for `Chat`. Only `tools` and `chat_template_kwargs` are stored, so give
+                any others again.
+
+        Raises:
+            CacheError: The conversation was saved with another model.
+        """
         saved = read_chat(model, path)
         all_options: dict[str, Any] = {**saved.options, **options}
         chat = cls(model, tokenizer, **all_options)

@@ -63,25 +63,32 @@ def complete(
     details: bool = False,
     **options: Unpack[Options],
 ) -> list[str] | list[Reply]:
-    """The new text for each prompt. A long list goes through an `Engine`, in bounded memory.
+    """The new text for each prompt.
+
+    A long list of prompts goes through an `Engine`, so the memory that it takes is bounded.
+    `generate` describes `max_new_tokens`, `min_new_tokens`, `sampler`, `key`, `stop_tokens`,
+    `process`, `top_logprobs`, `draft` and `quantize_cache`, which are among the options.
 
     Args:
         model: The model.
         tokenizer: Its tokenizer.
         prompts: A list. Each is text to continue, or a list of messages, as for `encode`.
         images: For each prompt, its files or PIL images, placed as by `encode_with_images`.
-        cache: A cache that this model filled with the start of the prompts, which is then not read
-            again. It has one row for all prompts, or one for each. Unlike in `generate`, a prompt
-            is still the whole text: the result is the same as without the cache, and a prompt that
-            does not begin with the cache's text raises `CacheError`. The cache is left as it is,
-            and may be of any size. Images are read again, and all prompts run as one batch.
-        details: Return a `Reply` for each prompt, which also has its tokens and why it ended.
-            A row that fails is then `INVALID`. Otherwise it raises.
-        **options: `stop`, for strings that end any row and are left out of its text;
-            `grammar`, one for all rows or one for each; `pan_and_scan`; `tools` and
-            `chat_template_kwargs`, as for `encode`; and `max_new_tokens`, `min_new_tokens`,
-            `sampler`, `key`, `stop_tokens`, `process`, `top_logprobs`, `draft` and
-            `quantize_cache`, as for `generate`.
+        cache: A cache that this model has filled with the start of the prompts, which is then not
+            read again. It has one row for all prompts, or one for each. Unlike in `generate`, a
+            prompt is still the whole text, so the cache only saves time. It is left as it is, and
+            need not have room for the rest. A prompt is read again from its first image on, and all
+            prompts run as one batch.
+        details: Return a `Reply` for each prompt, which also has its tokens and why it ended. A row
+            that fails is then `INVALID`. Otherwise it raises.
+        **options: Those of `generate` that are named above; `stop`, a string or a list of strings
+            that end a reply and are left out of its text; `grammar`, a `Grammar` for all prompts or
+            a list with one for each; `tools` and `chat_template_kwargs`, as for `encode`; and
+            `pan_and_scan`, as for `encode_with_images`.
+
+    Raises:
+        CacheError: A prompt is beyond the model's limit, or does not begin with the text in
+            `cache`. White space and control tokens are not compared.
     """
     if check_prompts(prompts, "complete") == 0:
         return []
@@ -106,7 +113,18 @@ def stream(
     cache: KVCache | None = None,
     **options: Unpack[Options],
 ) -> Iterator[str]:
-    """The text that `complete` gives for one prompt, piece by piece as it is generated."""
+    """The text that `complete` gives for one prompt, piece by piece as it is generated.
+
+    The prompt is checked and read at once, and the reply is decoded as you iterate.
+
+    Args:
+        model: The model.
+        tokenizer: Its tokenizer.
+        prompt: Text to continue, or a list of messages, as for `encode`.
+        images: Its files or PIL images, placed as by `encode_with_images`.
+        cache: A cache of one row that holds the start of the prompt, as for `complete`.
+        **options: As for `complete`.
+    """
     settings = TextSettings().with_options(options)
     replies = start_replies(model, tokenizer, [prompt], [images], settings, cache)
     return (piece for (piece,) in replies.pieces() if piece)
@@ -120,7 +138,7 @@ def start_replies(
     settings: TextSettings,
     cache: KVCache | None = None,
 ) -> ReplyStream:
-    """Encode and prefill the prompts."""
+    """Encode the prompts, and prefill what `cache` does not hold of them."""
     vocabulary = vocabulary_of(tokenizer)
     is_turn = [not isinstance(prompt, str) for prompt in prompts]
     settings, stop_strings = settings.for_replies(model, vocabulary, is_turn)
@@ -184,7 +202,10 @@ def _complete_in_slots(
         draft=settings.draft,
         quantize_cache=settings.quantize_cache,
         process=cast(Process | None, settings.process),
-        caps=caps,
+        max_top_k=caps.top_k,
+        max_logit_bias=caps.logit_bias,
+        max_stop_tokens=caps.stop_tokens,
+        max_top_logprobs=caps.top_logprobs,
     )
     replies = []
     for row, reply in enumerate(engine.replies(requests())):

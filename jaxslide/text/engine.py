@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Unpack
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core.checks import check_count
 from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import when_out_of_memory
 from jaxslide.decoding.drafts import Draft
@@ -18,7 +19,7 @@ from jaxslide.decoding.settings import Settings, is_list
 from jaxslide.decoding.slot_settings import Caps
 from jaxslide.model.gemma import Gemma
 from jaxslide.text.multimodal import Pictures, images_for_each_prompt
-from jaxslide.text.replies import Reply
+from jaxslide.text.replies import Reply, failed_reply
 from jaxslide.text.requests import AnyPrompt, Event, Request
 from jaxslide.text.settings import Options, TextSettings, check_prompts
 from jaxslide.text.warm_up import trial_requests
@@ -28,19 +29,27 @@ _TO_SAVE_MEMORY = "Lower batch_size, max_length or prefix_bytes, or quantize the
 
 
 class Engine:
-    """A queue of requests and the slots that they are decoded in. Use it from one thread.
+    """Continuous batching: a queue of requests, and the slots that they are decoded in.
+
+    Each request gets the reply that it would get alone. Use an engine from one thread.
 
     Args:
         model: The model.
         tokenizer: Its tokenizer.
-        batch_size: How many slots.
-        max_length: How many tokens a prompt and its reply can have; None is 4,096 or the
-            model's limit.
-        draft: As for `generate`, for all requests. So are `quantize_cache` and `process`.
-        prefix_bytes: The memory for snapshots of caches, from which later prompts read only what
-            is new. None is 1 GiB, or four snapshots if that is more. 0 reuses nothing.
-        max_rewind: How far before its end a snapshot of a wrapped ring can still be reused.
-        caps: The largest `top_k`, `logit_bias`, `stop_tokens` and `top_logprobs` of a request.
+        batch_size: How many requests are decoded at once.
+        max_length: How many tokens a prompt and its reply can have. None is 4,096, or the model's
+            limit if that is less.
+        draft: As for `generate`, for all requests.
+        quantize_cache: As for `generate`, for all requests.
+        process: As for `generate`, for all requests.
+        prefix_bytes: The memory for snapshots of caches, from which later prompts read only what is
+            new. None is 1 GiB, or four snapshots if that is more. 0 reuses nothing.
+        max_rewind: How many tokens before its end a snapshot of a wrapped ring can still be reused.
+        max_top_k: The largest `top_k` of a request. This and the next three limits are sizes of
+            arrays, which are fixed so that a request does not cause a compilation.
+        max_logit_bias: The most entries in a request's `logit_bias`.
+        max_stop_tokens: The most `stop_tokens` of a request.
+        max_top_logprobs: The largest `top_logprobs` of a request.
     """
 
     @when_out_of_memory(_TO_SAVE_MEMORY)
@@ -56,15 +65,24 @@ class Engine:
         process: Process | None = None,
         prefix_bytes: int | None = None,
         max_rewind: int = 64,
-        caps: Caps = Caps(),  # noqa: B008, since it is frozen
+        max_top_k: int = Caps.top_k,
+        max_logit_bias: int = Caps.logit_bias,
+        max_stop_tokens: int = Caps.stop_tokens,
+        max_top_logprobs: int = Caps.top_logprobs,
     ) -> None:
         if is_list(process):
             raise ValueError("An Engine takes one process for all requests, not a list.")
-        self.model, self.tokenizer, self.batch_size, self._caps = model, tokenizer, batch_size, caps
+        self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
+        self._caps = Caps(
+            top_k=check_count("max_top_k", max_top_k, 0),
+            logit_bias=check_count("max_logit_bias", max_logit_bias, 0),
+            stop_tokens=check_count("max_stop_tokens", max_stop_tokens, 1),
+            top_logprobs=check_count("max_top_logprobs", max_top_logprobs, 0),
+        )
         self._scheduler = Scheduler(
             model,
             Settings(max_new_tokens=0, draft=draft, quantize_cache=quantize_cache, process=process),
-            caps,
+            self._caps,
             batch_size=batch_size,
             max_length=max_length,
             max_rewind=max_rewind,
@@ -81,12 +99,20 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
+        """What the engine is doing now, and its totals since it was made."""
         return self._scheduler.stats
 
     def submit(
         self, prompt: AnyPrompt, *, images: Pictures = (), **options: Unpack[Options]
     ) -> Request:
-        """Queue text, messages or ids, with the options of `complete`. A bad request raises."""
+        """Check a request and queue it. The result names it in `step`'s events and for `cancel`.
+
+        Args:
+            prompt: Text to continue, a list of messages, or ids.
+            images: Its files or PIL images, placed as by `encode_with_images`.
+            **options: The `**options` of `complete`, except `draft`, `quantize_cache` and
+                `process`, which are the engine's.
+        """
         (settings,) = _settings_of(options).split(1)
         return self.add(self.prepare(prompt, images, settings))
 
@@ -109,16 +135,21 @@ class Engine:
         return request
 
     def cancel(self, request: Request) -> None:
-        """Free its slot or its place in the queue. It gets no more events."""
+        """Free a request's slot or its place in the queue. It gets no more events.
+
+        Args:
+            request: What `submit` returned. If it has ended already, nothing happens.
+        """
         if self._requests.pop(request.job, None):
             with self._restarting_on_error():
                 self._scheduler.remove(request.job)
         self._failures = [event for event in self._failures if event.request is not request]
 
     def step(self) -> list[Event]:
-        """Read a chunk of the next prompts, and decode a burst. Returns what each request gained.
+        """Read a chunk of the next prompts and decode a few tokens. Call it while `busy`.
 
-        If this raises, as on Ctrl-C, the requests under way fail, and those that wait go on.
+        It returns an `Event` for each request that gained something or ended. If it raises, as on
+        Ctrl-C, the requests under way fail, and those that wait go on.
         """
         with self._restarting_on_error():
             events = [self._requests[job].catch_up() for job in self._scheduler.step()]
@@ -137,9 +168,15 @@ class Engine:
         images: Sequence[Pictures] | None = None,
         **options: Unpack[Options],
     ) -> list[Reply]:
-        """The reply to each prompt, in order. The arguments are those of `complete`.
+        """The reply to each prompt, in order. The engine must have no other requests.
 
         A bad prompt fails alone, with a warning: its reply is `INVALID`, and has the `error`.
+
+        Args:
+            prompts: A list. Each is text to continue, a list of messages, or ids.
+            images: For each prompt, its files or PIL images.
+            **options: As for `submit`. Where `complete` takes one value for each prompt, so does
+                this.
         """
         count = check_prompts(prompts, "run")
         each = (prompts, images_for_each_prompt(images, count), _settings_of(options).split(count))
@@ -150,7 +187,7 @@ class Engine:
             try:
                 return self.prepare(prompt, images, settings)
             except ValueError as error:
-                return Reply.failed(str(error))
+                return failed_reply(str(error))
 
         replies = list(self.replies(map(prepared, *each)))
         if failed := [row for row, reply in enumerate(replies) if reply.error]:

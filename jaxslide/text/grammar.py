@@ -35,7 +35,8 @@ class Grammar:
     def json(cls, schema: Any = None) -> "Grammar":
         """JSON that fits a schema, on one line and spaced as by `json.dumps`.
 
-        The schema is a dict, its JSON text or a Pydantic model. None allows any object.
+        Args:
+            schema: A JSON schema as a dict or as text, or a Pydantic model. None allows any object.
         """
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
@@ -49,14 +50,22 @@ class Grammar:
 
     @classmethod
     def regex(cls, pattern: str) -> "Grammar":
-        """Text that matches all of `pattern`. There are no look-arounds or back-references."""
+        """Text that matches a regular expression from its start to its end.
+
+        Args:
+            pattern: The expression. It can have no look-arounds or back-references.
+        """
         if not isinstance(pattern, str) or not pattern:
             raise ValueError(f"The pattern must be a non-empty string, not {pattern!r:.60}.")
         return cls._checked(f"/{_llguidance().regex_to_lark(check_text(pattern), 'd')}/", "pattern")
 
     @classmethod
     def choice(cls, options: Iterable[str]) -> "Grammar":
-        """Exactly one of `options`."""
+        """Exactly one of several texts.
+
+        Args:
+            options: The texts. None of them may be empty.
+        """
         is_list = isinstance(options, Iterable) and not isinstance(options, str)
         given = list(options) if is_list else []
         if not given or not all(isinstance(each, str) and each for each in given):

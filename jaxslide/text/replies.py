@@ -53,19 +53,19 @@ class Reply:
     top_logprobs: list[list[float]] | None = None
     error: str | None = None
 
-    @classmethod
-    def failed(cls, error: str, prompt_tokens: int = 0) -> "Reply":
-        return cls(
-            text="",
-            tokens=[],
-            logprobs=[],
-            finish_reason=FinishReason.INVALID,
-            prompt_tokens=prompt_tokens,
-            cached_tokens=0,
-            drafted=0,
-            accepted=0,
-            error=error,
-        )
+
+def failed_reply(error: str, prompt_tokens: int = 0) -> Reply:
+    return Reply(
+        text="",
+        tokens=[],
+        logprobs=[],
+        finish_reason=FinishReason.INVALID,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=0,
+        drafted=0,
+        accepted=0,
+        error=error,
+    )
 
 
 def why_invalid(rows: RowSettings, settings: TextSettings, row: int | None = None) -> str:

@@ -17,7 +17,7 @@ from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.encoding import encode
 from jaxslide.text.messages import TextPrompt, image_parts, read_messages
 from jaxslide.text.multimodal import Pictures, as_list, encode_with_images
-from jaxslide.text.replies import Reply, why_invalid
+from jaxslide.text.replies import Reply, failed_reply, why_invalid
 from jaxslide.text.settings import TextSettings
 from jaxslide.text.tool_calls import split_tool_calls
 from jaxslide.text.vocabulary import vocabulary_of
@@ -104,7 +104,7 @@ class Request:
         return Event(self, text, job.tokens[first : self._num_taken], reply)
 
     def fail(self, error: str) -> Event:
-        return Event(self, "", [], Reply.failed(error, prompt_tokens=len(self.job.ids)))
+        return Event(self, "", [], failed_reply(error, prompt_tokens=len(self.job.ids)))
 
     def _reply(self, reason: FinishReason) -> Reply:
         job, tokens = self.job, self.job.tokens[: self._num_taken]

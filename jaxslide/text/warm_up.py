@@ -4,7 +4,6 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
@@ -24,7 +23,7 @@ def trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Itera
 
     chunk = FREE_TOKENS
     while chunk <= backend.prefill_chunk():
-        yield request(chunk + 1, sampler=Sampler(), key=jax.random.key(0))
+        yield request(chunk + 1, sampler=Sampler(), key=0)
         chunk *= 4
     yield request(top_logprobs=1)
     if importlib.util.find_spec("llguidance"):

@@ -107,3 +107,22 @@ def test_a_final_assistant_message_is_continued(build, tokenizer):
 def test_a_prompt_with_no_room_for_a_reply_is_named(model, tokenizer, length):
     with pytest.raises(jaxslide.CacheError, match="Prompt 1.*limit of 2048"):
         complete(model, tokenizer, ["a", "x" * length])
+
+
+def test_a_seed_stands_for_its_key(shallow, tokenizer):
+    model, options = shallow.model, {"max_new_tokens": 12, "sampler": Sampler(top_k=0)}
+    one, two = (
+        complete(model, tokenizer, [HELLO], key=jax.random.key(seed), **options)[0]
+        for seed in (1, 2)
+    )
+    assert one != two
+    assert "".join(stream(model, tokenizer, HELLO, key=1, **options)) == one
+    assert complete(model, tokenizer, [HELLO] * 2, key=[2, 1], **options) == [two, one]
+
+    both = [jaxslide.Chat(model, tokenizer, key=key, **options) for key in (1, jax.random.key(1))]
+    assert [chat.send(HELLO) for chat in both] == [one, one]
+    assert both[0].regenerate() == both[1].regenerate() != one
+
+    engine = jaxslide.Engine(model, tokenizer, batch_size=2, max_length=128)
+    assert [reply.text for reply in engine.run([HELLO] * 2, key=[2, 1], **options)] == [two, one]
+    assert engine.run([HELLO], key=2, **options)[0].text == two
