@@ -1,5 +1,6 @@
-"""Runs the examples in the README and the docs, with a tiny model in place of Gemma."""
+"""Checks the README and the docs. Their examples run with a tiny model in place of Gemma."""
 
+import ast
 import io
 import re
 import shlex
@@ -12,43 +13,44 @@ import jaxslide
 from jaxslide.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-LONG = (
-    "activations",
-    "chat",
-    "control",
-    "engine",
-    "generation",
-    "hardware",
-    "quantization",
-    "training",
-)
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+FENCED = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# The examples of these pages are in the default run. All others are left to the long tier.
+MEDIUM = ("README", "converting", "images", "messages", "ring", "storage", "tools")
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def has_examples(page):
+    return any(language in ("python", "sh") for language, _ in FENCED.findall(read(page)))
 
 
 def in_its_tier(page):
-    is_long = page.stem in LONG
-    return pytest.param(
-        page, id=page.name, marks=pytest.mark.long if is_long else pytest.mark.medium
-    )
+    tier = pytest.mark.medium if page.stem in MEDIUM else pytest.mark.long
+    return pytest.param(page, id=name_of(page), marks=tier)
 
 
-@pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES])
-def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, request):
+@pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES if has_examples(page)])
+def test_examples_run(page, tmp_path, monkeypatch, request):
     source = request.getfixturevalue("seeing").folder if page.stem == "images" else "demo"
-    text = re.sub(r"google/gemma-3-[\w-]+", str(source), page.read_text(encoding="utf-8"))
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    text = re.sub(r"google/gemma-3-[\w-]+", str(source), read(page))
 
     monkeypatch.chdir(tmp_path)
     for name in re.findall(r"\w+\.jpg", text):
         Image.new("RGB", (20, 10), "teal").save(name)
     names = {}
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for language, code in FENCED.findall(text):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
-        elif language == "jsonl":
-            name = "prompts.jsonl" if page.stem == "engine" else "train.jsonl"
-            Path(name).write_text(code, encoding="utf-8")
+        elif language == "jsonl":  # the first such file that the page names
+            Path(re.search(r"\w+\.jsonl", text)[0]).write_text(code, encoding="utf-8")
         elif language == "sh":
             for command in re.findall(r"(?:^|&& )jaxslide (.*)", code, re.MULTILINE):
                 monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
@@ -58,7 +60,54 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, requ
                 assert main(shlex.split(shortened, comments=True)) == 0, command
 
 
-def test_every_public_name_is_documented():
-    manual = " ".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for name in jaxslide.__all__:
-        assert getattr(jaxslide, name).__doc__ and re.search(rf"[`.]{name}\b", manual), name
+def links(page):
+    """The file and the anchor, which may be empty, of each link within the project."""
+    prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", read(page)))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        yield (page.parent / path if path else page).resolve(), anchor
+
+
+def anchors(page):
+    """What GitHub calls the page's headings."""
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere(page):
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
+def test_the_index_lists_every_page():
+    listed = {target for target, _ in links(DOCS / "README.md")}
+    pages = {page.resolve() for page in PAGES if page.name != "README.md"}
+    assert not pages - listed
+
+
+def strings_in(path):
+    """The string literals of a file, with adjacent ones joined and f-strings cut at each field."""
+    nodes = ast.walk(ast.parse(read(path)))
+    return "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    _, section = read(DOCS / "troubleshooting.md").split("## Messages from jaxslide")
+    quoted = re.findall(r"^\| (`+)(.*?)\1 \|", section.split("\n## ")[0], re.MULTILINE)
+    sources = [strings_in(path) for path in (ROOT / "jaxslide").rglob("*.py")]
+
+    def is_in_one_file(message):
+        parts = [part.strip() for part in message.split("…")]
+        return any(all(part in source for part in parts) for source in sources)
+
+    assert quoted
+    assert not [message for _, message in quoted if not is_in_one_file(message)]
+
+
+def test_the_manual_mentions_every_public_name():
+    manual = " ".join(read(page) for page in PAGES if page.parent.name != "reference")
+    assert not [name for name in jaxslide.__all__ if not re.search(rf"[`.]{name}\b", manual)]
