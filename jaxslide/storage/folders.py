@@ -25,7 +25,7 @@ class Destination:
 
     Attributes:
         folder: Its full path.
-        hosts: Those who write it. The first does all that only one need do.
+        hosts: The hosts that write it. The first one does whatever has to be done only once.
         is_shared: Whether every one of them sees it.
         check_lock: Raises if another process has taken the folder over.
     """

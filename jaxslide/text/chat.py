@@ -1,4 +1,4 @@
-"""A conversation. The messages are the truth; the cache only saves reading them again."""
+"""`Chat`: a conversation. Its messages decide each reply, and its cache only saves time."""
 
 import copy
 import dataclasses
@@ -20,6 +20,7 @@ from jaxslide.text.replies import Reply, ReplyStream
 from jaxslide.text.saved_chats import SavedChat, read_chat, write_chat
 from jaxslide.text.settings import Options, TextSettings
 from jaxslide.text.snapshots import Snapshot
+from jaxslide.text.stream_lock import StreamLock
 from jaxslide.text.turns import (
     NewMessages,
     Turn,
@@ -29,7 +30,6 @@ from jaxslide.text.turns import (
     read_turns,
     reply_turn,
 )
-from jaxslide.text.turnstile import Turnstile
 from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import vocabulary_of
 
@@ -66,7 +66,7 @@ class Chat:
         self._model, self.tokenizer = model, tokenizer
         self.last: Generation | None = None
         self._settings = settings = TextSettings().with_options(options)
-        self._max_rewind, self._regenerations, self._turnstile = max_rewind, 0, Turnstile()
+        self._max_rewind, self._regenerations, self._lock = max_rewind, 0, StreamLock()
 
         self._turns = read_turns(model, messages, (), settings.pan_and_scan) if messages else ()
         if system:
@@ -85,7 +85,7 @@ class Chat:
 
     @model.setter
     def model(self, model: Gemma) -> None:
-        with self._turnstile.entered():
+        with self._lock.held():
             if features_of(self._turns) and not is_same_vision(model.vision, self._model.vision):
                 raise ValueError(
                     "The conversation's images were encoded by another vision tower. Start a "
@@ -140,7 +140,7 @@ class Chat:
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
         settings = self._settings.with_options(options)
-        with self._turnstile.entered():
+        with self._lock.held():
             new = read_turns(self._model, as_messages(message), images, settings.pan_and_scan)
             if new[-1].role == "assistant":
                 raise ValueError("A Chat does not continue an assistant message. Use `complete`.")
@@ -162,7 +162,7 @@ class Chat:
         Args:
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
-        with self._turnstile.entered():
+        with self._lock.held():
             turns = self._turns
             if not any(turn.role == "user" for turn in turns):
                 raise ValueError("There is no reply to regenerate yet.")
@@ -177,7 +177,7 @@ class Chat:
         Args:
             turns: How many of the user's messages to forget.
         """
-        with self._turnstile.entered():
+        with self._lock.held():
             starts = [i for i, turn in enumerate(self._turns) if turn.role == "user"]
             if check_count("turns", turns, 0) > len(starts):
                 raise ValueError(f"Cannot undo {turns} of a conversation with {len(starts)} turns.")
@@ -186,9 +186,9 @@ class Chat:
 
     def fork(self) -> "Chat":
         """An independent conversation from this point on. Nothing is copied on the device."""
-        with self._turnstile.entered():
+        with self._lock.held():
             fork = copy.copy(self)
-        fork._turnstile = Turnstile()
+        fork._lock = StreamLock()
         return fork
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
@@ -201,7 +201,7 @@ class Chat:
         options = {
             name: getattr(self._settings, name) for name in ("tools", "chat_template_kwargs")
         }
-        with self._turnstile.entered():
+        with self._lock.held():
             saved = SavedChat(self._turns, self._live_snapshots()[-1], self._regenerations, options)
             write_chat(self._model, saved, path, overwrite)
 
@@ -229,7 +229,7 @@ class Chat:
         return chat
 
     def _read_all_or_nothing(self, start_stream: Callable[[], Iterator[str]]) -> str:
-        with self._turnstile.entered():
+        with self._lock.held():
             before = self._turns
             try:
                 return "".join(start_stream())
@@ -271,7 +271,7 @@ class Chat:
             draft = self.last.draft if uses_own_draft else prefilled.draft
             self._snapshots = (prefilled, Snapshot(self.last.cache, draft, prefilled.images))
 
-        return self._turnstile.held_for(pieces(self._turns))
+        return self._lock.held_for(pieces(self._turns))
 
     def _prefill(self, ids: list[int], turns: Sequence[Turn], room: int) -> tuple[Snapshot, int]:
         """Bring the most useful snapshot up to `ids`. Also returns how many tokens it reused."""

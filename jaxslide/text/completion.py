@@ -18,7 +18,7 @@ from jaxslide.model.vision.encoder import encode_images
 from jaxslide.ops import backend
 from jaxslide.text.engine import Engine
 from jaxslide.text.messages import TextPrompt
-from jaxslide.text.multimodal import Pictures, encode_with_images, images_for_each_prompt
+from jaxslide.text.multimodal import Pictures, images_for_each_prompt
 from jaxslide.text.replies import Reply, ReplyStream
 from jaxslide.text.requests import Request
 from jaxslide.text.reuse import cache_for_prompts, count_reusable, resume
@@ -94,8 +94,9 @@ def complete(
         return []
     settings = TextSettings().with_options(options)
     images = images_for_each_prompt(images, len(prompts))
-    if len(prompts) > backend.batch_size() and cache is None and not is_list(settings.process):
-        finished = _complete_in_slots(model, tokenizer, prompts, images, settings, details)
+    needs_one_batch = cache is not None or is_list(settings.process)  # an Engine takes neither
+    if len(prompts) > backend.batch_size() and not needs_one_batch:
+        finished = _complete_with_engine(model, tokenizer, prompts, images, settings, details)
         return finished if details else [reply.text for reply in finished]
     replies = start_replies(model, tokenizer, prompts, images, settings, cache)
     pieces = list(replies.pieces(at_once=True, may_fail=details))
@@ -146,15 +147,7 @@ def start_replies(
     rows, features = [], []
     for row, (prompt, pictures) in enumerate(zip(prompts, images, strict=True)):
         with _naming_the_prompt(row, len(prompts)):
-            ids, pixels = encode_with_images(
-                model,
-                tokenizer,
-                prompt,
-                pictures,
-                pan_and_scan=settings.pan_and_scan,
-                tools=settings.tools,
-                chat_template_kwargs=settings.chat_template_kwargs,
-            )
+            ids, pixels = settings.encode(model, tokenizer, prompt, pictures)
         _check_length(model, ids, row)
         rows.append(ids)
         features += encode_images(model.vision, pixels, model.mesh)
@@ -171,7 +164,7 @@ def start_replies(
     return ReplyStream(model, vocabulary, state, settings, stop_strings, reused)
 
 
-def _complete_in_slots(
+def _complete_with_engine(
     model: Gemma,
     tokenizer: Tokenizer,
     prompts: Sequence[TextPrompt],

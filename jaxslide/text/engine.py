@@ -117,7 +117,7 @@ class Engine:
         return self.add(self.prepare(prompt, images, settings))
 
     def prepare(self, prompt: AnyPrompt, images: Pictures, settings: TextSettings) -> Request:
-        """The first half of `submit`: encoding and checking, which any thread may do."""
+        """Internal: encode and check `prompt` with its `images` and `settings`, in any thread."""
         settings = dataclasses.replace(settings, process=self._process)
         request = Request(self.model, self.tokenizer, prompt, images, settings)
         self._caps.check(request.job.settings, self.model.config.vocab_size)
@@ -129,7 +129,7 @@ class Engine:
         return request
 
     def add(self, request: Request) -> Request:
-        """The second half of `submit`."""
+        """Internal: queue a `request` that `prepare` made."""
         self._requests[request.job] = request
         self._scheduler.add(request.job)
         return request
@@ -152,7 +152,7 @@ class Engine:
         Ctrl-C, the requests under way fail, and those that wait go on.
         """
         with self._restarting_on_error():
-            events = [self._requests[job].catch_up() for job in self._scheduler.step()]
+            events = [self._requests[job].next_event() for job in self._scheduler.step()]
             ended = [event.request.job for event in events if event.reply is not None]
             for job in ended:
                 self._scheduler.remove(job)  # if a stop string ended it
@@ -196,7 +196,7 @@ class Engine:
         return replies
 
     def replies(self, requests: Iterable[Request | Reply]) -> Iterator[Reply]:
-        """Each one's reply, in order. Only a few are taken ahead, so there may be any number."""
+        """Internal: the replies to `requests`, in order. Only a few are taken ahead."""
         if self.busy:
             raise ValueError("The engine has other requests. Step until it is not busy, first.")
         upcoming = iter(requests)

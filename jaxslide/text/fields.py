@@ -1,4 +1,4 @@
-"""Fields that jaxslide does not read itself: which of them are harmless, and which are lost."""
+"""Finding the fields of messages that the chat template would drop without an error."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping

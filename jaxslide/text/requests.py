@@ -16,7 +16,7 @@ from jaxslide.model.prompt import check_sequence
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.encoding import encode
 from jaxslide.text.messages import TextPrompt, image_parts, read_messages
-from jaxslide.text.multimodal import Pictures, as_list, encode_with_images
+from jaxslide.text.multimodal import Pictures, as_list
 from jaxslide.text.replies import Reply, failed_reply, why_invalid
 from jaxslide.text.settings import TextSettings
 from jaxslide.text.tool_calls import split_tool_calls
@@ -28,7 +28,7 @@ AnyPrompt = TextPrompt | Sequence[int] | Int[np.ndarray | Array, " length"]
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """What one step did for one request.
+    """What one step of an `Engine` did for one request.
 
     Attributes:
         request: What `submit` returned.
@@ -44,7 +44,7 @@ class Event:
 
 
 class Request:
-    """A checked prompt with the settings of one row. Making one touches no engine."""
+    """A checked prompt with its settings. `Engine.submit` returns one, to know its events by."""
 
     def __init__(
         self,
@@ -62,15 +62,7 @@ class Request:
 
         pixels = None
         if not _is_ids(prompt):
-            given, pixels = encode_with_images(
-                model,
-                tokenizer,
-                given,
-                images,
-                pan_and_scan=settings.pan_and_scan,
-                tools=settings.tools,
-                chat_template_kwargs=settings.chat_template_kwargs,
-            )
+            given, pixels = settings.encode(model, tokenizer, given, images)
         elif as_list(images) or settings.tools or settings.chat_template_kwargs:
             raise ValueError("A prompt of ids takes no images, tools or chat_template_kwargs.")
         vision = None if model.vision is None else model.vision.config
@@ -89,8 +81,8 @@ class Request:
     def __repr__(self) -> str:
         return f"<Request with a prompt of {len(self.job.ids)} tokens>"
 
-    def catch_up(self) -> Event:
-        """What the job has gained since the last call."""
+    def next_event(self) -> Event:
+        """What the request has gained since its last event."""
         job, detokenizer, first = self.job, self._detokenizer, self._num_taken
         if job.finish_reason == FinishReason.INVALID:
             return self.fail(why_invalid(job.settings, self._settings))

@@ -4,6 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypedDict
 
+import numpy as np
+from jaxtyping import Float
+
+from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_count, check_one_for_each_row
 from jaxslide.core.limits import MAX_ROWS
 from jaxslide.decoding.drafts import Draft
@@ -22,11 +26,17 @@ from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import OPTIONS
 from jaxslide.text.detokenizer import check_stop_strings
 from jaxslide.text.grammar import Grammar, Matcher
+from jaxslide.text.messages import TextPrompt
+from jaxslide.text.multimodal import Pictures, encode_with_images
 from jaxslide.text.rendering import read_template_arguments
 from jaxslide.text.tools import Tools, read_tools
 from jaxslide.text.vocabulary import Vocabulary
 
 Grammars = Grammar | None | Sequence[Grammar | None]
+_HINTS = {
+    **dict.fromkeys(OPTIONS, " Sampling settings go in sampler=Sampler(...)."),
+    "cache": " A Chat and an Engine keep their own caches; `complete` and `stream` take yours.",
+}
 
 
 class Options(TypedDict, total=False):
@@ -72,9 +82,23 @@ class TextSettings(Settings):
         known = list(Options.__annotations__)
         for name in options:
             if name not in known:
-                hint = " Sampling settings go in sampler=Sampler(...)." if name in OPTIONS else ""
+                hint = _HINTS.get(name, "")
                 raise TypeError(f"Unknown option {name!r}; there are {', '.join(known)}.{hint}")
         return dataclasses.replace(self, **options)
+
+    def encode(
+        self, model: Gemma, tokenizer: Tokenizer, prompt: TextPrompt, images: Pictures
+    ) -> tuple[list[int], Float[np.ndarray, "images 3 size size"] | None]:
+        """`encode_with_images`, with the settings that shape a prompt."""
+        return encode_with_images(
+            model,
+            tokenizer,
+            prompt,
+            images,
+            pan_and_scan=self.pan_and_scan,
+            tools=self.tools,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
 
     def for_replies(
         self, model: Gemma, vocabulary: Vocabulary, is_turn: Sequence[bool]

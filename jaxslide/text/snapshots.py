@@ -42,8 +42,8 @@ class Snapshot(NamedTuple):
         if shared < len(images):
             limit = image_starts(ids, self.cache.image_token)[shared]
         elif images:
-            # A reply rewinds by one token. That is sure to work only if the token was just read,
-            # and otherwise the reply would have to read the images again, which it does not have.
+            # Decoding begins by rewinding one token, which is sure to work only if that token was
+            # just read. If it failed, decoding would read everything again, without the images.
             limit = len(ids) - 1
         else:
             limit = len(ids)

@@ -214,7 +214,7 @@ def test_threads_take_turns(chat, spec, method):
 
 
 def test_an_abandoned_stream_holds_no_other_thread_up_for_good(chat, monkeypatch):
-    monkeypatch.setattr("jaxslide.text.turnstile._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("jaxslide.text.stream_lock._PATIENCE_SECONDS", 0.05)
     pieces = chat.stream("First")
     next(pieces)
     with ThreadPoolExecutor(1) as pool:

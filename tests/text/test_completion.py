@@ -7,6 +7,7 @@ import jaxslide
 from jaxslide import Sampler, complete, encode, stream
 from tests.support import chats, tiny
 from tests.support.checks import scripted
+from tests.support.engines import engine_of
 from tests.support.tiny import END_OF_TURN, NEWLINE
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -109,6 +110,7 @@ def test_a_prompt_with_no_room_for_a_reply_is_named(model, tokenizer, length):
         complete(model, tokenizer, ["a", "x" * length])
 
 
+@pytest.mark.medium
 def test_a_seed_stands_for_its_key(shallow, tokenizer):
     model, options = shallow.model, {"max_new_tokens": 12, "sampler": Sampler(top_k=0)}
     one, two = (
@@ -123,6 +125,6 @@ def test_a_seed_stands_for_its_key(shallow, tokenizer):
     assert [chat.send(HELLO) for chat in both] == [one, one]
     assert both[0].regenerate() == both[1].regenerate() != one
 
-    engine = jaxslide.Engine(model, tokenizer, batch_size=2, max_length=128)
+    engine = engine_of(model, tokenizer)
     assert [reply.text for reply in engine.run([HELLO] * 2, key=[2, 1], **options)] == [two, one]
     assert engine.run([HELLO], key=2, **options)[0].text == two

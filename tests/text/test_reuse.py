@@ -75,3 +75,8 @@ def test_the_image_in_a_cache_is_not_taken_for_the_prompts(seeing, tokenizer):
     before_image = chat.cache.tokens[0].tolist().index(seeing.model.image_token)
     reused = cached_tokens(seeing.model, tokenizer, [prompt], chat.cache, images=[[blue]])
     assert reused == [before_image]
+
+
+def test_a_chat_says_who_takes_a_cache(model, tokenizer):
+    with pytest.raises(TypeError, match="`complete` and `stream` take yours"):
+        jaxslide.Chat(model, tokenizer, cache=None)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 _PATIENCE_SECONDS = 5.0
 
 
-class Turnstile:
+class StreamLock:
     """A lock that a stream keeps between its pieces, for as long as somebody is reading it.
 
     A plain lock would never be released by a stream that was abandoned. So the stream's own thread
@@ -21,10 +21,10 @@ class Turnstile:
         self._deadline = 0.0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Turnstile, ()  # so that a `Chat` can be copied deeply
+        return StreamLock, ()  # so that a `Chat` can be copied deeply
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         with self._condition:
             while self._reader not in (None, threading.get_ident()):
                 if (patience := self._deadline - time.monotonic()) <= 0:
@@ -33,7 +33,7 @@ class Turnstile:
             yield
 
     def held_for(self, pieces: Iterator[str]) -> Iterator[str]:
-        """`pieces`, during which other threads wait. Call this while entered."""
+        """`pieces`, during which other threads wait. Call this while it is held."""
         self._reserve(threading.get_ident())
         return self._read(pieces)
 
