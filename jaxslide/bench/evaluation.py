@@ -21,9 +21,15 @@ from jaxslide.text.vocabulary import vocabulary_of
 
 
 class EvalModel(TemplateLM):
-    """Pass it to `lm_eval.simple_evaluate`. It scores and generates as `engine`'s model does.
+    """A model for lm-eval that runs in this process. It needs the `eval` extra.
 
-    As with lm-eval's own models, a context that does not fit `engine.max_length` loses its start.
+    Import it from `jaxslide.bench.evaluation`, and pass it to `lm_eval.simple_evaluate`, which
+    calls its methods. As with lm-eval's own models, a context that does not fit the engine's
+    `max_length` loses its start.
+
+    Args:
+        engine: Supplies the model, with its hooks and adapter, the tokenizer and the batch size.
+        seed: The randomness of tasks that sample. Other tasks decode greedily.
     """
 
     def __init__(self, engine: Engine, *, seed: int = 0) -> None:
@@ -33,23 +39,40 @@ class EvalModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
+        """The id that ends a text."""
         return self.tokenizer.eos_token_id
 
     @property
     def prefix_token_id(self) -> int:
+        """The id that comes before a text with no context, which is BOS."""
         return self.tokenizer.bos_token_id
 
     @property
     def tokenizer_name(self) -> str:
+        """The name under which lm-eval caches requests that use the chat template."""
         return self.tokenizer.name_or_path.replace("/", "__")
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
+        """The ids of a text, as `encode` gives them.
+
+        Args:
+            string: The text.
+            add_special_tokens: False leaves out BOS.
+            **_: lm-eval's other options, which have no effect.
+        """
         ids = encode(self.tokenizer, string)
         return ids[1:] if add_special_tokens is False else ids
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        """A conversation as the chat template writes it.
+
+        Args:
+            chat_history: The messages.
+            add_generation_prompt: Has no effect, since the last message decides: an assistant's is
+                left open to be continued, and any other is followed by the start of a reply.
+        """
         return render(vocabulary_of(self.tokenizer), chat_history).text
 
     def _loglikelihood_tokens(
@@ -70,6 +93,13 @@ class EvalModel(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
+        """The log-probability of each whole text, scored in windows of the engine's `max_length`.
+
+        Args:
+            requests: lm-eval's requests, each with one text.
+            disable_tqdm: Show no progress bar.
+        """
+
         def total(text: str) -> float:
             ids, length = self.tok_encode(text), self.engine.max_length
             windows = get_rolling_token_windows(ids, self.prefix_token_id, length, context_len=1)
@@ -79,6 +109,12 @@ class EvalModel(TemplateLM):
         return [total(each.args[0]) for each in tqdm(requests, "Scoring", disable=disable_tqdm)]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """The text that the engine generates for each request.
+
+        Args:
+            requests: lm-eval's requests, each with a context and the task's options.
+            disable_tqdm: Show no progress bar.
+        """
         prepared = (self._request(row, *each.args) for row, each in enumerate(requests))
         texts = []
         for reply in tqdm(self.engine.replies(prepared), total=len(requests), disable=disable_tqdm):

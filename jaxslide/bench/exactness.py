@@ -70,5 +70,5 @@ def check(
     )
     expected = score(model.replace(attention="portable"), prompts, out.tokens)
     error = np.abs(np.subtract(*jax.device_get((out.logprobs, expected)))).mean()
-    is_exact = variant[:3] == ("float32", None, None)
+    is_exact = variant.precision == Variant("float32")
     return Check(float(error), 2e-4 if is_exact else 0.1)

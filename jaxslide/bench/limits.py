@@ -67,7 +67,7 @@ def _fastest(run: Callable[[], Array]) -> float:
 
 
 def device_name() -> str:
-    """JAX calls every processor "cpu", so on Linux the kernel is asked."""
+    """JAX calls every processor "cpu", so on Linux its name comes from /proc/cpuinfo."""
     device, info = jax.devices()[0], Path("/proc/cpuinfo")
     is_named = device.platform == "cpu" and info.exists()
     found = is_named and re.search(r"model name\s*: (.+)", info.read_text())

@@ -77,7 +77,7 @@ class Suite:
                 yield self._attempt(variant, "Exactness, whole model", self._check_whole)
 
     def _attempt(self, variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
-        """One variant's trouble on the device must not cost the others their figures."""
+        """Run `work`, and record a failure instead of raising it, so that other variants run."""
         result = Result(variant, name)
         if time.monotonic() > self.deadline:
             result.skipped = OUT_OF_TIME
@@ -97,7 +97,11 @@ class Suite:
 
     def _load(self, result: Result) -> None:
         variant, model = result.variant, self._model
-        if model is not None and (model.dtype.name, model.quantize) == variant[:2]:
+        if (
+            model is not None
+            and model.dtype == variant.dtype
+            and model.quantize == variant.quantize
+        ):
             return
         model = self._model = None  # frees the device first
         if self.source is None:

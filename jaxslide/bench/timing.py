@@ -100,7 +100,7 @@ def _time_prefill(model: Gemma, case: Case, new_cache: Callable[[], KVCache]) ->
 
 
 def _time_decoding(model: Gemma, case: Case, cache: KVCache) -> float:
-    # A step's time does not depend on the values of the keys, so the cache is only said to be full.
+    # A step's time does not depend on the values of the keys, so only the lengths are set.
     cache = cache.replace(lengths=cache.lengths + case.context)
     prompt = make_prompt(model, [[]] * case.rows)
     settings = Settings(max_new_tokens=_REPLY, stop_tokens=())

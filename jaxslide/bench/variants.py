@@ -18,7 +18,7 @@ from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import kernels_for
 
-_LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # evenly spread, with the deviation that training starts at
+_LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # uniform, with the usual initial deviation of 0.02
 
 
 class Variant(NamedTuple):
@@ -28,8 +28,13 @@ class Variant(NamedTuple):
     attention: str = "portable"
 
     @property
+    def precision(self) -> "Variant":
+        """The same variant with the portable kernel."""
+        return self._replace(attention="portable")
+
+    @property
     def flags(self) -> str:
-        """As the command line takes it."""
+        """The flags that choose this variant on the command line."""
         given = {name: value for name, value in self._asdict().items() if value}
         if self.attention == "portable":
             del given["attention"]
@@ -37,7 +42,7 @@ class Variant(NamedTuple):
 
 
 def variants(config: Config, stored: str | None) -> list[Variant]:
-    """From the default outwards, so that a run that is cut short has tried each option once.
+    """Those nearest the default come first, so that a short run tries each option once.
 
     Weights that are `stored` quantized run only as that.
     """
@@ -57,7 +62,7 @@ def variants(config: Config, stored: str | None) -> list[Variant]:
     ]
 
     def changes(variant: Variant) -> int:
-        return (variant[:3] != precisions[0][:3]) + (variant.attention != "portable")
+        return (variant.precision != precisions[0]) + (variant.attention != "portable")
 
     return sorted(found, key=lambda variant: (variant.dtype != native, changes(variant)))
 

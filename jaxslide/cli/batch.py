@@ -15,9 +15,23 @@ from jaxslide.text.batch_files import Prompter, check_record, open_output
 from jaxslide.text.settings import TextSettings
 from jaxslide.training.files import read_records
 
-# Those that can change a reply. The model is known by its weights, and a schema by its grammar.
-_FLAGS = ["raw", "system", "max_new_tokens", "min_new_tokens", "stop", "logit_bias", "seed"]
-_FLAGS += ["tokenizer", "chat_template", "quantize_cache", "image", "pan_and_scan", *OPTIONS]
+# The flags that can change a reply, which a resumed run must repeat. The model and the schema are
+# compared by their contents instead.
+_FLAGS = [
+    "raw",
+    "system",
+    "max_new_tokens",
+    "min_new_tokens",
+    "stop",
+    "logit_bias",
+    "seed",
+    "tokenizer",
+    "chat_template",
+    "quantize_cache",
+    "image",
+    "pan_and_scan",
+    *OPTIONS,
+]
 
 
 def run(args: argparse.Namespace) -> None:

@@ -29,26 +29,9 @@ def run(args: argparse.Namespace) -> None:
     is_size = name.lower() in SIZES and not (args.model and Path(name).exists())
     config, stored = (SIZES[name.lower()], None) if is_size else read_architecture(locate(name))
     mesh = choose_mesh(args.mesh, config, rows=1)
-    setting: dict[str, Any] = {
-        "device": device_name(),
-        "devices": 1 if mesh is None else mesh.size,
-        "forms": forms_in_use(),
-        "jax": jax.__version__,
-        "jaxslide": __version__,
-        "model": name,
-        "random_weights": is_size,
-    }
-    if setting["forms"] == jax.default_backend() == "cpu":
-        unused = cpu_kernel.why_unused(setting["devices"])
-        setting |= {"cpu_kernel": not unused, "cpu_kernel_unused_because": unused}
+    setting = _setting(name, is_size, 1 if mesh is None else mesh.size)
     say = notice if args.json else lambda line: show(f"{line}\n")
     say(_title(setting))
-    if "cpu_kernel" in setting:
-        say(
-            f"CPU kernel: XLA's forms run instead, since {unused}"
-            if unused
-            else "CPU kernel: in use"
-        )
     suite = Suite(None if is_size else name, config, stored, mesh, 60 * args.minutes)
     for dtype, limits in suite.limits.items():
         say(
@@ -82,12 +65,32 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("Something failed on this device. Avoid the flags that it failed with.")
 
 
+def _setting(model: str, random_weights: bool, num_devices: int) -> dict[str, Any]:
+    """What is measured, and on what."""
+    setting: dict[str, Any] = {
+        "device": device_name(),
+        "devices": num_devices,
+        "forms": forms_in_use(),
+        "jax": jax.__version__,
+        "jaxslide": __version__,
+        "model": model,
+        "random_weights": random_weights,
+    }
+    if setting["forms"] == jax.default_backend() == "cpu":
+        unused = cpu_kernel.why_unused(num_devices)
+        setting |= {"cpu_kernel": not unused, "cpu_kernel_unused_because": unused}
+    return setting
+
+
 def _title(setting: dict[str, Any]) -> str:
     weights = " with random weights" if setting["random_weights"] else ""
-    return (
+    title = (
         f"{setting['model']}{weights} on {setting['devices']} x {setting['device']}, "
         f"with JAX {setting['jax']} and the {setting['forms'].upper()} forms"
     )
+    if unused := setting.get("cpu_kernel_unused_because"):
+        return f"{title}\nCPU kernel: XLA's forms run instead, since {unused}"
+    return f"{title}\nCPU kernel: in use" if setting.get("cpu_kernel") else title
 
 
 def _outcome(result: Result) -> str:

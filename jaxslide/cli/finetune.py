@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
     check_sources_are_outside(full_path(args.out), source, args.adapter)
     with claim_run(args.out, args.overwrite, hosts) as out:
         *models, tokenizer = load_model(args, rows=args.batch_size // args.microbatches)
-        # With `pop`, and no `**`, nothing here keeps the model alive once training has a copy.
+        # Training copies the weights, so the model should be freed then. A variable or a call
+        # with `**` would keep it alive, hence the list and the keywords spelled out.
         metrics = finetune(
             models.pop(),
             tokenizer,
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _checked_flags(args: argparse.Namespace) -> Recipe:
-    """Before the model is loaded, which can take minutes."""
+    """Check the flags before the model is loaded, which can take minutes."""
     check_count("--save-every", args.save_every, 1)
     for path in (args.data, args.validation):
         if path and not stored_path(path).exists():

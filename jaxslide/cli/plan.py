@@ -25,6 +25,7 @@ from jaxslide.model.params import abstract_params
 from jaxslide.model.precision import resolve_dtype
 from jaxslide.model.vision.encoder import abstract_vision
 
+# Unlike `bench`, a plan needs no weights, so Google's names are known without asking the hub.
 _PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-pt)?")
 
 

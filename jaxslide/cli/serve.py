@@ -52,5 +52,5 @@ def _listen(host: str, port: int) -> socket.socket:
         )
     except OSError as error:
         raise ValueError(f"Cannot listen: {error}. Choose another --port or --host.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is not to wait
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each token at once
     return listener

@@ -39,7 +39,7 @@ def load_model(
             "Using the bundled demo, a toy storyteller and not Gemma. "
             "For Gemma, add --model google/gemma-3-1b-it"
         )
-    # This also imports and parses what both threads will need.
+    # Before the threads start, so that they do not both import and parse the same things.
     config, _ = read_architecture(locate(source))
     mesh = choose_mesh(args.mesh, config, rows)
     options = {name: getattr(args, name) for name in ("dtype", "quantize", "adapter", "attention")}

@@ -1,4 +1,4 @@
-"""A whole training file as examples, with an account of all that is not learned as written."""
+"""A whole training file as examples, with notes on whatever is left out, cut or ignored."""
 
 import array
 import dataclasses
@@ -18,6 +18,7 @@ from jaxslide.training.files import read_records
 from jaxslide.training.records import Record
 
 Data = PathLike | Iterable[Record]
+"""A file of JSON Lines, JSON, CSV, Parquet or plain text, or the records themselves."""
 
 _SPELLED = (
     "with text that spells a token like <start_of_turn>, which is learned as plain text; for "
@@ -105,7 +106,7 @@ def read_dataset(
         raise ValueError(f"{name} has no examples{': ' if reasons else ''}{'; '.join(reasons)}.")
     spans = np.stack([ends[:-1], ends[1:]], axis=1)
     examples = Examples(np.frombuffer(tokens, np.intc), np.frombuffer(targets, bool), spans)
-    if num_pairs:  # their two sides lie in turns
+    if num_pairs:  # chosen and rejected replies alternate
         worse = dataclasses.replace(examples, spans=spans[1::2])
         examples = dataclasses.replace(examples, spans=spans[::2], rejected=worse)
     return Dataset(examples, notes)
@@ -126,7 +127,7 @@ def _placed_records(data: Data) -> Iterator[tuple[str, Record]]:
 def _shortened(
     vocabulary: Vocabulary, sides: list[Example], length: int
 ) -> tuple[list[Example], str]:
-    """What becomes of an example, or of the two sides of a pair."""
+    """An over-long example or pair, split, cut or left out, and which of those was done."""
     tokens, targets = sides[0]
     if len(sides) == 1 and all(targets[1:]) and vocabulary.piece(tokens[0]) == vocabulary.bos:
         pieces = (tokens[start : start + length - 1] for start in range(1, len(tokens), length - 1))

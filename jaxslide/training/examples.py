@@ -15,9 +15,11 @@ from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
 from jaxslide.text.encoding import encode_rendered, is_rendered, leading_bos, render
 from jaxslide.text.rendering import render_messages
 from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
+from jaxslide.training.dialogues import Dialogue
+from jaxslide.training.fields import LeftOut
 from jaxslide.training.losses import Batch
 from jaxslide.training.pairs import split_pair
-from jaxslide.training.records import Dialogue, Ids, LeftOut, Record, Text, read_record
+from jaxslide.training.records import Ids, Record, Text, read_record
 from jaxslide.training.targets import reply_spans
 
 
@@ -27,10 +29,10 @@ class Example(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A record's example, or None if it is left out, and what its owner should hear.
+    """A record as an example, with notes for the user.
 
     Attributes:
-        example: The example.
+        example: None if the record is left out.
         notes: Each reads well after a count of records, as in "3 with a false `label`, left out".
         spells_control: Whether some of its text spells a control token, and is learned as text.
         rejected: If the record is a pair, its worse reply. `example` is then the chosen one.
@@ -52,7 +54,8 @@ def make_batch(
     """Encode records for `train_step` or `loss`.
 
     Of a conversation, only the assistant's turns and their end markers are targets. A record that
-    is marked as not to be learned gets no row. A warning counts those, and names unused fields.
+    is marked as not to be learned gets no row. A warning counts such records, and names any fields
+    that were not used.
 
     Args:
         tokenizer: The model's tokenizer.

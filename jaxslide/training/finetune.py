@@ -21,6 +21,7 @@ from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import Metrics, RunFolder, claim_run, holds_run, run_identity
 
 Report = Callable[[str], object]
+"""A function that takes one notice, such as `print`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,8 @@ def finetune(
 ) -> Finetuned:
     """Train with Adam, and keep the checkpoints, the metrics and the result in the folder `out`.
 
-    The same call again resumes the run. With more steps or epochs, it extends it.
+    Calling it again with the same arguments resumes the run, and with more steps or epochs extends
+    it. The result has the trained `model` and the `metrics`.
 
     Args:
         model: The model to start from. An adapter that it has is merged first.
@@ -76,16 +78,18 @@ def finetune(
         microbatches: The slices that a batch is computed in, to save memory.
         learning_rate: The peak of the schedule. None is 3e-4, or 2e-5 without LoRA or with DPO.
         max_length: The most tokens in an example.
-        lora_rank: 0 trains every weight.
-        lora_layers: As `layers` in `with_lora`.
-        lora_projections: As `projections` in `with_lora`.
-        dpo_beta: None is 0.1. A value also makes pairs of records that have another form too.
+        lora_rank: The rank of the adapter to train. 0 trains every weight instead.
+        lora_layers: The indices of the layers to adapt. None is all.
+        lora_projections: The projections to adapt, such as "q_proj". None is all seven.
+        dpo_beta: The `beta` of `dpo_loss`; None is 0.1. Giving one also has the effect of
+            `make_batch`'s `pairs=True`.
         loss_fn: As for `train_step`. It is given a `Batch`, in which some rows may have no targets.
-        seed: For the adapter and the order of the data.
+        seed: Decides the adapter's first values, the order of the data and what is held out.
         save_every: The steps between validations and checkpoints.
         overwrite: Start afresh, replacing the run in `out`.
         base: The name of the model, for an exported adapter to refer to.
-        report: Is given each notice, such as which records were left out.
+        report: Called with each notice, such as which records were left out. By default, they go
+            to standard error.
     """
     recipe = Recipe(
         steps=steps,
@@ -104,11 +108,11 @@ def finetune(
     if loss_fn is not None and dpo_beta is not None:
         raise ValueError("loss_fn takes the place of DPO, so dpo_beta would have no effect.")
     with contextlib.ExitStack() as held:
-        if not isinstance(out, Destination):  # the command holds it from before the model loads
+        if not isinstance(out, Destination):  # the command claims it before it loads the model
             out = held.enter_context(claim_run(out, overwrite, Hosts.holding(model)))
         read = partial(_read, tokenizer, recipe, model.config.vocab_size, report)
         training, held_out = _split(read, data, validation, tokenizer, seed, report)
-        recipe = recipe.settled(training)
+        recipe = recipe.for_data(training)
         identity = run_identity(recipe, model, training, loss_fn)
         if any(each != identity for each in out.hosts.on_each(lambda: identity)):
             raise ValueError("The hosts have different data, models or flags. Give each the same.")

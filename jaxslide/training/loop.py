@@ -17,7 +17,7 @@ from jaxslide.training.step import total_and_weight, train_step
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """All that stays the same while a run trains."""
+    """The training loop, with everything that stays the same from step to step."""
 
     recipe: Recipe
     training: Examples

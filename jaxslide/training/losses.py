@@ -17,7 +17,8 @@ from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import Prompt
 
 LossFunction = Callable[[Gemma, Any], tuple[ArrayLike, ArrayLike]]
-"""Gives a total and a weight. The loss is the sum of the totals over the sum of the weights."""
+"""A pure function of a model and a batch that returns a total and a weight, as scalars or arrays.
+The loss is the sum of the totals divided by the sum of the weights."""
 
 DPO_BETA = 0.1
 
@@ -26,10 +27,10 @@ class Batch(struct.PyTreeNode):
     """Rows of ids, and which of them to learn. `make_batch` builds one from text.
 
     Attributes:
-        tokens: The ids.
-        targets: True at the tokens to predict from those before them. Nothing is shifted.
-        mask: False on padding. Padding at the end of a row that is not a target needs no mask.
-        rejected: For DPO, a worse reply for each row. The rows above are then the chosen ones.
+        tokens: The ids, one row for each example.
+        targets: True at each token to learn. It lines up with `tokens`, so do not shift it.
+        mask: False on padding. Padding at the end of a row needs no mask, if it is not a target.
+        rejected: For DPO, a worse reply for each row. This batch then has the chosen ones.
     """
 
     tokens: Int[Array, "batch time"]
@@ -48,9 +49,17 @@ def default_loss(model: Gemma, batch: Batch, remat: bool = True) -> tuple[Array,
 def dpo_loss(
     model: Gemma, batch: Batch, beta: float = DPO_BETA, *, remat: bool = True
 ) -> tuple[Float[Array, " batch"], Bool[Array, " batch"]]:
-    """Direct preference optimization, as a `loss_fn`: each pair's loss, and a weight of 1.
+    """The loss of direct preference optimization (DPO), in the form of a `loss_fn`.
 
-    The reference is the model with its adapter switched off. A row without targets has no weight.
+    It returns each pair's loss and its weight, which is 1, or 0 for a row without targets.
+    `train_step` and `loss` use it for any batch of pairs, so name it only to change `beta`:
+    `loss_fn=jax.tree_util.Partial(dpo_loss, beta=0.5)`.
+
+    Args:
+        model: A model with an adapter. The reference is the same model without that adapter.
+        batch: A batch of pairs, which is one with `rejected`.
+        beta: The higher it is, the closer training keeps the model to the reference.
+        remat: Recompute each layer's activations in the backward pass, to save memory.
     """
     if batch.rejected is None:
         raise ValueError("DPO needs pairs. Give make_batch records with `chosen` and `rejected`.")
@@ -72,7 +81,7 @@ def dpo_loss(
 
 
 def check_batch(config: Config, batch: Batch) -> Batch:
-    """As arrays, with a mask. An id outside the vocabulary raises here, before any trace."""
+    """The batch as arrays, with a mask. An id outside the vocabulary raises before any trace."""
     if not isinstance(batch, Batch):
         raise ValueError(
             f"Expected a Batch, as from make_batch, not a {type(batch).__name__}. Other data needs "

@@ -31,7 +31,7 @@ _RANGES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """`finetune` describes the fields. A run stores them under these names, once `settled`."""
+    """`finetune` describes the fields. A run stores them under these names, after `for_data`."""
 
     steps: int | None
     epochs: float | None
@@ -74,7 +74,7 @@ class Recipe:
             lora_projections=None if self.lora_projections is None else targets.projections,
         )
 
-    def settled(self, examples: Examples) -> Self:
+    def for_data(self, examples: Examples) -> Self:
         """With the defaults that depend on the data, and with steps in place of epochs."""
         is_dpo, steps = examples.rejected is not None, self.steps or 200
         if self.dpo_beta is not None and not is_dpo:
@@ -101,7 +101,7 @@ class Recipe:
         )
 
     def initial_state(self, model: Gemma) -> TrainState:
-        """Adam with clipping. An earlier adapter is merged."""
+        """The state for Adam with gradient clipping. An earlier adapter is merged first."""
         model = model.merged()
         if self.lora_rank:
             model = model.with_lora(
@@ -124,7 +124,7 @@ class Recipe:
         return self.collate(examples.take(np.array(rows)), self.batch_size)
 
     def collate(self, examples: Examples, num_rows: int) -> Batch:
-        """Filled up with empty rows and padded to a bucket, so that few shapes compile."""
+        """A batch, padded to `num_rows` and to a bucket's length, so that few shapes compile."""
         empty_rows = [Example([], [])] * (num_rows - len(examples))
         rows = [*examples, *empty_rows]
         rejected = [] if examples.rejected is None else [*examples.rejected, *empty_rows]

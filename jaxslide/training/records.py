@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from jaxslide.text.fields import LEARNING_FLAGS, meaningful_fields
-from jaxslide.text.messages import ROLES, image_parts, parts_of, read_messages
-from jaxslide.text.tools import read_tools
+from jaxslide.text.fields import meaningful_fields
 from jaxslide.text.values import from_json, to_plain, without_nulls
+from jaxslide.training.dialogues import Dialogue, messages_of, read_dialogue
+from jaxslide.training.fields import LeftOut, check_string, is_true, pop_system_prompt
 
 Record = Mapping[str, Any] | str
+"""One example to learn: plain text, or a dict in one of the forms that `make_batch` lists."""
 
 # Each form's name, with the fields that it needs. Where a record has several, the first counts:
 # a `text` beside a conversation is some template's rendering of it.
@@ -26,16 +27,6 @@ _FORMS = {
 _TARGET_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 _MEDIA = ("image", "images", "image_url", "audio", "video")
 _IGNORED_LABEL = -100
-_TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-
-
-class Dialogue(NamedTuple):
-    """Messages, the indices of those to learn, and the template's other arguments."""
-
-    messages: list[dict[str, Any]]
-    learned: list[int]
-    tools: list[dict[str, Any]]
-    arguments: dict[str, Any]
 
 
 class Text(NamedTuple):
@@ -48,12 +39,6 @@ class Text(NamedTuple):
 class Ids(NamedTuple):
     tokens: list[int]
     targets: list[bool]
-
-
-class LeftOut(NamedTuple):
-    """A record that asks not to be learned. `reason` follows a count of such records."""
-
-    reason: str
 
 
 def form_of(fields: Collection[str]) -> str | None:
@@ -89,7 +74,7 @@ def read_record(
     elif form == "instruction":
         content = _alpaca(fields, has_template)
     else:
-        content = _dialogue(fields, [], _messages(fields.pop(form), form))
+        content = read_dialogue(fields, [], messages_of(fields.pop(form), form))
     return content, list(meaningful_fields(fields, ()))
 
 
@@ -114,19 +99,13 @@ def _reason_to_leave_out(fields: dict[str, Any]) -> str | None:
         del fields["label"]
         if label == "false":
             return "with a false `label`"
-    if not _is_true(fields.pop("weight", 1), "`weight`"):
+    if not is_true(fields.pop("weight", 1), "`weight`"):
         return "with a `weight` of 0"
     return None
 
 
-def _is_true(flag: Any, name: str) -> bool:
-    if (truth := _TRUTH.get(str(flag).strip().lower())) is None:
-        raise ValueError(f"{name} is {flag!r:.40}. Give 1 to learn, 0 not to, or remove it.")
-    return truth
-
-
 def _text_record(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | LeftOut:
-    text = _string(fields.pop("text"), "text")
+    text = check_string(fields.pop("text"), "text")
     for name in ("prompt", "system"):
         if isinstance(fields.get(name), str) and fields[name].strip() in text:
             del fields[name]
@@ -138,14 +117,14 @@ def _text_record(fields: dict[str, Any], has_template: bool) -> Dialogue | Text 
 
 
 def _alpaca(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | LeftOut:
-    prompt, output = _string(fields.pop("instruction"), "instruction"), fields.pop("output")
+    prompt, output = check_string(fields.pop("instruction"), "instruction"), fields.pop("output")
     if isinstance(output, str) and not output.strip():  # as some of the original Alpaca's are
         return LeftOut("with an empty `output`")
     if str(given := fields.pop("input", "")).strip():
-        prompt += "\n\n" + _string(given, "input")
+        prompt += "\n\n" + check_string(given, "input")
     history = from_json(fields.pop("history", None) or [], "`history`")
     if not history:
-        return _completion(fields, prompt, _string(output, "output"), has_template)
+        return _completion(fields, prompt, check_string(output, "output"), has_template)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise ValueError("`history` must be a list of [instruction, output] pairs.")
     messages = []
@@ -154,131 +133,25 @@ def _alpaca(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | Lef
             {"role": "user", "content": question},
             {"role": "assistant", "content": answer},
         ]
-    return _dialogue(fields, [], messages)
+    return read_dialogue(fields, [], messages)
 
 
 def _completion(
     fields: dict[str, Any], prompt: Any, completion: Any, has_template: bool
 ) -> Dialogue | Text | LeftOut:
     if not has_template and not isinstance(prompt, list):
-        context = filter(None, [_system_prompt(fields), _string(prompt, "prompt")])
-        return Text("\n\n".join(context), _string(completion, "completion"))
+        context = filter(None, [pop_system_prompt(fields), check_string(prompt, "prompt")])
+        return Text("\n\n".join(context), check_string(completion, "completion"))
 
     def as_messages(value: Any, name: str, role: str) -> list[dict[str, Any]]:
         if isinstance(value, list):
-            return _messages(value, name)
-        return [{"role": role, "content": _string(value, name)}]
+            return messages_of(value, name)
+        return [{"role": role, "content": check_string(value, name)}]
 
     context_messages = as_messages(prompt, "prompt", "user")
-    return _dialogue(fields, context_messages, as_messages(completion, "completion", "assistant"))
-
-
-def _dialogue(
-    fields: dict[str, Any], context: list[dict[str, Any]], turns: list[dict[str, Any]]
-) -> Dialogue | LeftOut:
-    """The assistant's `turns` are learned, unless they say otherwise."""
-    messages: list[dict[str, Any]] = []
-    learned, has_reply = [], False
-    for index, message in enumerate(read_messages(context + turns)):
-        if message["role"] == "system" and message["content"] == "":
-            continue
-        _check_message(message, index + 1)
-        if message["role"] == "assistant" and index >= len(context):
-            has_reply = True
-            flags = [name for name in LEARNING_FLAGS if name in message]
-            if all(_is_true(message[name], f"`{name}` of message {index + 1}") for name in flags):
-                learned.append(len(messages))
-        messages.append(message)
-    if not has_reply:
-        raise ValueError("The conversation has no assistant turn to learn from.")
-    if not learned:
-        return LeftOut("with a `weight` of 0 on every reply")
-
-    if system := _system_prompt(fields):
-        if messages[0]["role"] not in ("system", "developer"):
-            messages.insert(0, {"role": "system", "content": system})
-            learned = [index + 1 for index in learned]
-        elif messages[0]["content"] != system:
-            raise ValueError("The record has `system` and another system message. Keep one.")
-    arguments = from_json(fields.pop("chat_template_kwargs", {}), "`chat_template_kwargs`")
-    if documents := from_json(fields.pop("documents", None), "`documents`"):
-        arguments = {**arguments, "documents": documents}
-    _take_copies(fields, messages)
-    return Dialogue(messages, learned, _tools(fields), _without_null_columns(arguments))
-
-
-def _messages(value: Any, name: str) -> list[dict[str, Any]]:
-    value = from_json(value, f"`{name}`")
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise ValueError(f"`{name}` must be a list of objects with `role` and `content`.")
-    for message in value:
-        message["tool_calls"] = _without_null_columns(message.get("tool_calls"))
-    return [_from_sharegpt(without_nulls(message)) for message in value]
-
-
-def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
-    for theirs, ours in (("from", "role"), ("value", "content")):
-        if theirs in message and ours not in message:
-            message[ours] = message.pop(theirs)
-    if message.get("role") in ("observation", "function_response"):
-        message["role"] = "tool"
-    elif message.get("role") in ("bard", "bing", "chatgpt"):
-        message["role"] = "assistant"
-    elif message.get("role") == "function_call":
-        calls = from_json(message.pop("content", None), "A function_call")
-        wrapped = map(_as_function, calls if isinstance(calls, list) else [calls])
-        message |= {"role": "assistant", "tool_calls": list(wrapped)}
-    return message
-
-
-def _check_message(message: dict[str, Any], number: int) -> None:
-    if message["role"] not in ROLES:
-        raise ValueError(
-            f"Message {number} has the role {message['role']!r}; use {', '.join(ROLES)}."
-        )
-    if image_parts([message]):
-        raise ValueError(f"Message {number} has an image, and training takes only text.")
-    if message["role"] != "tool" and "tool_calls" not in message:
-        text = "".join(part["text"] for part in parts_of(message)) or message["content"]
-        _string(text, f"The content of message {number}")
-
-
-def _system_prompt(fields: dict[str, Any]) -> str | None:
-    for name in ("system", "system_prompt"):
-        if str(value := fields.pop(name, "")).strip():
-            return _string(value, name)
-    return None
-
-
-def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    name = "tools" if fields.get("tools") else "functions"
-    given = _without_null_columns(fields.pop(name, None) or [])
-    tools = from_json(given, f"`{name}`")
-    if name == "functions" or isinstance(given, str):  # OpenAI's older form, and ShareGPT's
-        tools = [_as_function(tool) for tool in read_tools(tools)]
-    return read_tools(tools)
-
-
-def _as_function(value: Any) -> Any:
-    is_bare = isinstance(value, dict) and "function" not in value
-    return {"type": "function", "function": value} if is_bare else value
-
-
-def _without_null_columns(value: Any) -> Any:
-    """Arrow gives each call the arguments of every tool in the dataset, with nulls for the rest."""
-    if isinstance(value, dict):
-        return {key: _without_null_columns(item) for key, item in without_nulls(value).items()}
-    return [_without_null_columns(item) for item in value] if isinstance(value, list) else value
-
-
-def _take_copies(fields: dict[str, Any], messages: list[dict[str, Any]]) -> None:
-    """Datasets often repeat the question in a column, and keep a rendering of it all in `text`."""
-    contents = [message.get("content") for message in messages]
-    for name, value in list(fields.items()):
-        if isinstance(value, str) and value in contents:
-            del fields[name]
-    if isinstance(contents[-1], str) and contents[-1].strip() in str(fields.get("text")):
-        fields.pop("text", None)
+    return read_dialogue(
+        fields, context_messages, as_messages(completion, "completion", "assistant")
+    )
 
 
 def _ids(fields: dict[str, Any]) -> Ids | LeftOut:
@@ -311,10 +184,4 @@ def _integers(value: Any, name: str) -> list[int]:
     value = from_json(value, f"`{name}`")
     if not isinstance(value, list) or not all(isinstance(each, int) for each in value):
         raise ValueError(f"`{name}` must be a list of integers, not {value!r:.40}.")
-    return value
-
-
-def _string(value: Any, name: str) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{name} must be a non-empty string, not {value!r:.40}.")
     return value

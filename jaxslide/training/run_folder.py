@@ -30,6 +30,8 @@ STATE = "training-state"
 METRICS, METRICS_VERSION = "metrics.jsonl", 1
 
 Metrics = list[dict[str, float]]
+"""For each step, its `step`, `epoch`, `learning_rate`, `loss` and, at a checkpoint, its
+`validation_loss`."""
 
 
 def holds_run(folder: StoredPath) -> bool:
@@ -67,7 +69,7 @@ def run_identity(
     digest.update(b"]")
     inputs = {"model": fingerprint(model), "data": digest.hexdigest()}
     identity = dataclasses.asdict(recipe) | inputs | {"loss_fn": loss_fn and "own"}
-    return json.loads(json.dumps(identity, default=lambda number: number.item()))  # NumPy's
+    return json.loads(json.dumps(identity, default=lambda number: number.item()))  # NumPy scalars
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +93,9 @@ class RunFolder:
         return self.destination.folder
 
     def save(self, state: TrainState, metrics: Metrics) -> None:
-        """After a kill between the two writes, the metrics must not be behind the checkpoint.
+        """Write the metrics and then the checkpoint, so that a kill cannot lose metrics.
 
-        Only the first checkpoint goes first, since that is what marks the folder as a run's.
+        At step 0 the order is reversed, since it is the checkpoint that marks a folder as a run.
         """
         if state.step > 0:
             self._write_metrics(metrics)
@@ -103,7 +105,7 @@ class RunFolder:
             self._write_metrics(metrics)
 
     def _write_metrics(self, metrics: Metrics) -> None:
-        """All of them each time, since a bucket cannot append."""
+        """Rewrite the whole file, since a file in a bucket cannot be appended to."""
 
         def write() -> None:
             lines = (json.dumps({"version": METRICS_VERSION, **row}) + "\n" for row in metrics)
@@ -115,7 +117,7 @@ class RunFolder:
         self.destination.on_first_host(write)
 
     def read_metrics(self, last_step: int) -> Metrics:
-        """Those up to a checkpoint's step. Later steps are about to be taken again."""
+        """The metrics up to a checkpoint's step. Later steps are about to be taken again."""
         path = self.path / METRICS
         try:
             lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []

@@ -20,13 +20,15 @@ KIND, VERSION = "training state", 2
 
 
 class TrainState(struct.PyTreeNode):
-    """Everything that a training step reads and writes.
+    """Everything that a training step reads and writes. Make one with `TrainState.create`.
 
     Attributes:
         weights: What is trained, in float32: the model's adapter if it has one, else all of it.
         opt_state: The optimizer's state.
         step: How many steps have been taken.
-        frozen: The model without `weights`.
+        frozen: The rest of the model, which is not trained.
+        optimizer: The optax optimizer.
+        dtype: The dtype that the model computes in.
     """
 
     weights: PyTree = struct.field(repr=False)
@@ -38,6 +40,13 @@ class TrainState(struct.PyTreeNode):
 
     @classmethod
     def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
+        """The state before the first step. It has its own copy of the weights to train.
+
+        Args:
+            model: The model to start from. If it has an adapter (`with_lora`), only that is
+                trained. Otherwise all of `params` are, and they must not be quantized.
+            optimizer: Any optax optimizer, such as `optax.adam(3e-4)`.
+        """
         if model.adapter is None:
             if model.quantize:
                 raise ValueError(
@@ -62,7 +71,15 @@ class TrainState(struct.PyTreeNode):
 
 
 def save_state(state: TrainState, path: PathLike, *, overwrite: bool = False) -> None:
-    """Write what training changes to a folder, whole or not at all. Frozen weights are left out."""
+    """Write the trained weights, the optimizer's state and the step to a folder.
+
+    The folder is written completely or not at all. The frozen weights are left out.
+
+    Args:
+        state: The state to save.
+        path: A new or empty folder, which may be in a bucket (gs://).
+        overwrite: Replace the training state at `path`.
+    """
     write_state(state, path, overwrite)
 
 
@@ -72,7 +89,16 @@ def write_state(state: TrainState, path: PathLike, overwrite: bool, **details: A
 
 
 def load_state(state: TrainState, path: PathLike) -> TrainState:
-    """Read what `save_state` wrote, given a fresh `state` of the same model and optimizer."""
+    """Read what `save_state` wrote, to go on training.
+
+    Args:
+        state: Any state of the same model and optimizer, such as a new one from
+            `TrainState.create`. It supplies the frozen weights and the optimizer.
+        path: The folder that `save_state` wrote.
+
+    Raises:
+        CheckpointError: The folder cannot be read, or was trained on other frozen weights.
+    """
     folder = full_path(path)
     manifest = read_manifest(folder, KIND, VERSION)
     if manifest.get("frozen") != fingerprint(state.frozen):

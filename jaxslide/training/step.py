@@ -21,7 +21,14 @@ _without_remat = partial(default_loss, remat=False)
 
 
 def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Float[Array, ""]:
-    """The loss that `train_step` reports: by default, the mean cross-entropy of the targets."""
+    """The loss that `train_step` would report for a batch, without taking a step.
+
+    Args:
+        model: The model, such as `state.model`.
+        batch: A `Batch`. With `loss_fn`, any pytree of arrays that have a row axis first.
+        loss_fn: As for `train_step`. None is the mean cross-entropy of the targets, or `dpo_loss`
+            for a batch of pairs.
+    """
     return _ratio(*total_and_weight(model, batch, loss_fn))
 
 
@@ -41,7 +48,7 @@ def train_step(
     donate: bool = False,
     loss_fn: LossFunction | None = None,
 ) -> tuple[TrainState, Float[Array, ""]]:
-    """One compiled step: the new state, and the loss before it.
+    """Take one compiled optimizer step. Returns the new state, and the loss before the step.
 
     If the loss or a gradient is not finite, the state is returned as it was, with a loss of NaN.
 
@@ -60,7 +67,7 @@ def train_step(
     num_rows = len(jax.tree.leaves(batch)[0])
     if num_rows % check_count("microbatches", microbatches, 1):
         raise ValueError(f"{microbatches} microbatches do not divide {num_rows} rows evenly.")
-    # The frozen weights are passed apart, so that they are neither donated nor copied.
+    # The frozen weights are a separate argument, so that they are neither donated nor copied.
     step = _donating_step if donate else _copying_step
     changing, value = step(state.replace(frozen=None), state.frozen, batch, loss_fn, microbatches)
     return changing.replace(frozen=state.frozen), value
