@@ -1,11 +1,13 @@
 import importlib.metadata
-import importlib.util
 import json
 import re
 import subprocess
-import tomllib
+import sys
+import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import pytest
 from PIL import Image
 
@@ -13,64 +15,194 @@ import jaxslide
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# For each notebook, a pattern in what it prints, and its number of plots.
+RESULTS = {
+    "1_quick_start": (r"(?s)My name is Mira.*Exactness, probe +passed", 0),
+    "2_inside_the_ring": ("guesses accepted; same: True", 2),
+    "3_lora_fine_tuning": ('by the fire and said, "My name is Mira."', 1),
+    "4_inside_the_model": ("Steering worked: True", 2),
+    "5_grpo": ("It rose: True", 1),
+}
+WHEEL = "jaxslide-0.1.0-py3-none-any.whl"
 
 
 def code_cells(path):
-    cells = json.loads(path.read_text())["cells"]
-    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    return [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+
+
+def sources(path):
+    return ["".join(cell["source"]) for cell in code_cells(path)]
+
+
+def check_results(path, cells):
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    pattern, plots = RESULTS[path.stem]
+    assert re.search(pattern, "".join("".join(output.get("text", "")) for output in outputs))
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == plots
+
+
+def set_up():
+    """The names that the notebooks' second cell defines."""
+    pytest.importorskip("psutil")
+    names = {}
+    exec(sources(NOTEBOOKS[0])[1], names)
+    return names
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name, expected, plots",
-    [
-        ("1_quick_start", "My name is Mira", 0),
-        ("2_inside_the_ring", "guesses accepted; same: True", 2),
-        ("3_lora_fine_tuning", 'by the fire and said, "My name is Mira."', 1),
-        ("4_inside_the_model", "Steering worked: True", 2),
-        ("5_grpo", "It rose: True", 1),
-    ],
-)
-def test_every_cell_runs_on_the_demo_model(name, expected, plots, tmp_path):
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_every_cell_runs_on_the_demo_model(path, tmp_path):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
-    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    notebook = nbformat.read(path, as_version=4)
+    # The benchmark checks exactness, and times nothing.
+    untimed = "from jaxslide.bench import limits\nlimits.measure = lambda _: limits.Limits(1, 1)"
+    last = notebook.cells[-1]
+    last.source = last.source.replace("MINUTES = 2", f"{untimed}\nMINUTES = 1e-9")
     nbclient.execute(notebook, cwd=tmp_path)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert expected in "".join(output.get("text", "") for output in outputs)
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == plots
+    check_results(path, notebook.cells)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_stored_outputs_are_those_of_one_clean_run(path):
+    """If this fails, run scripts/run_notebooks.py."""
+    cells = code_cells(path)
+    check_results(path, cells)
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    for output in (output for cell in cells for output in cell["outputs"]):
+        assert output.get("name") == "stdout" or "image/png" in output.get("data", {})
+        assert not re.search(r"/\w+/|://|\r|Warning|FAILED", "".join(output.get("text", "")))
+    assert path.stat().st_size < 150_000
+
+
+def test_they_share_one_setup_and_use_public_names_only():
+    assert [path.stem for path in NOTEBOOKS] == list(RESULTS)
+    for cells in map(sources, NOTEBOOKS):
+        assert cells[:2] == sources(NOTEBOOKS[0])[:2]
+        code = "\n".join(cells).replace("from jaxslide.cli.main import main", "")
+        assert set(re.findall(r"\bjaxslide\.(\w+)", code)) <= set(jaxslide.__all__)
 
 
 @pytest.mark.medium
 def test_the_image_cell_runs_on_a_model_with_vision(seeing, tmp_path):
     Image.new("RGB", (20, 10), "teal").save(tmp_path / "teal.png")
-    (cell,) = (cell for cell in code_cells(NOTEBOOKS[0]) if "vision=True" in cell)
-    names = {"jaxslide": jaxslide, "VISION_MODEL": seeing.folder, "IMAGE": tmp_path / "teal.png"}
-    exec(cell.partition("\n\n")[2], names)
+    (cell,) = (cell for cell in sources(NOTEBOOKS[0]) if "vision=True" in cell)
+    names = set_up() | {"VISION_MODEL": str(seeing.folder), "IMAGE": tmp_path / "teal.png"}
+    exec(cell.partition("\n\n")[2].replace("del seeing, viewer", ""), names)
     assert names["viewer"].messages[0]["content"][0] == {"type": "image"}
     assert len(names["viewer"].messages) == 4
 
 
-def test_they_share_one_setup_and_use_public_names_only():
-    assert len(NOTEBOOKS) == 5
-    for cells in map(code_cells, NOTEBOOKS):
-        assert cells[:3] == code_cells(NOTEBOOKS[0])[:3]
-        assert set(re.findall(r"\bjaxslide\.(\w+)", "\n".join(cells))) <= set(jaxslide.__all__)
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Runs the first cell where jaxslide is missing, and returns what it asks pip for.
 
+    `.ci/installs` runs the cell with the real pip.
+    """
+    (tmp_path / "notebooks").mkdir()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
-def test_installing_keeps_a_jax_that_is_new_enough_and_explains_otherwise(monkeypatch):
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    (lowest,) = (each.removeprefix("jax>=") for each in requirements if each.startswith("jax>="))
-    commands = []
+    def install(source="", upload=None, present=("matplotlib", "psutil"), error=""):
+        asked = []
 
-    def install(version):
+        def pip(command, **options):
+            asked.extend(command[command.index("install") + 1 :])
+            return subprocess.CompletedProcess(command, int(bool(error)), "", error)
+
+        packages = [SimpleNamespace(name=n, version="0.7.2") for n in ("jax", "jaxlib", *present)]
         with monkeypatch.context() as patch:
-            patch.setattr(importlib.util, "find_spec", lambda name: name != "jaxslide")
-            patch.setattr(importlib.metadata, "version", lambda name: version)
-            patch.setattr(subprocess, "run", lambda command, check: commands.append(command))
-            exec(code_cells(NOTEBOOKS[0])[1], {"INSTALL_FROM": str(ROOT)})
+            patch.setattr(importlib.metadata, "distributions", lambda: packages)
+            patch.setattr(subprocess, "run", pip)
+            if upload is not None:
+                colab = SimpleNamespace(files=SimpleNamespace(upload=lambda: upload))
+                patch.setitem(sys.modules, "google.colab", colab)
+            cell = sources(NOTEBOOKS[0])[0]
+            exec(cell.replace('INSTALL_FROM = ""', f"INSTALL_FROM = {source!r}"), {})
+        return asked
 
-    install(lowest)
-    with pytest.raises(RuntimeError, match=f"needs JAX {lowest} .*restart"):
-        install("0.5.3")
-    (command,) = commands
-    assert {str(ROOT), f"jax=={lowest}", f"jaxlib=={lowest}"} <= set(command)
+    return install
+
+
+@pytest.mark.parametrize(
+    "source, expected",
+    [
+        (" https://example.com/jaxslide ", "git+https://example.com/jaxslide"),
+        ("git+ssh://git@example.com/jaxslide@v1", "git+ssh://git@example.com/jaxslide@v1"),
+        ("https://example.com/main.zip", "https://example.com/main.zip"),
+        ("drive/jaxslide", "drive/jaxslide"),
+    ],
+)
+def test_a_named_source_is_installed_and_jax_is_kept(install, source, expected):
+    assert install(source, upload={}) == [expected, "jax==0.7.2", "jaxlib==0.7.2"]
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        (WHEEL, WHEEL),
+        (WHEEL.replace(".whl", " (1).whl"), WHEEL),
+        ("jaxslide-main(2) (1).zip", "jaxslide-main.zip"),
+    ],
+)
+def test_an_upload_is_installed_under_a_name_that_pip_takes(install, name, expected):
+    Path(expected).write_bytes(b"an earlier upload")
+    path = Path(install(upload={name: b"this upload"})[0])
+    assert (path.name, path.read_bytes()) == (expected, b"this upload")
+
+
+def test_the_checkout_around_a_notebook_is_installed(install, tmp_path):
+    (tmp_path / "jaxslide").mkdir()
+    (tmp_path / "jaxslide" / "__init__.py").touch()
+    assert install()[0] == ".."
+
+
+def test_only_what_is_missing_is_installed(install):
+    assert install(present=("jaxslide", "matplotlib", "psutil")) == []
+    assert install(present=("jaxslide", "psutil")) == ["matplotlib", "jax==0.7.2", "jaxlib==0.7.2"]
+
+
+@pytest.mark.parametrize("upload", [{}, None], ids=["cancelled", "outside Colab"])
+def test_without_a_source_the_cell_says_what_to_do(install, upload):
+    with pytest.raises(RuntimeError, match="Set INSTALL_FROM, or upload"):
+        install(upload=upload)
+
+
+def test_an_error_from_pip_is_shown(install):
+    with pytest.raises(RuntimeError, match="(?s)pip failed.*Wheel is invalid"):
+        install(WHEEL, error="ERROR: Wheel is invalid")
+
+
+def accelerator(platform, gigabytes, **attributes):
+    stats = {"bytes_limit": gigabytes * 1e9}
+    return SimpleNamespace(platform=platform, memory_stats=lambda: stats, **attributes)
+
+
+T4 = accelerator("gpu", 0.75 * 15, compute_capability="7.5")
+V5E = accelerator("tpu", 16)
+CPU = SimpleNamespace(platform="cpu", memory_stats=lambda: None)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize(
+    "notebook, device, size, expected",
+    [
+        (1, T4, "4b", ("float32", "int8")),
+        (1, T4, "12b", ("float32", "int4")),
+        (1, CPU, "4b", ("float32", "int8")),
+        (2, T4, "4b", ("float32", "int8")),
+        (2, V5E, "1b", ("float32", None)),
+        (3, V5E, "4b", ("bfloat16", None)),
+        (3, T4, "4b", ("float32", "int8")),
+        (3, T4, "12b", None),  # it generates there, but leaves no room to train
+    ],
+)
+def test_the_precision_fits_the_runtime(notebook, device, size, expected, monkeypatch):
+    names = set_up() | {"MODEL": f"google/gemma-3-{size}-it"}
+    call = re.search(r"choose_precision\(MODEL.*?\)", "".join(sources(NOTEBOOKS[notebook - 1])))[0]
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=12.7e9))
+    if expected:
+        assert eval(call, names) == dict(zip(("dtype", "quantize"), expected, strict=True))
+    else:
+        with pytest.raises(RuntimeError, match="Choose a smaller model"):
+            eval(call, names)
