@@ -30,20 +30,14 @@ TOPICS = {
 LISTS = {"Args": "Arguments", "Attributes": "Attributes", "Raises": "Raises"}
 WIDTH = 88
 # Signatures name these, but only jaxslide makes them and looks inside them.
-INTERNAL = {
-    "Choose",
-    "Destination",
-    "Guess",
-    "Hook",
-    "KV",
-    "SourceSettings",
-    "TextSettings",
-    "Vision",
-}
+INTERNAL = {"Destination", "Hook", "KV", "Request", "SourceSettings", "Vision"}
 API_INTRODUCTION = """\
 Every name here is imported from `jaxslide`, except `EvalModel`, which is in
 `jaxslide.bench.evaluation`. A type such as `Int[Array, "batch time"]` is jaxtyping's way to write
-an array of integers with those two axes. jaxslide's own are explained under [Types](#types)."""
+an array of integers with those two axes. jaxslide's own are explained under [Types](#types).
+
+Models, caches, samplers, drafts, batches, training states and `Generation` are immutable pytrees.
+Besides the methods below, each has Flax's `replace(field=value)`, which returns a changed copy."""
 
 # Reading the source
 
@@ -112,11 +106,14 @@ def inside(owner: Definition, kind: type[ast.stmt]) -> dict[str, Definition]:
 
 
 def members(owner: Definition) -> list[Definition]:
-    """The public methods and properties of a class."""
+    """The methods and properties of a class, without those that only jaxslide itself calls."""
+    for_decoding = inside(find("jaxslide.decoding.drafts", "Draft"), ast.FunctionDef)
     return [
         dataclasses.replace(each, name=f"{owner.name}.{name}")
         for name, each in inside(owner, ast.FunctionDef).items()
-        if not name.startswith("_") or name == "__call__"
+        if name == "__call__" or not name.startswith("_")
+        if not each.docstring.startswith("Internal:")
+        if not (owner.name.endswith("Draft") and name in for_decoding)
     ]
 
 
@@ -195,7 +192,13 @@ def commands() -> dict[str, argparse.ArgumentParser]:
 
 def code(node: ast.expr, module: str) -> str:
     """An expression as it is written, but with the value in place of a named constant."""
-    constant = find(module, node.id) if isinstance(node, ast.Name) else None
+    match node:
+        case ast.Name(name):
+            constant = find(module, name)
+        case ast.Attribute(ast.Name(owner), name) if found := find(module, owner):
+            constant = inside(found, ast.AnnAssign).get(name)
+        case _:
+            constant = None
     if constant and isinstance(getattr(constant.node, "value", None), ast.Constant):
         node = constant.node.value
     return ast.unparse(node).replace("'", '"')
@@ -230,8 +233,8 @@ def signature(definition: Definition) -> str:
             return f"{name}: {type_of(node.returns)}"
         case ast.FunctionDef():
             return wrapped(f"{name}(", parts, f") -> {type_of(node.returns)}")
-    bases = ", ".join(map(written, node.bases))
-    if parts and bases != "TypedDict":
+    bases = ", ".join(map(written, node.bases + node.keywords))
+    if parts and not bases.startswith("TypedDict"):
         return wrapped(f"class {name}(", parts, ")")
     # An enum, an exception, a protocol or a TypedDict is shown as it is declared.
     body = parts or [written(each.node) for each in inside(definition, ast.Assign).values()]
@@ -239,8 +242,9 @@ def signature(definition: Definition) -> str:
 
 
 def escaped(text: str) -> str:
-    """Plain text with code spans, as Markdown."""
-    return re.sub(r"(`[^`]*`)|(?=[*<$]|(?<![^\W_])_)", lambda match: match[1] or "\\", text)
+    """Plain text with code spans, as Markdown. An underscore inside a word needs no escape."""
+    pattern = r"(`[^`]*`)|([*<$]|\b_+|_+\b)"
+    return re.sub(pattern, lambda match: match[1] or "".join(f"\\{c}" for c in match[2]), text)
 
 
 def entries(paragraph: str) -> dict[str, str]:

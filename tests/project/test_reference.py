@@ -1,8 +1,10 @@
 """docs/reference/ is current, and describes everything that is public."""
 
 import argparse
-import dataclasses
+import ast
 import inspect
+import json
+import operator
 import re
 import runpy
 from pathlib import Path
@@ -12,12 +14,12 @@ import pytest
 
 import jaxslide
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "write_reference.py"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def script():
-    return SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/write_reference.py")))
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,7 @@ def test_every_name_and_parameter_is_described(script, definitions):
     for each in definitions:
         described = {*script.entries(each.docstring), *re.findall(r"`(\w+)`", each.docstring)}
         names = [name for name, *_ in script.parameters(each) if name != "*"]
+        names += [name for name in script.inside(each, ast.Assign) if name.isupper()]  # an enum's
         missing += [f"{each.name}({name})" for name in names if name not in described]
     assert not missing, f"Describe these in their docstrings: {', '.join(missing)}"
 
@@ -51,24 +54,27 @@ def test_no_docstring_describes_a_parameter_that_is_gone(script, definitions):
             assert script.entries(listed).keys() <= names, each.name
 
 
-def test_what_is_read_from_the_source_is_what_python_sees(script, definitions):
-    by_name = {each.name: each for each in definitions}
-    for name in jaxslide.__all__:
-        value = getattr(jaxslide, name)
-        is_made_by_a_call = dataclasses.is_dataclass(value) or "__init__" in vars(value)
-        callables = {name: value} if inspect.isfunction(value) or is_made_by_a_call else {}
-        for member, found in vars(value).items() if inspect.isclass(value) else ():
-            is_method = isinstance(found, classmethod | staticmethod) or inspect.isfunction(found)
-            # Flax adds `replace` to every pytree.
-            if not member.startswith("_") and member != "replace":
-                assert f"{name}.{member}" in by_name or not isinstance(found, property)
-                callables |= {f"{name}.{member}": getattr(value, member)} if is_method else {}
-        for full_name, function in callables.items():
+def test_the_signatures_read_from_the_source_are_those_that_python_sees(script, definitions):
+    for each in definitions:
+        if not each.name.startswith("EvalModel") and (read := script.parameters(each)):
+            function = operator.attrgetter(each.name)(jaxslide)
             real = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-            read = script.parameters(by_name[full_name])
-            assert [(n.lstrip("*"), default is None) for n, _, default in read if n != "*"] == [
-                (each.name, each.default is each.empty) for each in real
-            ], full_name
+            assert [(p.name, p.default is p.empty) for p in real] == [
+                (name.lstrip("*"), default is None) for name, _, default in read if name != "*"
+            ], each.name
+
+
+def test_every_released_method_is_listed_except_the_one_that_flax_adds(definitions):
+    listed = {each.name for each in definitions}
+    released = json.loads((ROOT / "tests/releases/5be7929.json").read_text())
+    assert {name.rpartition(".")[2] for name in released["signatures"].keys() - listed} == {
+        "replace"
+    }
+
+
+def test_defaults_are_shown_as_values(script):
+    page = script.pages()["api.md"]
+    assert "    beta: float = 0.1,\n" in page and "    max_top_k: int = 255,\n" in page
 
 
 def test_every_flag_has_a_meaning_and_states_its_default(script):
@@ -103,5 +109,5 @@ def test_every_link_leads_to_one_heading(script):
 def test_only_text_outside_code_spans_is_escaped(script):
     text = 'Gemma.__call__ takes "layers.*.mlp_out", <bos> and `<eos>` in `**options`.'
     assert script.escaped(text) == (
-        r'Gemma.\_\_call_\_ takes "layers.\*.mlp_out", \<bos> and `<eos>` in `**options`.'
+        r'Gemma.\_\_call\_\_ takes "layers.\*.mlp_out", \<bos> and `<eos>` in `**options`.'
     )
