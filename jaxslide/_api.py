@@ -1,5 +1,6 @@
 """Where each public name is defined."""
 
+from jaxslide import _export
 from jaxslide.checkpoints.caches import load_cache, save_cache
 from jaxslide.checkpoints.load import load
 from jaxslide.checkpoints.save import save

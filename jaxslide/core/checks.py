@@ -5,6 +5,7 @@ Under a trace no value can be read, so a failed check marks its row as invalid i
 only module that asks which is the case.
 """
 
+import functools
 import numbers
 from collections.abc import Callable
 from types import ModuleType
@@ -44,6 +45,22 @@ def is_deleted(tree: PyTree) -> bool:
     """Whether any of the arrays has been donated."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     return any(array.is_deleted() for array in arrays if not _is_traced(array))
+
+
+def call_donating(jitted: Callable[..., Any], *arguments: PyTree, **static: Any) -> Any:
+    """Call a jitted function that donates an argument, without the donation under a trace.
+
+    Under `vmap`, a result has one more axis than a cache that was not mapped, so JAX would warn
+    that the cache's buffers are of no use.
+    """
+    if _is_traced(arguments):
+        jitted = _without_donation(jitted, tuple(static))
+    return jitted(*arguments, **static)
+
+
+@functools.cache
+def _without_donation(jitted: Callable[..., Any], static: tuple[str, ...]) -> Callable[..., Any]:
+    return jax.jit(jitted, static_argnames=static)  # only the outermost jit donates
 
 
 def require(

@@ -10,7 +10,27 @@ GLOBAL = "full_attention"
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The architecture of the text decoder. Hashable, so it is static under `jax.jit`."""
+    """The architecture of the text decoder. Hashable, so it is static under `jax.jit`.
+
+    Attributes:
+        vocab_size: The number of token ids.
+        hidden_size: The width of the residual stream.
+        intermediate_size: The width inside each MLP.
+        layer_types: "sliding_attention" (local) or "full_attention" (global), for each layer.
+        num_attention_heads: The number of query heads.
+        num_key_value_heads: The number of heads of keys and values, which query heads share.
+        head_dim: The width of a head.
+        query_pre_attn_scalar: Attention's scores are divided by the square root of this.
+        sliding_window: How many tokens a query sees in a local layer, its own included.
+        max_position_embeddings: The longest context.
+        rope_theta: The base of the rotary embedding in global layers.
+        rope_local_base_freq: That base in local layers.
+        rope_scaling_factor: Positions are divided by this in global layers.
+        rope_local_scaling_factor: That divisor in local layers.
+        rms_norm_eps: What each norm adds to the mean square.
+        final_logit_softcapping: If set, a tanh keeps the logits within plus and minus this.
+        tie_word_embeddings: Whether the embedding table is also the output head.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -41,6 +61,7 @@ class Config:
 
     @property
     def num_hidden_layers(self) -> int:
+        """The number of layers."""
         return len(self.layer_types)
 
     @property

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core import ring
-from jaxslide.core.checks import check_count, is_deleted
+from jaxslide.core.checks import call_donating, check_count, is_deleted
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.decoding.prefill import prefill
 from jaxslide.model.cache import (
@@ -42,7 +42,7 @@ class Guess(NamedTuple):
 
 @runtime_checkable
 class Draft(Protocol):
-    """What decoding asks of a draft. A draft is a pytree, and may keep a cache of its own."""
+    """A `LookupDraft` or a `ModelDraft`: a pytree that guesses tokens, and may keep a cache."""
 
     @property
     def num_tokens(self) -> int:
@@ -159,7 +159,8 @@ class ModelDraft(struct.PyTreeNode):
             raise ValueError("The draft is on other devices. Load it with mesh=model.mesh.")
 
     def start(self, target: KVCache, prompt_length: int, donate: bool) -> tuple[Self, KVCache]:
-        cache = reuse_for(self._cache_for(target, donate), target.tokens, target.lengths)
+        cache = self._cache_for(target, donate)
+        cache = call_donating(reuse_for, cache, target.tokens, target.lengths)
         cache = prefill(self.model, cache, target.lengths, prompt_length)
         return self.replace(cache=None, min_confidence=jnp.float32(self.min_confidence)), cache
 

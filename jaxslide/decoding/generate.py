@@ -82,7 +82,7 @@ def generate(
     top_logprobs: TokenLimits = 0,
     process: Processes = None,
 ) -> Generation:
-    """Continue each prompt, in one compiled loop on the device. Also works inside `jax.jit`.
+    """Continue each prompt, in one compiled loop on the device. Works under `jit` and `vmap`.
 
     The token counts, `sampler`, `key`, `stop_tokens` and `process` each take one value for all
     rows, or a list with one for each row. A row that is left with no token to choose is `INVALID`.
@@ -98,8 +98,8 @@ def generate(
             `CACHE_FULL`. Without one, a cache that fits the prompts and replies is made.
         donate: Reuse the memory of `cache` and of the draft's cache, which become unusable.
         sampler: None is greedy.
-        key: The randomness of sampling; None is `jax.random.key(0)`. One key gives each row other
-            noise. With one key for each row, a row is what it would be alone with its key.
+        key: A key, or a seed for `jax.random.key`. None is 0. One key
+            gives each row other noise. With one for each row, a row is what it would be alone.
         stop_tokens: The ids that end a row. None takes the checkpoint's; () never stops.
         draft: Speeds decoding up by guessing, without changing the result.
         quantize_cache: "int8" makes the new cache as `init_cache(quantize="int8")` does.

@@ -13,7 +13,7 @@ from jaxslide.decoding.state import FinishReason, TopTokens
 from jaxslide.model.prompt import image_starts
 from jaxslide.model.vision.encoder import Pixels
 
-Keys = Int[np.ndarray, " length"]
+PrefixKeys = Int[np.ndarray, " length"]
 """What tells one context from another: its ids, with a hash of the pixels at an image's tokens."""
 
 
@@ -61,7 +61,7 @@ class Job:
         return {start: i for i, start in enumerate(image_starts(self.ids, self.image_token))}
 
     @functools.cached_property
-    def keys(self) -> Keys:
+    def keys(self) -> PrefixKeys:
         keys = np.array(self.ids, np.int64)
         if self.pixels is not None:
             digests = [hashlib.sha256(image.tobytes()).digest() for image in self.pixels]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jaxslide.core.checks import call_donating
 from jaxslide.core.limits import NO_LIMIT
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
@@ -21,7 +22,7 @@ def advance(model: Gemma, state: DecodeState, max_steps: int = NO_LIMIT) -> Deco
     if state.settings.is_prefill_only:  # there is no step to take, so none is compiled
         return state
     # The draft is passed apart from the state, so that its weights are not donated.
-    advanced = decode(model, state.draft, state.replace(draft=None), max_steps)
+    advanced = call_donating(decode, model, state.draft, state.replace(draft=None), max_steps)
     return advanced.replace(draft=state.draft)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from jaxslide.core import ring
 from jaxslide.core.buckets import bucket
-from jaxslide.core.checks import known_max
+from jaxslide.core.checks import call_donating, known_max
 from jaxslide.core.sharding import constrain
 from jaxslide.model.cache import KVCache, append, has_unread
 from jaxslide.model.gemma import Gemma, forward
@@ -39,7 +39,7 @@ def prefill(
     chunk = min(4**exponent, backend.prefill_chunk())
     if images is not None:
         chunk = max(chunk, images.tokens_per_image)
-    return chunked_prefill(model, cache, lengths, chunk, images)
+    return call_donating(chunked_prefill, model, cache, lengths, images, chunk=chunk)
 
 
 @partial(jax.jit, static_argnames="chunk", donate_argnames="cache")
@@ -47,8 +47,9 @@ def chunked_prefill(
     model: Gemma,
     cache: KVCache,
     lengths: Int[Array, " batch"],
-    chunk: int,
     images: PlacedImages | None = None,
+    *,
+    chunk: int,
 ) -> KVCache:
     """The compiled loop of `prefill`. `images` is laid out like `cache.tokens`."""
 

@@ -9,8 +9,8 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxslide.decoding.jobs import Keys
-from jaxslide.decoding.slots import Row
+from jaxslide.decoding.jobs import PrefixKeys
+from jaxslide.decoding.slots import RowCaches
 from jaxslide.model.cache import earliest_length
 
 _MAX_SNAPSHOTS = 256  # each prompt is compared with them all
@@ -18,11 +18,11 @@ _MAX_SNAPSHOTS = 256  # each prompt is compared with them all
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Snapshot:
-    row: Row
-    keys: Keys
+    row: RowCaches
+    keys: PrefixKeys
     earliest: int
 
-    def reusable_length(self, keys: Keys) -> int:
+    def reusable_length(self, keys: PrefixKeys) -> int:
         shared = shared_length(self.keys, keys)
         return shared if shared >= self.earliest else 0
 
@@ -44,7 +44,7 @@ class PrefixStore:
     def nbytes(self) -> int:
         return len(self._snapshots) * self._row_bytes
 
-    def add(self, row: Row, keys: Keys) -> None:
+    def add(self, row: RowCaches, keys: PrefixKeys) -> None:
         """Keep `row`, which has read the first of `keys` and must never be donated."""
         cache = row.cache
         (length,), (furthest,), (valid,) = jax.device_get(
@@ -57,7 +57,7 @@ class PrefixStore:
         kept = [old for old in self._snapshots if not new.covers(old)] + [new]
         self._snapshots = kept[max(len(kept) - self.capacity, 0) :]
 
-    def find(self, keys: Keys) -> tuple[Row | None, int]:
+    def find(self, keys: PrefixKeys) -> tuple[RowCaches | None, int]:
         """The snapshot that holds the most of `keys`, and how many."""
         latest_first = reversed(self._snapshots)
         best = max(latest_first, key=lambda each: each.reusable_length(keys), default=None)
@@ -67,7 +67,7 @@ class PrefixStore:
         self._snapshots.append(best)
         return best.row, length
 
-    def shared_lengths(self, keys: Keys) -> list[int]:
+    def shared_lengths(self, keys: PrefixKeys) -> list[int]:
         """Where `keys` parts ways with each snapshot, within its reach or not."""
         return [shared_length(snapshot.keys, keys) for snapshot in self._snapshots]
 

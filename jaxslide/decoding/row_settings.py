@@ -14,6 +14,7 @@ from jaxslide.ops.sampling import RowSamplers, sample
 Process = Callable[
     [Float[Array, " vocab"], Int[Array, " max_length"], Int[Array, ""]], Float[Array, " vocab"]
 ]
+"""From one row's logits, its tokens and their number, to the logits that the sampler gets."""
 
 
 class RowSettings(struct.PyTreeNode):

@@ -13,13 +13,13 @@ import numpy as np
 
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import size
+from jaxslide.decoding.job_prefill import JobPrefill, copied
 from jaxslide.decoding.jobs import Job
 from jaxslide.decoding.prefill import FREE_TOKENS
 from jaxslide.decoding.prefixes import PrefixStore, shared_length
-from jaxslide.decoding.reading import Reading, copied
 from jaxslide.decoding.settings import Settings
 from jaxslide.decoding.slot_settings import Caps
-from jaxslide.decoding.slots import Progress, Row, Slots
+from jaxslide.decoding.slots import Progress, RowCaches, Slots
 from jaxslide.decoding.state import FinishReason
 from jaxslide.model.cache import earliest_length
 from jaxslide.model.gemma import Gemma
@@ -82,7 +82,7 @@ class Scheduler:
         self._prefixes = _prefix_store(self._empty, prefix_bytes)
 
         self._waiting: collections.deque[Job] = collections.deque()
-        self._reading: Reading | None = None
+        self._prefilling: JobPrefill | None = None
         self._branch = 0  # where in the prompt that is being read to take a snapshot, if anywhere
         self._running: list[Job | None] = [None] * batch_size
         self._totals: collections.Counter[str] = collections.Counter()
@@ -91,7 +91,7 @@ class Scheduler:
     def stats(self) -> Stats:
         return Stats(
             running=len(self._running) - self._running.count(None),
-            waiting=len(self._waiting) + (self._reading is not None),
+            waiting=len(self._waiting) + (self._prefilling is not None),
             prefix_bytes=self._prefixes.nbytes,
             **self._totals,
         )
@@ -103,8 +103,8 @@ class Scheduler:
         """Drop a job, wherever it is. What a running one has read is kept as a prefix."""
         if job in self._running:
             self._release(self._running.index(job))
-        elif self._reading is not None and self._reading.job is job:
-            self._reading = None
+        elif self._prefilling is not None and self._prefilling.job is job:
+            self._prefilling = None
         elif job in self._waiting:
             self._waiting.remove(job)
 
@@ -126,7 +126,7 @@ class Scheduler:
 
     def restart(self) -> list[Job]:
         """After a step was cut short, no donated buffer can be trusted. Returns who still waits."""
-        self._slots, self._reading, self._running = None, None, [None] * len(self._running)
+        self._slots, self._prefilling, self._running = None, None, [None] * len(self._running)
         return list(self._waiting)
 
     def forget(self) -> None:
@@ -136,29 +136,31 @@ class Scheduler:
 
     def _admit(self, slots: Slots) -> None:
         budget = backend.prefill_chunk()
-        while self._reading or self._waiting:
-            reading = self._reading = self._reading or self._begin(self._waiting.popleft())
-            job = reading.job
-            while not reading.is_done and budget > 0:
-                is_before_branch = reading.position < self._branch
+        while self._prefilling or self._waiting:
+            prefilling = self._prefilling = self._prefilling or self._begin(self._waiting.popleft())
+            job = prefilling.job
+            while not prefilling.is_done and budget > 0:
+                is_before_branch = prefilling.position < self._branch
                 limit = self._branch if is_before_branch else len(job.ids) - 1
-                budget -= max(reading.read_piece(limit), FREE_TOKENS)
-                if reading.position == self._branch:
-                    self._prefixes.add(copied(reading.row), job.keys)
-            if not reading.is_done or None not in self._running:
+                budget -= max(prefilling.read_piece(limit), FREE_TOKENS)
+                if prefilling.position == self._branch:
+                    self._prefixes.add(copied(prefilling.row), job.keys)
+            if not prefilling.is_done or None not in self._running:
                 return
             slot = self._running.index(None)
-            slots.fill(slot, reading.row, len(job.ids), job.settings)
+            slots.fill(slot, prefilling.row, len(job.ids), job.settings)
             # A reply's text can encode to other ids than were generated, beyond a rewind's reach.
-            self._prefixes.add(reading.row, job.keys)
-            self._running[slot], self._reading = job, None
+            self._prefixes.add(prefilling.row, job.keys)
+            self._running[slot], self._prefilling = job, None
 
-    def _begin(self, job: Job) -> Reading:
+    def _begin(self, job: Job) -> JobPrefill:
         source, reused = (None, 0) if job.scores_prompt else self._prefixes.find(job.keys[:-1])
         job.cached_tokens = reused
         self._totals.update(prompt_tokens=len(job.ids), cached_tokens=reused)
         self._branch = self._find_branch(job) if self._prefixes.capacity else 0
-        return Reading(self._model, self._draft, job, source or self._empty, reused, self._num_top)
+        return JobPrefill(
+            self._model, self._draft, job, source or self._empty, reused, self._num_top
+        )
 
     def _find_branch(self, job: Job) -> int:
         """The longest prefix that other prompts share, and that no other snapshot would reach."""
@@ -186,7 +188,7 @@ class Scheduler:
         self._running[slot] = None
 
 
-def _prefix_store(row: Row, max_bytes: int | None) -> PrefixStore:
+def _prefix_store(row: RowCaches, max_bytes: int | None) -> PrefixStore:
     row_bytes = sum(cache.nbytes for cache in row if cache is not None)
     if max_bytes is None:
         max_bytes = max(_PREFIX_BYTES, _FEWEST_SNAPSHOTS * row_bytes)

@@ -29,12 +29,16 @@ from jaxslide.model.sampler import GREEDY, Sampler, for_rows
 
 MAX_NEW_TOKENS = 256
 
-# One value for all rows, or one for each row.
 TokenLimits = int | Sequence[int] | np.ndarray | Array
+"""One count of tokens for all rows, or one for each."""
 Samplers = Sampler | None | Sequence[Sampler | None]
+"""One sampler for all rows, or one for each. None is greedy."""
 Processes = Process | None | Sequence[Process | None]
+"""One function for all rows, or one for each."""
 Keys = Array | int | None | Sequence[Array | int]
+"""One JAX key or integer seed for all rows, or one for each."""
 StopTokens = Iterable[int] | None | Sequence[Iterable[int]]
+"""The ids that end a reply: one list for all rows, or one for each. None is the checkpoint's."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

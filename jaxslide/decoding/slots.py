@@ -22,7 +22,7 @@ from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.ops import backend
 
 
-class Row(NamedTuple):
+class RowCaches(NamedTuple):
     """What one sequence has on the device: caches of one row."""
 
     cache: KVCache
@@ -62,14 +62,14 @@ class Slots:
         num_top = min(caps.top_logprobs, model.config.vocab_size)
         self._top = _no_top_tokens(cache=self._state.cache, count=num_top)
 
-    def fill(self, slot: int, row: Row, prompt_length: int, settings: RowSettings) -> None:
+    def fill(self, slot: int, row: RowCaches, prompt_length: int, settings: RowSettings) -> None:
         """Start a reply from a copy of `row`, whose pending token is its prompt's last."""
         end = min(prompt_length + int(settings.max_new_tokens[0]), row.cache.max_length)
         self._state = fill_slot(self._state, slot, row, prompt_length, end)
         self._rows[slot], self._positions[slot], self._stacked = settings, prompt_length, None
 
-    def take(self, slot: int) -> Row:
-        return take_slot(Row(self._state.cache, self._state.draft_cache), slot)
+    def take(self, slot: int) -> RowCaches:
+        return take_slot(RowCaches(self._state.cache, self._state.draft_cache), slot)
 
     def vacate(self, slot: int) -> None:
         self._state = _vacate_slot(self._state, slot)
@@ -106,7 +106,7 @@ def _no_top_tokens(cache: KVCache, count: int) -> TopTokens:
 
 @partial(jax.jit, donate_argnames="state")
 def fill_slot(
-    state: DecodeState, slot: Array | int, row: Row, start: Array | int, end: Array | int
+    state: DecodeState, slot: Array | int, row: RowCaches, start: Array | int, end: Array | int
 ) -> DecodeState:
     if state.draft_cache is not None and row.draft_cache is not None:
         state = state.replace(draft_cache=put_row(state.draft_cache, row.draft_cache, slot))
@@ -121,7 +121,7 @@ def fill_slot(
 
 
 @jax.jit
-def take_slot(caches: Row, slot: Array | int) -> Row:
+def take_slot(caches: RowCaches, slot: Array | int) -> RowCaches:
     # On a mesh, a gather moves only this row between devices, and a slice would move them all.
     row = jax.tree.map(lambda leaf: leaf[jnp.reshape(slot, 1)], caches)
     return constrain(row, caches.cache.mesh)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxslide.core.buckets import bucket
-from jaxslide.core.checks import known_max
+from jaxslide.core.checks import call_donating, known_max
 from jaxslide.core.errors import CacheError
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.prefill import prefill
@@ -59,8 +59,8 @@ def start(
     for process in filter(None, row_settings.processes):
         check_process(process, model.config.vocab_size, cache.max_length)
 
-    state, prefill_lengths, images = _write_prompt(
-        copy(cache) if must_copy else cache, prompt, row_settings
+    state, prefill_lengths, images = call_donating(
+        _write_prompt, copy(cache) if must_copy else cache, prompt, row_settings
     )
     state = state.replace(cache=prefill(model, state.cache, prefill_lengths, prompt_length, images))
     if settings.draft is None:

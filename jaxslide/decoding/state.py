@@ -18,7 +18,15 @@ from jaxslide.ops.sampling import top_k
 
 
 class FinishReason(enum.IntEnum):
-    """Why a row ended."""
+    """Why a row ended.
+
+    Attributes:
+        STOP: It reached a stop token or a stop string.
+        LENGTH: It reached `max_new_tokens`.
+        CACHE_FULL: Its cache, or the model's context, has no more room.
+        INVALID: It was misused under a trace, had logits that were not finite, or had every token
+            ruled out.
+    """
 
     STOP = 0
     LENGTH = 1

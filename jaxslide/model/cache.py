@@ -56,29 +56,37 @@ class KVCache(struct.PyTreeNode):
 
     @property
     def batch_size(self) -> int:
+        """The number of rows."""
         return self.tokens.shape[0]
 
     @property
     def max_length(self) -> int:
+        """How many tokens a row can hold."""
         return self.tokens.shape[1]
 
     @property
     def dtype(self) -> jnp.dtype:
+        """The float type of the model that it was made for."""
         return self.layers[0].dtype
 
     @property
     def quantize(self) -> str | None:
+        """How its keys and values are held: "int8", or None for floats."""
         return quantization_of([self.layers[0].keys])
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes, on all devices together."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def rewind(self, n: Int[ArrayLike, "..."] | Sequence[int]) -> "KVCache":
-        """Forget the last `n` tokens: an int, or one per row. Only the lengths move.
+        """Forget the last `n` tokens. Only the lengths move.
 
         A wrapped ring can go back `ring_size - window + 1` tokens from the furthest it has been,
         which is more than `max_rewind`. Any row can go back to empty.
+
+        Args:
+            n: One count for all rows, or one for each.
         """
         check_alive(self)
         steps = jnp.asarray(n)
@@ -116,7 +124,11 @@ class KVCache(struct.PyTreeNode):
         return truncate(cache, jnp.where(cache.valid, lengths, self.lengths))
 
     def take(self, rows: Int[ArrayLike, "..."] | Sequence[int]) -> "KVCache":
-        """Fork, reorder or drop rows: `take([0, 0, 1])` has row 0 twice, then row 1."""
+        """Fork, reorder or drop rows: `take([0, 0, 1])` has row 0 twice, then row 1.
+
+        Args:
+            rows: For each row of the new cache, the number of the row to copy.
+        """
         check_alive(self)
         index = jnp.asarray(rows)
         if index.ndim != 1 or not index.size or index.dtype.kind not in "iu":
@@ -128,7 +140,11 @@ class KVCache(struct.PyTreeNode):
         return _take(self, index, exists)
 
     def grow(self, max_length: int) -> "KVCache":
-        """The same contents, with room for `max_length` tokens in each row."""
+        """The same contents, with more room.
+
+        Args:
+            max_length: How many tokens a row can then hold.
+        """
         check_alive(self)
         if check_max_length(self.config, max_length) < self.max_length:
             raise CacheError(f"grow({max_length}) would shrink a cache of {self.max_length}.")

@@ -15,6 +15,7 @@ from jaxslide.core.config import Config
 HookFunction = Callable[
     [Float[Array, "batch time width"], Int[Array, "batch time"]], Float[Array, "batch time width"]
 ]
+"""From the activations at a site and their positions, to new activations."""
 Captured = dict[str, Array]
 
 ATTENTION = "attention"  # the one site that is only read: no kernel holds its probabilities

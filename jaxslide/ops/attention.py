@@ -17,17 +17,17 @@ from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.ops import filled
 from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV, Positions, as_stored
-from jaxslide.ops.softmax import MASKED, Queries, Softmax, absorb
+from jaxslide.ops.softmax import MASKED, QueryRows, Softmax, absorb
 
 QUERY_BLOCK = 256
 _LARGE_RING = 512 * 128  # slots times the width of a head
 
-AbsorbRing = Callable[[Softmax, Queries, KV, Int[Array, " batch"], int | None], Softmax]
+AbsorbRing = Callable[[Softmax, QueryRows, KV, Int[Array, " batch"], int | None], Softmax]
 
 
 def _absorb_ring(
     softmax: Softmax,
-    queries: Queries,
+    queries: QueryRows,
     past: KV,
     lengths: Int[Array, " batch"],
     window: int | None,
@@ -72,7 +72,7 @@ def attend(
 
     def attend_block(first: Array | int, vectors: Array) -> Array:
         offsets = first + jnp.tile(jnp.arange(block), group)
-        these = Queries(vectors.reshape(batch, kv_heads, -1, head_dim), starts[:, None] + offsets)
+        these = QueryRows(vectors.reshape(batch, kv_heads, -1, head_dim), starts[:, None] + offsets)
         ahead = 0 if at.ahead is None else jnp.take(at.ahead, offsets[:, None], 1, mode="clip")
         oldest = jnp.clip(first + block + at.max_ahead - reach, 0, time - reach)
         keys = starts[:, None, None] + oldest + jnp.arange(reach)
@@ -118,7 +118,7 @@ def _differentiable(
     absorb_ring: AbsorbRing,
     window: int | None,
     softmax: Softmax,
-    queries: Queries,
+    queries: QueryRows,
     past: KV,
     lengths: Int[Array, " batch"],
 ) -> Softmax:

@@ -17,7 +17,7 @@ from jaxslide.core import ring
 from jaxslide.core.buckets import bucket
 from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV
-from jaxslide.ops.softmax import Queries, Softmax, absorb
+from jaxslide.ops.softmax import QueryRows, Softmax, absorb
 
 KEY_BLOCK = 512
 _LARGE_KEY_BLOCK = 2048
@@ -27,7 +27,7 @@ FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smalle
 Lengths = Int[Array, " batch"]
 
 
-def absorb_filled(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths) -> Softmax:
+def absorb_filled(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
     """Absorb the slots of a global layer that the longest row has filled."""
     num_queries = math.prod(queries.vectors.shape[:-1])
     fitting = 1 << (max(_SCORES_PER_BLOCK // num_queries, KEY_BLOCK).bit_length() - 1)
@@ -46,20 +46,20 @@ def absorb_filled(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
     )
 
 
-def absorb_all_blocks(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths) -> Softmax:
+def absorb_all_blocks(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
     """The same result from a loop of fixed length, which has a reverse mode."""
     absorb_block = _block_absorber(queries, past, lengths, KEY_BLOCK)
     return lax.fori_loop(0, math.ceil(past.capacity / KEY_BLOCK), absorb_block, softmax)
 
 
 def _loop_over_blocks(
-    softmax: Softmax, queries: Queries, past: KV, lengths: Lengths, block: int
+    softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths, block: int
 ) -> Softmax:
     absorb_block = _block_absorber(queries, past, lengths, block)
     return lax.fori_loop(0, -(-lengths.max() // block), absorb_block, softmax)
 
 
-def _loop_over_rows(softmax: Softmax, queries: Queries, past: KV, lengths: Lengths) -> Softmax:
+def _loop_over_rows(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
     """Each row's own blocks, in turn, so that a short row does not pay for a long one.
 
     A CPU copies a block before it multiplies, and the copy of one row's stays in its cache.
@@ -85,7 +85,7 @@ def _loop_over_rows(softmax: Softmax, queries: Queries, past: KV, lengths: Lengt
 
 
 def _branch_over_runs(
-    softmax: Softmax, queries: Queries, past: KV, lengths: Lengths, block: int
+    softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths, block: int
 ) -> Softmax:
     """One branch for each binary digit of the count of blocks: 13 are runs of 8, 4 and 1.
 
@@ -105,7 +105,7 @@ def _branch_over_runs(
 
 
 def _switch_over_prefixes(
-    softmax: Softmax, queries: Queries, past: KV, lengths: Lengths
+    softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths
 ) -> Softmax:
     """One piece, whose size is the next power of two: the same few kernels at any length.
 
@@ -129,7 +129,7 @@ def _switch_over_prefixes(
 
 
 def _block_absorber(
-    queries: Queries, past: KV, lengths: Lengths, block: int
+    queries: QueryRows, past: KV, lengths: Lengths, block: int
 ) -> Callable[[Array, Softmax], Softmax]:
     """The body of a loop over blocks. The last block overlaps the one before it, if it must."""
 
@@ -144,7 +144,7 @@ def _block_absorber(
 
 def _absorb_span(
     softmax: Softmax,
-    queries: Queries,
+    queries: QueryRows,
     past: KV,
     lengths: Lengths,
     first: Int[Array, ""],

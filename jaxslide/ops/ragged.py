@@ -20,7 +20,7 @@ from jaxslide.core.buckets import round_up
 from jaxslide.ops.backend import compiled_or_interpreted
 from jaxslide.ops.kv import KV
 from jaxslide.ops.products import dot
-from jaxslide.ops.softmax import MASKED, Queries, Softmax
+from jaxslide.ops.softmax import MASKED, QueryRows, Softmax
 
 _LANES = 128
 # What one step holds, so that two steps fit the 16 MiB that a v5e gives a kernel.
@@ -30,7 +30,11 @@ _SCORES = 2**19
 
 
 def absorb_ring(
-    softmax: Softmax, queries: Queries, past: KV, lengths: Int[Array, " batch"], window: int | None
+    softmax: Softmax,
+    queries: QueryRows,
+    past: KV,
+    lengths: Int[Array, " batch"],
+    window: int | None,
 ) -> Softmax:
     """Absorb the visible slots of a local or a global layer's ring."""
     return compiled_or_interpreted(partial(_call, window=window), softmax, queries, past, lengths)
@@ -48,7 +52,7 @@ def _step_shape(rows: int, past: KV) -> tuple[int, int]:
 
 def _call(
     softmax: Softmax,
-    queries: Queries,
+    queries: QueryRows,
     past: KV,
     lengths: Int[Array, " batch"],
     *,

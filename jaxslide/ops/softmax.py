@@ -12,7 +12,7 @@ from jaxslide.ops.products import dot_with_cache, sum_rows
 MASKED = -1e30  # finite, so that a piece with no visible key gives no NaN
 
 
-class Queries(NamedTuple):
+class QueryRows(NamedTuple):
     """The heads that share a KV head are rows of one product, which reads the cache once."""
 
     vectors: Float[Array, "batch kv_heads rows head_dim"]
@@ -29,7 +29,7 @@ class Softmax(NamedTuple):
 
 def absorb(
     softmax: Softmax | None,
-    queries: Queries,
+    queries: QueryRows,
     kv: KV,
     visible: Bool[Array, "batch rows_or_1 slots"],
 ) -> Softmax:

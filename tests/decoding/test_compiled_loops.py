@@ -61,7 +61,7 @@ def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
     state = started(model, [[5]] * batch, cache=cache, draft=drafts.get(draft))
     programs = [
         lowered_loop(model, state),
-        chunked_prefill.lower(model, cache, cache.lengths, 16),
+        chunked_prefill.lower(model, cache, cache.lengths, chunk=16),
     ]
     for program in programs:
         compiled = program.compile()
@@ -74,7 +74,7 @@ def test_prefill_needs_no_logits_and_no_more_memory_for_longer_prompts(build):
 
     def compiled(capacity):
         cache = model.init_cache(1, capacity)
-        return chunked_prefill.lower(model, cache, cache.lengths, 256).compile()
+        return chunked_prefill.lower(model, cache, cache.lengths, chunk=256).compile()
 
     short, long = compiled(2048), compiled(2**16)
     assert (

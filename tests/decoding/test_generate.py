@@ -129,6 +129,36 @@ def test_inside_a_callers_jit(build):
     assert out.finish_reason.tolist()[1:] == [FinishReason.INVALID] * 2
 
 
+def test_a_seed_is_its_key_and_top_k_0_keeps_all(shallow):
+    def sampled(key, top_k=None):
+        options = {"max_new_tokens": 12, "stop_tokens": (), "sampler": Sampler(top_k=top_k)}
+        return rows(generate(shallow.model, [ids(3)] * 2, key=key, **options))
+
+    assert sampled(7, top_k=0) == sampled(jnp.int32(7)) == sampled(jax.random.key(7)) != sampled(0)
+    own = sampled([jax.random.key(0), jax.random.key(7)])
+    assert sampled([0, 7]) == sampled(np.array([0, 7])) == own != sampled(7)
+    assert sampled(jax.random.PRNGKey(7)) == sampled(7)  # which is also an array of 0 and 7
+
+
+@pytest.mark.medium
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mapped", ["key", "prompts", "model"])
+def test_under_vmap(shallow, mapped):
+    model = shallow.model
+    given = {"key": 1, "prompts": np.array([ids(5)]), "model": model}
+    second = {"key": 2, "prompts": np.array([ids(5, 1)]), "model": jax.tree.map(jnp.flip, model)}
+    draft = jaxslide.ModelDraft(model, 2) if mapped == "prompts" else None
+
+    def run(value):
+        options = {"max_new_tokens": 20, "sampler": Sampler(), "stop_tokens": (), "draft": draft}
+        return generate(**given | {mapped: value}, **options).tokens
+
+    values = [given[mapped], second[mapped]]
+    together = jax.vmap(run)(jax.tree.map(lambda *leaves: jnp.array(leaves), *values))
+    assert together.tolist() == [run(value).tolist() for value in values]
+    assert together[0].tolist() != together[1].tolist()
+
+
 @pytest.mark.parametrize("broken", ["norm", "embed_tokens"])
 def test_weights_that_are_not_finite_give_no_tokens(model, broken):
     params = model.params | {broken: {"weight": model.params[broken]["weight"] * jnp.nan}}
@@ -150,7 +180,9 @@ def test_weights_that_are_not_finite_give_no_tokens(model, broken):
         ({"stop_tokens": ["."]}, "stop_tokens"),
         ({"stop_tokens": [VOCAB]}, "stop_tokens"),
         ({"sampler": 0.7}, "Sampler"),
-        ({"key": 0}, "jax.random.key"),
+        ({"key": 0.5}, "jax.random.key"),
+        ({"key": 2**32}, "seed.*limit"),
+        ({"key": np.array([-1])}, "seed"),
         ({"draft": "lookup"}, "LookupDraft"),
     ],
 )

@@ -10,7 +10,7 @@ from jaxslide import Sampler
         {"temperature": -1},
         {"temperature": float("nan")},
         {"temperature": "hot"},
-        {"top_k": 0},
+        {"top_k": -1},
         {"top_k": 2.5},
         {"top_p": 0},
         {"top_p": 1.1},

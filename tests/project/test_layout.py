@@ -87,7 +87,7 @@ def test_only_the_checks_ask_whether_a_value_is_traced():
 @pytest.mark.parametrize("option", ["top_p", "min_p", "repetition_penalty", "presence_penalty"])
 def test_a_sampler_option_is_declared_applied_and_given_a_flag(option):
     assert files_matching(rf"\b{option}\b") == {"model/sampler.py", "ops/sampling.py"}
-    assert files_matching(f"--{option.replace('_', '-')}") == {"cli/main.py"}
+    assert files_matching(f"--{option.replace('_', '-')}") == {"cli/parser.py"}
 
 
 def test_shapes_are_checked_while_the_tests_run():

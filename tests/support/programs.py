@@ -103,12 +103,15 @@ class Target:
         return Program(loop.decode, self.placed((model, None, state, np.int32(0))), {})
 
     def fill_slot(self, model, cache):
-        row, number = slots.Row(cache_of(model, 1, cache.max_length, cache.quantize)), np.int32(0)
+        row, number = (
+            slots.RowCaches(cache_of(model, 1, cache.max_length, cache.quantize)),
+            np.int32(0),
+        )
         inputs = state_of(cache, None), number, row, number, number
         return Program(slots.fill_slot, self.placed(inputs), {})
 
     def take_slot(self, model, cache):
-        return Program(slots.take_slot, self.placed((slots.Row(cache), np.int32(0))), {})
+        return Program(slots.take_slot, self.placed((slots.RowCaches(cache), np.int32(0))), {})
 
     def train(self, model, rows, length):
         def create(model):

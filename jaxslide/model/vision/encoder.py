@@ -15,6 +15,7 @@ from jaxslide.core.sharding import place
 from jaxslide.model.vision.layers import ImageEncoder
 
 Pixels = Float[Array | np.ndarray, "images 3 size size"]
+"""Preprocessed images, as `encode_with_images` returns them."""
 Features = Float[Array, "tokens hidden"]
 """One image as the decoder reads it."""
 

@@ -1,4 +1,4 @@
-"""`Reading`: the prefill of one prompt in a cache of its own, a bounded piece at a time."""
+"""`JobPrefill`: the prefill of one prompt in a cache of its own, a bounded piece at a time."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.jobs import Job
 from jaxslide.decoding.prefill import prefill
-from jaxslide.decoding.slots import Row
+from jaxslide.decoding.slots import RowCaches
 from jaxslide.decoding.state import TopTokens
 from jaxslide.model.cache import KVCache, append, copy, reuse_for
 from jaxslide.model.gemma import Gemma, forward, to_logits
@@ -24,7 +24,7 @@ from jaxslide.ops.sampling import log_probability
 _SCORED_CHUNK = 64  # tokens whose logits exist at once
 
 
-class Reading:
+class JobPrefill:
     """Reads all of a job's prompt but its pending token, after `reused` tokens of `source`.
 
     Attributes:
@@ -34,7 +34,13 @@ class Reading:
     """
 
     def __init__(
-        self, model: Gemma, draft: Draft | None, job: Job, source: Row, reused: int, num_top: int
+        self,
+        model: Gemma,
+        draft: Draft | None,
+        job: Job,
+        source: RowCaches,
+        reused: int,
+        num_top: int,
     ) -> None:
         self._model, self._draft, self._num_top = model, draft, num_top
         self.job, self.position = job, reused
@@ -84,11 +90,11 @@ class Reading:
         draft_cache = self.row.draft_cache
         if self._draft is not None:
             _, draft_cache = self._draft.finish(draft_cache).start(cache, amount, True)
-        self.row = Row(cache, draft_cache)
+        self.row = RowCaches(cache, draft_cache)
 
 
-def copied(row: Row) -> Row:
-    return Row(copy(row.cache), row.draft_cache and copy(row.draft_cache))
+def copied(row: RowCaches) -> RowCaches:
+    return RowCaches(copy(row.cache), row.draft_cache and copy(row.draft_cache))
 
 
 @partial(jax.jit, static_argnames="num_top", donate_argnames="cache")
