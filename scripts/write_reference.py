@@ -112,7 +112,6 @@ def members(owner: Definition) -> list[Definition]:
         dataclasses.replace(each, name=f"{owner.name}.{name}")
         for name, each in inside(owner, ast.FunctionDef).items()
         if name == "__call__" or not name.startswith("_")
-        if not each.docstring.startswith("Internal:")
         if not (owner.name.endswith("Draft") and name in for_decoding)
     ]
 

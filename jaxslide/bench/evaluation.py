@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from jaxslide.decoding.score import score
 from jaxslide.model.sampler import GREEDY
 from jaxslide.text.encoding import encode, render
-from jaxslide.text.engine import Engine
+from jaxslide.text.engine import Engine, prepare_request, replies_in_order
 from jaxslide.text.json_settings import FIELDS, key_of, with_fields
 from jaxslide.text.requests import Request
 from jaxslide.text.settings import TextSettings
@@ -117,7 +117,9 @@ class EvalModel(TemplateLM):
         """
         prepared = (self._request(row, *each.args) for row, each in enumerate(requests))
         texts = []
-        for reply in tqdm(self.engine.replies(prepared), total=len(requests), disable=disable_tqdm):
+        for reply in tqdm(
+            replies_in_order(self.engine, prepared), total=len(requests), disable=disable_tqdm
+        ):
             if reply.error:
                 raise ValueError(reply.error)
             texts.append(reply.text)
@@ -133,7 +135,7 @@ class EvalModel(TemplateLM):
             raise ValueError(f"The task generates with {', '.join(unknown)}, which jaxslide lacks.")
         settings = with_fields(dataclasses.replace(self._defaults, first_row=row), given)
         ids = self._fitted(self.tok_encode(context), settings.longest_reply)
-        return self.engine.prepare(ids, (), settings)
+        return prepare_request(self.engine, ids, (), settings)
 
     def _fitted(self, context: list[int], room: int) -> list[int]:
         if room >= self.engine.max_length:

@@ -22,6 +22,7 @@ from jaxslide.storage.folders import Check, Destination, check_replaceable
 from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
 
 Format = Literal["orbax", "hf", "peft"]
+"""jaxslide's own format, Hugging Face's, or an adapter alone in PEFT's."""
 _WEIGHTS = (MANIFEST, orbax.ARRAYS, hf.SINGLE, hf.INDEX, "model-*-of-*.safetensors")
 _OWNED = (*_WEIGHTS, "config.json", peft.CONFIG, peft.WEIGHTS)
 

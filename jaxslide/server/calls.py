@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_CHOICES, MAX_REQUEST_IMAGES
-from jaxslide.text.engine import Engine
+from jaxslide.text.engine import Engine, prepare_request
 from jaxslide.text.images import check_sent_image
 from jaxslide.text.json_settings import FIELDS, check_type, key_of, with_fields
 from jaxslide.text.messages import image_parts, read_messages
@@ -71,7 +71,7 @@ class Call:
         )
         settings = with_fields(defaults, self.fields)
         requests = [
-            engine.prepare(prompt, (), choice)
+            prepare_request(engine, prompt, (), choice)
             for prompt in self.prompts
             for choice in settings.split(self.n)
         ]

@@ -15,7 +15,7 @@ from functools import partial
 from fastapi import HTTPException
 
 from jaxslide.server.metrics import Metrics
-from jaxslide.text.engine import Engine
+from jaxslide.text.engine import Engine, enqueue
 from jaxslide.text.requests import Event, Request
 
 
@@ -73,7 +73,7 @@ class Worker:
         ticket.requests, ticket.unanswered = requests, set(requests)
         self._tickets |= dict.fromkeys(requests, ticket)
         # As one task, so that the engine sees the prefixes that they share.
-        self._tasks.put(lambda: [self._engine.add(request) for request in requests])
+        self._tasks.put(lambda: [enqueue(self._engine, request) for request in requests])
 
     def close(self, ticket: Ticket, reason: HTTPException | None = None) -> None:
         """Give back the ticket's places, and cancel whichever of its requests have not ended."""

@@ -14,6 +14,7 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import gcs
 
 PathLike = str | os.PathLike[str]
+"""A path, as a string or a `pathlib.Path`."""
 StoredPath: TypeAlias = Path | epath.Path
 """A `Path` is on this machine, and an `epath.Path` is in a bucket."""
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxslide.storage.files import read_json, write_json
 from jaxslide.storage.locks import BusyError, locked
-from jaxslide.text.engine import Engine
+from jaxslide.text.engine import Engine, prepare_request, replies_in_order
 from jaxslide.text.json_settings import with_fields
 from jaxslide.text.replies import Reply, failed_reply
 from jaxslide.text.requests import Request
@@ -58,7 +58,7 @@ class Prompter:
         try:
             settings = with_fields(dataclasses.replace(self.defaults, first_row=row), record)
             images = record.get("images") or record.get("image") or self.images
-            return self.engine.prepare(self._prompt(record), images, settings)
+            return prepare_request(self.engine, self._prompt(record), images, settings)
         except ValueError as error:
             return failed_reply(str(error))
 
@@ -132,7 +132,7 @@ class Output:
             file.truncate(self._size)
             if not self.num_done:
                 write_json(self._settings_path, {"version": VERSION, "settings": settings})
-            for row, reply in zip(rows, prompter.engine.replies(requests), strict=True):
+            for row, reply in zip(rows, replies_in_order(prompter.engine, requests), strict=True):
                 stored = _as_json(reply)
                 text = json.dumps(self._records[row] | {"reply": stored}, ensure_ascii=False)
                 # A lone surrogate becomes the JSON escape that it came as.

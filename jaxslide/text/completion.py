@@ -16,7 +16,7 @@ from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.model.prompt import image_starts
 from jaxslide.model.vision.encoder import encode_images
 from jaxslide.ops import backend
-from jaxslide.text.engine import Engine
+from jaxslide.text.engine import Engine, replies_in_order
 from jaxslide.text.messages import TextPrompt
 from jaxslide.text.multimodal import Pictures, images_for_each_prompt
 from jaxslide.text.replies import Reply, ReplyStream
@@ -201,7 +201,7 @@ def _complete_with_engine(
         max_top_logprobs=caps.top_logprobs,
     )
     replies = []
-    for row, reply in enumerate(engine.replies(requests())):
+    for row, reply in enumerate(replies_in_order(engine, requests())):
         if reply.error and not may_fail:
             raise ValueError(f"Prompt {row}: {reply.error}")
         replies.append(reply)

@@ -114,25 +114,7 @@ class Engine:
                 `process`, which are the engine's.
         """
         (settings,) = _settings_of(options).split(1)
-        return self.add(self.prepare(prompt, images, settings))
-
-    def prepare(self, prompt: AnyPrompt, images: Pictures, settings: TextSettings) -> Request:
-        """Internal: encode and check `prompt` with its `images` and `settings`, in any thread."""
-        settings = dataclasses.replace(settings, process=self._process)
-        request = Request(self.model, self.tokenizer, prompt, images, settings)
-        self._caps.check(request.job.settings, self.model.config.vocab_size)
-        if (length := len(request.job.ids)) >= self.max_length:
-            raise CacheError(
-                f"The prompt is {length} tokens, and the limit is {self.max_length} for a prompt "
-                "and its reply together. Shorten it, or raise max_length (--max-length)."
-            )
-        return request
-
-    def add(self, request: Request) -> Request:
-        """Internal: queue a `request` that `prepare` made."""
-        self._requests[request.job] = request
-        self._scheduler.add(request.job)
-        return request
+        return enqueue(self, prepare_request(self, prompt, images, settings))
 
     def cancel(self, request: Request) -> None:
         """Free a request's slot or its place in the queue. It gets no more events.
@@ -185,43 +167,20 @@ class Engine:
             prompt: AnyPrompt, images: Pictures, settings: TextSettings
         ) -> Request | Reply:
             try:
-                return self.prepare(prompt, images, settings)
+                return prepare_request(self, prompt, images, settings)
             except ValueError as error:
                 return failed_reply(str(error))
 
-        replies = list(self.replies(map(prepared, *each)))
+        replies = list(replies_in_order(self, map(prepared, *each)))
         if failed := [row for row, reply in enumerate(replies) if reply.error]:
             first = f"Prompt {failed[0]}: {replies[failed[0]].error}"
             warnings.warn(f"{len(failed)} of {count} prompts failed. {first}", stacklevel=2)
         return replies
 
-    def replies(self, requests: Iterable[Request | Reply]) -> Iterator[Reply]:
-        """Internal: the replies to `requests`, in order. Only a few are taken ahead."""
-        if self.busy:
-            raise ValueError("The engine has other requests. Step until it is not busy, first.")
-        upcoming = iter(requests)
-        queue: collections.deque[Request | Reply] = collections.deque()
-        finished: dict[Request, Reply] = {}
-        try:
-            while True:
-                while self.stats.waiting <= LOOK_AHEAD and (request := next(upcoming, None)):
-                    queue.append(self.add(request) if isinstance(request, Request) else request)
-                if not queue:
-                    return
-                if isinstance(first := queue[0], Reply) or first in finished:
-                    queue.popleft()
-                    yield first if isinstance(first, Reply) else finished.pop(first)
-                else:
-                    finished |= {event.request: event.reply for event in self.step() if event.reply}
-        finally:
-            for request in queue:
-                if isinstance(request, Request):
-                    self.cancel(request)
-
     def warm_up(self) -> None:
         """Compile every program now, so that no request has to wait for one."""
         for request in trial_requests(self.model, self.tokenizer, self.max_length):
-            list(self.replies([request]))
+            list(replies_in_order(self, [request]))
             self._scheduler.forget()
 
     @contextlib.contextmanager
@@ -236,6 +195,52 @@ class Engine:
             self._failures += [request.fail(message) for request in lost]
             self._requests = waiting
             raise
+
+
+def prepare_request(
+    engine: Engine, prompt: AnyPrompt, images: Pictures, settings: TextSettings
+) -> Request:
+    """Encode and check `prompt` with its `images` and `settings`, in any thread."""
+    settings = dataclasses.replace(settings, process=engine._process)
+    request = Request(engine.model, engine.tokenizer, prompt, images, settings)
+    engine._caps.check(request.job.settings, engine.model.config.vocab_size)
+    if (length := len(request.job.ids)) >= engine.max_length:
+        raise CacheError(
+            f"The prompt is {length} tokens, and the limit is {engine.max_length} for a prompt "
+            "and its reply together. Shorten it, or raise max_length (--max-length)."
+        )
+    return request
+
+
+def enqueue(engine: Engine, request: Request) -> Request:
+    """Queue a `request` that `prepare_request` made."""
+    engine._requests[request.job] = request
+    engine._scheduler.add(request.job)
+    return request
+
+
+def replies_in_order(engine: Engine, requests: Iterable[Request | Reply]) -> Iterator[Reply]:
+    """The replies to `requests`, in order. Only a few are taken ahead."""
+    if engine.busy:
+        raise ValueError("The engine has other requests. Step until it is not busy, first.")
+    upcoming = iter(requests)
+    queue: collections.deque[Request | Reply] = collections.deque()
+    finished: dict[Request, Reply] = {}
+    try:
+        while True:
+            while engine.stats.waiting <= LOOK_AHEAD and (request := next(upcoming, None)):
+                queue.append(enqueue(engine, request) if isinstance(request, Request) else request)
+            if not queue:
+                return
+            if isinstance(first := queue[0], Reply) or first in finished:
+                queue.popleft()
+                yield first if isinstance(first, Reply) else finished.pop(first)
+            else:
+                finished |= {event.request: event.reply for event in engine.step() if event.reply}
+    finally:
+        for request in queue:
+            if isinstance(request, Request):
+                engine.cancel(request)
 
 
 def _settings_of(options: Options) -> TextSettings:

@@ -9,6 +9,7 @@ from jaxslide.text.tools import read_tool_call, signature_of
 from jaxslide.text.values import check_json, to_plain, without_nulls
 
 Message = Mapping[str, Any]
+"""A dict with a "role" and a "content", as transformers and OpenAI write it."""
 TextPrompt = str | Sequence[Message]
 """Text to continue, or a conversation to reply to."""
 

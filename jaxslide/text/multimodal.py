@@ -18,6 +18,7 @@ from jaxslide.text.tools import Tools
 from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
 
 Pictures = Picture | Sequence[Picture]
+"""One image or a list of them."""
 IMAGE = "<start_of_image>"
 _WITH_CROPS = "Here is the original image {} and here are some crops to help you see better {}"
 

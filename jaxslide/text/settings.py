@@ -33,6 +33,7 @@ from jaxslide.text.tools import Tools, read_tools
 from jaxslide.text.vocabulary import Vocabulary
 
 Grammars = Grammar | None | Sequence[Grammar | None]
+"""One grammar for all prompts, or one for each."""
 _HINTS = {
     **dict.fromkeys(OPTIONS, " Sampling settings go in sampler=Sampler(...)."),
     "cache": " A Chat and an Engine keep their own caches; `complete` and `stream` take yours.",
@@ -40,7 +41,7 @@ _HINTS = {
 
 
 class Options(TypedDict, total=False):
-    """The fields of `TextSettings` as keywords, so that editors and type checkers know them."""
+    """The keywords that `complete` describes, so that editors and type checkers know them."""
 
     stop: str | Sequence[str]
     max_new_tokens: TokenLimits

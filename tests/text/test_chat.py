@@ -17,9 +17,9 @@ def prefilled(monkeypatch):
     """How many tokens each prefill reads."""
     counts, real = [], prefill.chunked_prefill
 
-    def spy(model, cache, lengths, *rest):
+    def spy(model, cache, lengths, *rest, **static):
         counts.append(int((lengths - cache.lengths).max()))
-        return real(model, cache, lengths, *rest)
+        return real(model, cache, lengths, *rest, **static)
 
     monkeypatch.setattr(prefill, "chunked_prefill", spy)
     return counts
