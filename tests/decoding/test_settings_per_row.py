@@ -157,7 +157,7 @@ def test_greedy_rows_pay_nothing_for_sampling(model):
         ({"sampler": [None]}, "sampler has 1 values"),
         ({"key": KEYS[:2]}, "key has 2 values"),
         ({"key": KEYS.reshape(2, 2)}, "one key or one for each prompt"),
-        ({"key": [0, 1, 2, 3]}, "jax.random.key"),
+        ({"key": [0, 1, 2, 0.5]}, "a seed or a jax.random.key"),
         ({"max_new_tokens": [1] * 5}, "max_new_tokens has 5 values"),
         ({"max_new_tokens": []}, "max_new_tokens has 0 values"),
         ({"max_new_tokens": [1, 2, -3, 4]}, "max_new_tokens must be"),
