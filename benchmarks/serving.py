@@ -1,4 +1,4 @@
-"""Many requests at once: throughput beside the peers, a second turn, and a soak of the server."""
+"""Many requests at once: throughput beside the peers, a second turn, a long list and a soak."""
 
 import argparse
 import contextlib
@@ -68,15 +68,23 @@ def race(entrants: dict[str, tuple], args: argparse.Namespace) -> None:
 
 
 def turns(args: argparse.Namespace) -> None:
-    rng = np.random.default_rng(0)
+    """The time to the first token: of `generate`, then of the engine, then of its next turn."""
+    rng, times = np.random.default_rng(0), []
     with Process(engines.JaxslideEngine, args.model, "int8", 4096) as process:
-        pairs = [
-            process("two_turns", [BOS, *random_ids(rng, 1999)], random_ids(rng, 30)).result
-            for _ in range(5)
-        ]
-    header("First turn, ms", "Second turn, ms", "Share")
-    first, second = (1000 * np.array(pairs)).T.tolist()
-    row(spread(first), spread(second), f"{statistics.median(b / a for a, b in pairs):.3f}")
+        for _ in range(6):
+            prompt, question = [BOS, *random_ids(rng, 1999)], random_ids(rng, 30)
+            alone = process("generate_alone", prompt).seconds
+            times.append([alone, *process("two_turns", prompt, question).result])
+    alone, first, second = 1000 * np.array(times[1:]).T  # `generate` compiles in the first round
+    header("generate, ms", "First turn, ms", "Second turn, ms", "Second over first")
+    row(*map(spread, (alone, first, second)), f"{np.median(second / first):.3f}")
+
+
+def long_list(args: argparse.Namespace) -> None:
+    prompts = [f"The number {number} comes before" for number in range(1000)]
+    with Process(engines.JaxslideComplete, args.model) as process:
+        _, texts, peak = process("complete", prompts)
+    print(f"\n`complete` of {len(texts)} short prompts peaks at {peak:.1f} GB.")
 
 
 def soak(args: argparse.Namespace) -> None:
@@ -127,7 +135,7 @@ def soak(args: argparse.Namespace) -> None:
                 row(done, wrong, f"{megabytes:.0f}", f"{time.perf_counter() - began:.0f}")
 
 
-PARTS = {"throughput": throughput, "turns": turns, "soak": soak}
+PARTS = {"throughput": throughput, "turns": turns, "list": long_list, "soak": soak}
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ class JaxslideEngine:
         import jaxslide
 
         model, tokenizer = jaxslide.load(source, quantize=quantize), jaxslide.load_tokenizer(source)
+        self.api, self.model = jaxslide, model
         self.engine = jaxslide.Engine(model, tokenizer, batch_size=SLOTS, max_length=context)
         self.engine.warm_up()
 
@@ -45,6 +46,20 @@ class JaxslideEngine:
     def two_turns(self, prompt: list[int], question: list[int]) -> list[float]:
         first = self.serve([(prompt, 32)])
         return first + self.serve([(prompt + self.reply.tokens + question, 1)])
+
+    def generate_alone(self, prompt: list[int]) -> list[list[int]]:
+        return self.api.generate(self.model, [prompt], max_new_tokens=1).tokens.tolist()
+
+
+class JaxslideComplete:
+    def __init__(self, source: str) -> None:
+        import jaxslide
+
+        self.api, self.model = jaxslide, jaxslide.load(source, dtype="float32")
+        self.tokenizer = jaxslide.load_tokenizer(source)
+
+    def complete(self, prompts: list[str]) -> list[str]:
+        return self.api.complete(self.model, self.tokenizer, prompts, max_new_tokens=2)
 
 
 def start_server(*flags: str) -> tuple[subprocess.Popen, str]:
