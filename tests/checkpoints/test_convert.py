@@ -24,6 +24,7 @@ def stored_bits(folder):
     return {name: (each.dtype, each.shape, each.tobytes()) for name, each in tensors.items()}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float16])
 def test_there_and_back_is_bit_identical_in_shards(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(hf, "SHARD_BYTES", 50_000)

@@ -6,6 +6,7 @@ from tests.support import tiny
 from tests.support.checks import close, rows
 
 
+@pytest.mark.medium
 def test_decoding_past_the_first_quarter_of_a_large_ring(build):
     """Until then a CPU reads only that quarter. The rows get there at different steps."""
     model, spec = build(layer_types=tiny.SHALLOW, sliding_window=100, head_dim=128)

@@ -60,6 +60,7 @@ def test_report_2_every_step_of_a_long_answer_has_the_right_logits(model, spec):
     is_greedy(spec, ids(3), jaxslide.generate(model, [ids(3)], max_new_tokens=400, stop_tokens=()))
 
 
+@pytest.mark.medium
 @REPORTS
 @pytest.mark.parametrize("entry", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
 def test_array_entry_points(model, spec, entry, length, count):

@@ -36,6 +36,7 @@ def complete(model, tokenizer, seed, **options):
     return jaxslide.complete(model, tokenizer, ["Go:"] * 4, **options)
 
 
+@pytest.mark.medium
 def test_every_reply_matches_and_a_new_grammar_compiles_nothing(shallow, tokenizer):
     jsonschema, chosen = pytest.importorskip("jsonschema"), set()
     for seed in range(40):

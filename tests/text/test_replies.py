@@ -55,6 +55,7 @@ def test_a_reply_ends_with_the_token_that_stopped_it(
     assert (replies[0].accepted > 0) == speculate
 
 
+@pytest.mark.medium
 def test_a_prompt_with_its_own_key_has_the_same_reply_in_any_batch(shallow, tokenizer):
     prompts, keys = ["Once", HELLO, "Twice"], jax.random.split(jax.random.key(3), 3)
     options = {"sampler": Sampler(top_k=20), "max_new_tokens": 12, "stop": "e"}

@@ -42,6 +42,7 @@ def test_a_cache_saves_reading_the_start_of_a_prompt(shallow, tokenizer):
     assert cached_tokens(model, tokenizer, [STORY.replace(" ", "  ", 1)], cache) == [0]
 
 
+@pytest.mark.medium
 def test_a_cache_has_one_row_for_all_prompts_or_one_for_each(shallow, tokenizer, monkeypatch):
     model, cache = shallow.model, prefilled(shallow.model, tokenizer, [STORY, "Once"])
     long, short = cache.lengths.tolist()
@@ -67,6 +68,7 @@ def test_a_cache_of_another_architecture_is_refused(model, shallow, tokenizer):
         stream(model, tokenizer, STORY, cache=prefilled(shallow.model, tokenizer, [STORY]))
 
 
+@pytest.mark.medium
 def test_the_image_in_a_cache_is_not_taken_for_the_prompts(seeing, tokenizer):
     red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
     chat = jaxslide.Chat(seeing.model, tokenizer, max_new_tokens=0)

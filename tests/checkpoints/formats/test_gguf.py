@@ -85,6 +85,7 @@ def test_q4_0_is_kept_exactly_and_never_expanded(tmp_path, tokenizer, monkeypatc
         close(model([ids(20)])[0][0], spec.logits(ids(20)))
 
 
+@pytest.mark.medium
 def test_the_other_matrices_of_a_q4_0_file_become_int8_with_a_notice(tmp_path, tokenizer):
     others = {"token_embd.weight": KINDS.F16, "blk.1.ffn_down.weight": KINDS.Q8_0}
     spec = write(tmp_path / "m.gguf", tokenizer, KINDS.Q4_0, others=others)

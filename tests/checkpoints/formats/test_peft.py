@@ -82,6 +82,7 @@ def train_more_than_lora(base, folder, vocab, save_embeddings="auto", **options)
     return model, resized
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "vocab, options, is_tied",
