@@ -73,7 +73,7 @@ def turns(args: argparse.Namespace) -> None:
     with Process(engines.JaxslideEngine, args.model, "int8", 4096) as process:
         for _ in range(6):
             prompt, question = [BOS, *random_ids(rng, 1999)], random_ids(rng, 30)
-            alone = process("generate_alone", prompt).seconds
+            alone = process("generate", [prompt], 1).seconds
             times.append([alone, *process("two_turns", prompt, question).result])
     alone, first, second = 1000 * np.array(times[1:]).T  # `generate` compiles in the first round
     header("generate, ms", "First turn, ms", "Second turn, ms", "Second over first")

@@ -13,20 +13,18 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from engines import LlamaCpp, Transformers
+from engines import Jaxslide, LlamaCpp, Transformers
 
 Requests = list[tuple[list[int], int]]
 SLOTS, CONTEXT = 8, 2048
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
-class JaxslideEngine:
-    def __init__(self, source: str, quantize: str | None, context: int = CONTEXT) -> None:
-        import jaxslide
-
-        model, tokenizer = jaxslide.load(source, quantize=quantize), jaxslide.load_tokenizer(source)
-        self.api, self.model = jaxslide, model
-        self.engine = jaxslide.Engine(model, tokenizer, batch_size=SLOTS, max_length=context)
+class JaxslideEngine(Jaxslide):
+    def __init__(self, source: str, precision: str, context: int = CONTEXT) -> None:
+        super().__init__(source, precision)
+        tokenizer = self.api.load_tokenizer(source)
+        self.engine = self.api.Engine(self.model, tokenizer, batch_size=SLOTS, max_length=context)
         self.engine.warm_up()
 
     def serve(self, requests: Requests) -> list[float]:
@@ -47,16 +45,11 @@ class JaxslideEngine:
         first = self.serve([(prompt, 32)])
         return first + self.serve([(prompt + self.reply.tokens + question, 1)])
 
-    def generate_alone(self, prompt: list[int]) -> list[list[int]]:
-        return self.api.generate(self.model, [prompt], max_new_tokens=1).tokens.tolist()
 
-
-class JaxslideComplete:
+class JaxslideComplete(Jaxslide):
     def __init__(self, source: str) -> None:
-        import jaxslide
-
-        self.api, self.model = jaxslide, jaxslide.load(source, dtype="float32")
-        self.tokenizer = jaxslide.load_tokenizer(source)
+        super().__init__(source, "float32")
+        self.tokenizer = self.api.load_tokenizer(source)
 
     def complete(self, prompts: list[str]) -> list[str]:
         return self.api.complete(self.model, self.tokenizer, prompts, max_new_tokens=2)
