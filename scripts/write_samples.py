@@ -1,18 +1,22 @@
 """Write a tiny sample of each stored format: python scripts/write_samples.py tests/samples/vN
 
 Run it once for each new format version. Earlier samples stay, so that they must keep opening.
+Use the oldest supported JAX, since none reads what a later one has exported.
 """
 
 import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
+import jax.export
 import optax
 from PIL import Image
 
 import jaxslide
+from jaxslide.cli.main import main
 from jaxslide.core.config import VisionConfig
 from jaxslide.model.vision.encoder import Vision
 from jaxslide.model.vision.layers import ImageEncoder
@@ -113,8 +117,74 @@ def write_tool_use(folder: Path, checkpoint: Path) -> None:
     (folder / "expected.json").write_text(json.dumps({"messages": messages}, indent=2) + "\n")
 
 
+def write_run(folder: Path, checkpoint: Path) -> None:
+    """A fine-tune that was interrupted after its checkpoint at step 2, and how it would end."""
+    model = jaxslide.load(checkpoint, dtype="float32").replace(adapter=None)
+    jaxslide.save(model, folder / "base", tokenizer=jaxslide.load_tokenizer(checkpoint))
+    (folder / "data.txt").write_text("Once upon a time\n\nThe end\n\nMy name is Mira.\n")
+    flags = ["--steps=4", "--save-every=2", "--batch-size=1", "--lora-rank=2", "--dtype=float32"]
+    flags += ["--learning-rate=0.1"]
+    command = ["finetune", f"--model={folder / 'base'}", f"--data={folder / 'data.txt'}", *flags]
+
+    def interrupted(state, *arguments, **options):
+        if state.step == 3:
+            raise KeyboardInterrupt
+        return jaxslide.train_step(state, *arguments, **options)
+
+    with mock.patch("jaxslide.training.loop.train_step", interrupted):
+        main([*command, f"--out={folder / 'out'}"])
+    with tempfile.TemporaryDirectory() as whole:
+        main([*command, f"--out={whole}"])
+        adapter = jaxslide.load(whole, dtype="float32").adapter
+    sums = [float(abs(factor).sum()) for factor in jax.tree.leaves(adapter)]
+    expected = {"flags": flags, "sizes of the factors": sums}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+def write_batch(folder: Path, checkpoint: Path) -> None:
+    """A batch that was killed in its third line, and how it would end."""
+    folder.mkdir()
+    source, out = folder / "in.jsonl", folder / "out.jsonl"
+    source.write_text("".join(json.dumps({"prompt": "Once " * n}) + "\n" for n in range(1, 5)))
+    flags = ["--raw", "--max-new-tokens=8", "--seed=3", "--stop=never", "--dtype=float32"]
+    main(["batch", str(source), str(out), f"--model={checkpoint}", *flags])
+    lines = out.read_text().splitlines(keepends=True)
+    out.write_text("".join(lines[:2]) + lines[2][:20])
+    expected = {"flags": flags, "lines": lines}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+def write_exported_function(folder: Path, samples: Path) -> None:
+    """A function that has every public pytree among its arguments and results."""
+    model = jaxslide.load(samples / "checkpoint", dtype="float32")
+    seeing = jaxslide.load(samples / "int8_with_images/checkpoint", dtype="float32", vision=True)
+
+    def reply(model, cache, sampler, batch, passed_on):
+        out = jaxslide.generate(model, batch.tokens, cache=cache, sampler=sampler, max_new_tokens=9)
+        return out, jaxslide.score(model, batch.tokens, out.tokens, details=True), passed_on
+
+    tokens = jax.numpy.array([[5, 6, 7]])
+    arguments = (
+        model,
+        jaxslide.load_cache(model, samples / "cache"),
+        jaxslide.Sampler(top_k=5),
+        jaxslide.Batch(tokens, tokens > 5),
+        [jaxslide.LookupDraft(2), jaxslide.ModelDraft(seeing, 3)],
+    )
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # or it would name local files
+    exported = jax.export.export(jax.jit(reply), platforms=["cpu", "cuda"])(*arguments)
+    out, _, _ = exported.call(*arguments)
+    folder.mkdir()
+    (folder / "reply").write_bytes(exported.serialize())
+    expected = {"tokens": out.tokens.tolist(), "logprobs": out.logprobs.tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     write_text(root)
     write_int8_with_images(root / "int8_with_images")
     write_tool_use(root / "tool_use", root / "checkpoint")
+    write_run(root / "run", root / "checkpoint")
+    write_batch(root / "batch", root / "checkpoint")
+    write_exported_function(root / "exported", root)

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,52 +9,64 @@ from types import SimpleNamespace
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=0"
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     # A third quicker again, in the version that has this flag.
     + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
 )
+# Workers, subprocesses and later runs share their programs and the CPU kernel. They lie in the
+# folder that `pytest --cache-clear` empties.
+KEPT = Path(__file__).parents[1] / ".pytest_cache" / "d"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(KEPT / "compiled"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["XDG_CACHE_HOME"] = str(KEPT / "home")
 os.environ["HF_HUB_OFFLINE"] = "1"
-# With these, libtpu compiles for TPUs without looking for one or asking a metadata service.
+# With these, the compilers look for no GPU or TPU, and libtpu asks no metadata service.
 if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ["TPU_WORKER_HOSTNAMES"] = "localhost"
     os.environ["TPU_ACCELERATOR_TYPE"] = "v5litepod-4"
+# JAX's caches and torch are millions of objects, which each full collection would visit.
+gc.set_threshold(100_000, 20, 100)
 
 import jax
-import jaxtyping
 import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadFileScheduling
 
 from tests.support import shapes
 
-jaxtyping.install_import_hook("jaxslide", f"{shapes.__name__}.check_shapes")
+shapes.check_package("jaxslide")
 
 import jaxslide
-from tests.support import tiny
-from tests.support.checks import multimodal
+from tests.support import compilations, tiny
+from tests.support.checks import NUM_DEVICES, multimodal
 
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", NUM_DEVICES)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_itemcollected(item):
-    if not any(map(item.get_closest_marker, ("medium", "long", "slow", "trained"))):
-        item.add_marker("quick")
+def pytest_configure(config):
+    config.pluginmanager.register(compilations.Summary())
 
 
-@pytest.fixture(scope="session", autouse=True)
-def shared_compilations(tmp_path_factory):
-    """Workers and subprocesses share their programs and the CPU kernel, outside ~/.cache."""
-    root = tmp_path_factory.getbasetemp()
-    folder = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compiled")
-    os.environ["XDG_CACHE_HOME"] = f"{folder}-others"
-    for name, value in (
-        ("compilation_cache_dir", folder),
-        ("persistent_cache_min_compile_time_secs", 0),
-    ):
-        jax.config.update(f"jax_{name}", value)
-        os.environ[f"JAX_{name.upper()}"] = str(value)
+class BySharedPrograms(LoadFileScheduling):
+    """The files that share the most programs go to one worker, which traces each once."""
+
+    TOGETHER = re.compile(r"/(decoding|text)/|/test_(generate|chat|window_bugs)\.py")
+
+    def _split_scope(self, nodeid):
+        return "generation" if self.TOGETHER.search(nodeid) else super()._split_scope(nodeid)
+
+
+def pytest_xdist_setupnodes():
+    """The idle threads of NumPy and torch would spin on the other worker's core."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return BySharedPrograms(config, log) if config.getoption("dist") == "loadfile" else None
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,7 +82,7 @@ def commands_on_one_device(request):
 def room_for_more_programs():
     """Each program maps hundreds of pieces of memory, and at Linux's limit of 65,530 XLA aborts."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_text().count("\n") > 25_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()
 
@@ -105,21 +118,9 @@ def other(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shallow(tmp_path_factory):
-    """A two-layer model, its reference and its folder, for tests that compile many programs."""
-    spec = tiny.Spec.create(layer_types=tiny.SHALLOW)
-    folder = spec.write(tmp_path_factory.mktemp("shallow"))
-    tiny.tokenizer().save_pretrained(folder)
-    return SimpleNamespace(spec=spec, folder=folder, model=jaxslide.load(folder, dtype="float32"))
-
-
-@pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
+def seeing(spec, tmp_path_factory):
     """A model with vision, its folder and transformers' model of it. An image is four tokens."""
-    theirs, folder = (
-        multimodal(tiny.Spec.create(layer_types=tiny.SHALLOW)),
-        tmp_path_factory.mktemp("seeing"),
-    )
+    theirs, folder = multimodal(spec), tmp_path_factory.mktemp("seeing")
     theirs.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return SimpleNamespace(theirs=theirs, folder=folder, model=jaxslide.load(folder, vision=True))

@@ -14,18 +14,17 @@ from jaxslide.core.config import SIZES
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend, cpu_kernel
-
-pytestmark = pytest.mark.medium
+from tests.support.compilations import traced_apart
 
 
 @pytest.fixture
-def bench(shallow, capsys, monkeypatch):
+def bench(folder, capsys, monkeypatch):
     monkeypatch.setattr(limits, "measure", lambda dtype: limits.Limits(1e10, 1e11))
     monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
     monkeypatch.setattr(suite, "variants", lambda *given: variants(*given)[:2])
 
     def bench(*flags):
-        status = main(["bench", "--model", str(shallow.folder), "--minutes=60", *flags])
+        status = main(["bench", "--model", str(folder), "--minutes=60", *flags])
         return status, *capsys.readouterr()
 
     return bench
@@ -38,7 +37,7 @@ def pretend(monkeypatch, platform, dtype, cudnn=0):
 
 
 @pytest.mark.long
-def test_every_case_is_checked_and_timed_and_the_fastest_flags_run(bench, shallow):
+def test_every_case_is_checked_and_timed_and_the_fastest_flags_run(bench, folder):
     status, out, err = bench("--json")
     report = json.loads(out)
     assert status == 0 and report["passed"] and "of the limit" in err
@@ -49,16 +48,17 @@ def test_every_case_is_checked_and_timed_and_the_fastest_flags_run(bench, shallo
     for case, flags in report["fastest"].items():
         rates = {each["flags"]: each["tokens_per_second"] for each in timed if each["name"] == case}
         assert rates[flags] == max(rates.values())
-    command = ["generate", "Hi", "--model", str(shallow.folder), "--max-new-tokens=1"]
+    command = ["generate", "Hi", "--model", str(folder), "--max-new-tokens=1"]
     assert main([*command, *flags.split()]) == 0
 
 
-def test_what_there_is_no_time_for_is_named(bench):
+def test_what_there_is_no_time_for_is_named(bench, monkeypatch):
     status, out, _ = bench("--minutes=1e-9")
     assert status == 0 and out.count("passed") == 1 and "tokens/s" not in out
     assert "--quantize int8\n" in out and "skipped: out of time" in out and "--minutes" in out
     assert bench("--minutes=0")[0] == 1
     assert "CPU kernel: in use" in out
+    monkeypatch.setattr(exactness, "check_probe", lambda *given: exactness.Check(0, 1))
     with cpu_kernel.enabled("0"):
         assert "run instead, since JAXSLIDE_CPU_KERNEL is 0" in bench("--minutes=1e-9")[1]
 
@@ -80,8 +80,8 @@ def test_trouble_in_one_variant_spares_the_others(bench, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize("variant", [Variant("float32"), Variant("bfloat16", "int8", "int8")])
-def test_the_probe_catches_one_wrong_key_in_the_ring(shallow, variant, monkeypatch):
-    assert exactness.check_probe(shallow.model.config, variant, None).passed
+def test_the_probe_catches_one_wrong_key_in_the_ring(model, variant, monkeypatch):
+    assert exactness.check_probe(model.config, variant, None).passed
     true_positions = ring.slot_positions
 
     def losing_the_oldest(slots, length, capacity):
@@ -89,9 +89,8 @@ def test_the_probe_catches_one_wrong_key_in_the_ring(shallow, variant, monkeypat
         return jnp.where(positions == length - 15, -1, positions)
 
     monkeypatch.setattr(ring, "slot_positions", losing_the_oldest)
-    with backend.forced_forms("cpu"):  # so that nothing traced before or after is shared
-        check = exactness.check_probe(shallow.model.config, variant, None)
-    jax.clear_caches()
+    with traced_apart(__name__):
+        check = exactness.check_probe(model.config, variant, None)
     assert not check.passed
 
 
@@ -129,9 +128,9 @@ def test_limits_count_the_weights_and_the_filled_cache():
     assert rates.prefill(config, 1) == pytest.approx(1e14 / (2 * matrices), 1e-3)
 
 
-def test_random_weights_lie_on_the_mesh_in_their_precision(shallow):
+def test_random_weights_lie_on_the_mesh_in_their_precision(model):
     mesh = jax.sharding.Mesh([jax.devices()[:2]], ("data", "model"))
-    model = random_model(shallow.model.config, Variant("bfloat16", "int8"), mesh)
+    model = random_model(model.config, Variant("bfloat16", "int8"), mesh)
     weight = model.params["layers_0"]["mlp"]["up_proj"]["weight"]
     assert weight.dtype == jnp.int8 and weight.sharding.shard_shape(weight.shape) == (24, 32)
     assert (weight != model.params["layers_1"]["mlp"]["up_proj"]["weight"]).any()

@@ -24,11 +24,10 @@ def stored_bits(folder):
     return {name: (each.dtype, each.shape, each.tobytes()) for name, each in tensors.items()}
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float16])
 def test_there_and_back_is_bit_identical_in_shards(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(hf, "SHARD_BYTES", 50_000)
-    monkeypatch.setattr(orbax, "PART_BYTES", 80_000)
+    monkeypatch.setattr(hf, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(orbax, "PART_BYTES", 40_000)
     spec = Spec.create()
     spec.weights = {name: weight.astype(dtype) for name, weight in spec.weights.items()}
     convert(spec.write(tmp_path / "a"), tmp_path / "b", verify=True)
@@ -42,7 +41,6 @@ def test_there_and_back_is_bit_identical_in_shards(tmp_path, monkeypatch, dtype)
     close(torch_logits(transformers_model(tmp_path / "c"), ids(20)), spec.logits(ids(20)))
 
 
-@pytest.mark.medium
 def test_the_scripts_convert_each_way_without_torch(folder, model, tokenizer, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(SCRIPTS.parent)])}

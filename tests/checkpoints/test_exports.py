@@ -1,30 +1,14 @@
 """What other programs find in the folders that jaxslide writes."""
 
 import json
-import os
 import shutil
 
 import pytest
 
 import jaxslide
 from jaxslide.checkpoints.convert import convert
-from jaxslide.cli.main import main
 from tests.support import tiny
-from tests.support.checks import compilations, python
-
-IN_TRANSFORMERS = """
-import json, sys, transformers
-for folder in sys.argv[1:]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    if folder.endswith("peft"):  # for which transformers would take the base model's
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    messages = [{"role": "user", "content": "Item 99?"}]
-    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    inputs = tokenizer(prompt.removeprefix("<bos>"), return_tensors="pt")
-    tokens = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
-    print(json.dumps(tokenizer.decode(tokens)))
-"""
+from tests.support.compilations import nothing_compiles
 
 
 def read(path):
@@ -36,9 +20,9 @@ def edit(path, **changes):
 
 
 @pytest.fixture
-def source(shallow, tmp_path):
+def source(folder, tmp_path):
     """With the files and keys of a published base model."""
-    folder = shutil.copytree(shallow.folder, tmp_path / "source")
+    folder = shutil.copytree(folder, tmp_path / "source")
     (folder / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<pad>")
     edit(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer", legacy=False)
     edit(folder / "special_tokens_map.json", pad_token={"content": "<pad>"}, eos_token="<eos>")
@@ -100,12 +84,11 @@ def test_a_tokenizer_whose_source_is_gone_is_saved_with_a_warning(source, tmp_pa
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
 
 
-def test_kept_keys_compile_nothing(source, shallow):
-    shallow.model([[2, 5]])
-    model = jaxslide.load(source, dtype="float32")
-    with compilations() as seen:
-        model([[2, 5]])
-    assert not seen
+def test_kept_keys_compile_nothing(source, model):
+    model([tiny.ids(20)])
+    with_more_keys = jaxslide.load(source, dtype="float32")
+    with nothing_compiles():
+        with_more_keys([tiny.ids(20)])
 
 
 def test_the_keys_of_a_multimodal_source_with_and_without_its_tower(seeing, tmp_path):
@@ -129,26 +112,3 @@ def test_another_tokenizer_leaves_the_image_settings(seeing, tokenizer, tmp_path
     edit(source / "preprocessor_config.json", pan_and_scan_max_num_crops=3)
     convert(source, tmp_path / "out", format="hf", tokenizer=tokenizer)
     assert read(tmp_path / "out/preprocessor_config.json")["pan_and_scan_max_num_crops"] == 3
-
-
-@pytest.mark.medium
-def test_a_base_model_tuned_on_chats_gives_the_same_reply_in_transformers(
-    shallow, tmp_path, capsys
-):
-    pytest.importorskip("peft")
-    records = [{"prompt": f"Item {i}?", "completion": "Noted."} for i in range(30)]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
-    flags = [f"--model={shallow.folder}", f"--data={tmp_path}/data.jsonl", "--dtype=float32"]
-    flags += ["--steps=60", "--learning-rate=0.01", "--max-length=64", "--lora-rank=4"]
-    assert main(["finetune", *flags, f"--out={tmp_path}/tuned"]) == 0
-    for format in ("hf", "peft"):
-        convert(tmp_path / "tuned", tmp_path / format, format=format)
-    capsys.readouterr()
-    assert main(["generate", "Item 99?", f"--model={tmp_path}/tuned"]) == 0
-    assert capsys.readouterr().out == "Noted.\n"
-
-    command = ["-c", IN_TRANSFORMERS, tmp_path / "hf", tmp_path / "peft"]
-    assert python(*command).stdout.split() == ['"Noted.<end_of_turn>"'] * 2
-    if older := os.environ.get("JAXSLIDE_TEST_TRANSFORMERS"):
-        done = python(*command, env=os.environ | {"PYTHONPATH": older})
-        assert done.stdout.split() == ['"Noted.<end_of_turn>"'] * 2

@@ -13,7 +13,6 @@ from jaxslide.ops import backend
 from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor
 
-pytestmark = pytest.mark.medium
 T4 = backend.Memory("gpu", "Tesla T4", 11_870_000_000, 11_870_000_000)
 L4 = backend.Memory("gpu", "NVIDIA L4", 17_800_000_000, 17_800_000_000)
 V5E = backend.Memory("tpu", "TPU v5 lite", 16_900_000_000, 16_900_000_000)

@@ -110,7 +110,7 @@ def test_only_the_needed_files_are_downloaded(hub, model, tokenizer):
 
 @pytest.mark.parametrize("format", ["hf", "orbax"])
 def test_shards_and_parts(hub, model, tokenizer, tmp_path, monkeypatch, format):
-    monkeypatch.setattr("jaxslide.checkpoints.formats.hf.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("jaxslide.checkpoints.formats.hf.SHARD_BYTES", 50_000)
     convert(shutil.move(hub.main, tmp_path / "whole"), hub.main, format=format)
     model = model.replace(stop_tokens=(1, 106) if format == "hf" else (1,))
     is_whole(model, tokenizer)

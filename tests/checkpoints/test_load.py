@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import jaxslide
 from jaxslide import CheckpointError
 from tests.support.checks import close, multimodal, same_tree, torch_logits, transformers_model
-from tests.support.tiny import SHALLOW, Spec, ids
+from tests.support.tiny import Spec, ids
 
 UP = "model.layers.1.mlp.up_proj.weight"
 TABLE = "model.embed_tokens.weight"
@@ -20,7 +20,7 @@ TABLE = "model.embed_tokens.weight"
 
 @pytest.fixture
 def small():
-    return Spec.create(layer_types=SHALLOW)
+    return Spec.create()
 
 
 def shard(spec, folder):

@@ -8,9 +8,11 @@ import pytest
 
 import jaxslide
 from jaxslide import Sampler
+from jaxslide.text.batch_files import open_output
+from tests.support import stand_ins
+from tests.support.checks import with_our_devices
 from tests.support.servers import wait_until
 
-pytestmark = pytest.mark.medium
 FLAGS = ["--temperature=1", "--batch-size=3", "--max-length=512"]
 
 
@@ -29,16 +31,16 @@ def user(text):
 
 
 @pytest.fixture
-def batch(cli, shallow, tmp_path):
+def batch(cli, folder, tmp_path):
     def batch(*flags, out="out.jsonl", **options):
         files = (tmp_path / "in.jsonl", tmp_path / out)
-        return cli("batch", *files, *FLAGS, *flags, model=shallow.folder, **options).err
+        return cli("batch", *files, *FLAGS, *flags, model=folder, **options).err
 
     return batch
 
 
 def test_records_keep_their_fields_and_get_the_replies_of_complete(
-    batch, shallow, tokenizer, tmp_path
+    batch, model, tokenizer, tmp_path
 ):
     records = [
         {"id": 10**20, "prompt": "Hi", "note": ["\ud800\u2028", None]},
@@ -58,7 +60,7 @@ def test_records_keep_their_fields_and_get_the_replies_of_complete(
 
     def complete(prompts, **options):
         options = {"sampler": Sampler(), "max_new_tokens": 12} | options
-        return jaxslide.complete(shallow.model, tokenizer, prompts, **options)
+        return jaxslide.complete(model, tokenizer, prompts, **options)
 
     assert [replies[0]["text"], replies[6]["text"]] == complete([user("Hi")] * 7)[::6]
     assert [replies[1]["text"]] == complete([user("Other")], sampler=None, max_new_tokens=30)
@@ -68,12 +70,14 @@ def test_records_keep_their_fields_and_get_the_replies_of_complete(
         assert cause in replies[row]["error"] and replies[row]["finish_reason"] == "invalid"
 
 
-def test_a_killed_run_resumes_to_the_same_file(batch, shallow, tmp_path):
+@pytest.mark.long
+def test_a_killed_run_resumes_to_the_same_file(batch, folder, tmp_path):
     records = [{"prompt": f"Question {n}", "max_tokens": 5 + n % 40} for n in range(40)]
     source, killed = write(tmp_path / "in.jsonl", records), tmp_path / "killed.jsonl"
     batch()
-    command = ["-m", "jaxslide", "batch", source, killed, f"--model={shallow.folder}", *FLAGS]
-    with subprocess.Popen([sys.executable, *command, "--max-new-tokens=12"]) as process:
+    command = ["-m", "jaxslide", "batch", source, killed, f"--model={folder}", *FLAGS]
+    command += ["--max-new-tokens=12", "--mesh=1,1"]
+    with subprocess.Popen([sys.executable, *command], env=with_our_devices()) as process:
         try:
             wait_until(lambda: killed.exists() and killed.read_bytes().count(b"\n") > 2)
             process.send_signal(signal.SIGSTOP)  # it keeps its lock, and gets no further
@@ -86,7 +90,19 @@ def test_a_killed_run_resumes_to_the_same_file(batch, shallow, tmp_path):
     assert killed.read_bytes() == (tmp_path / "out.jsonl").read_bytes()
 
 
-def test_nothing_is_overwritten_or_mixed(batch, tmp_path):
+def test_a_run_resumes_from_half_a_line_unless_another_holds_the_file(batch, tmp_path):
+    records = [{"prompt": f"Question {n}", "max_tokens": 5 + n} for n in range(7)]
+    write(tmp_path / "in.jsonl", records)
+    batch()
+    whole = (out := tmp_path / "out.jsonl").read_bytes()
+    out.write_bytes(whole[: whole.index(b"Question 4")])
+    with open_output(out, records, overwrite=False):
+        assert "Another process" in batch(status=1)
+    assert "4/7" in batch() and out.read_bytes() == whole
+
+
+def test_nothing_is_overwritten_or_mixed(batch, tmp_path, monkeypatch):
+    stand_ins.install(monkeypatch)
     records = [{"prompt": "a"}, {"prompt": "b"}]
     source, out = write(tmp_path / "in.jsonl", records), tmp_path / "out.jsonl"
     out.write_text("mine")

@@ -1,45 +1,75 @@
 import json
 import os
+import shutil
+from pathlib import Path
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 
 import jaxslide
+from jaxslide.checkpoints.convert import convert
 from jaxslide.cli import finetune
 from jaxslide.cli.main import main
 from jaxslide.training import loop, run_folder
-from tests.support import tiny
-from tests.support.checks import python, same_tree
+from tests.support.checks import long, python, same_tree, with_our_devices
 
-pytestmark = pytest.mark.medium
 KILLED = """
 import os, signal, sys
 from jaxslide.cli import main
 from jaxslide.training import loop
 step = loop.train_step
 def train_step(state, *arguments, **options):
-    if state.step == 14:
+    if state.step == 34:
         os.kill(os.getpid(), signal.SIGKILL)
     return step(state, *arguments, **options)
 loop.train_step = train_step
 main.main(sys.argv[1:])
 """
+IN_TRANSFORMERS = """
+import json, sys, transformers
+for folder in sys.argv[1:]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    if folder.endswith("peft"):  # for which transformers would take the base model's
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    messages = [{"role": "user", "content": "Item 99?"}]
+    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    inputs = tokenizer(prompt.removeprefix("<bos>"), return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
+    print(json.dumps(tokenizer.decode(tokens)))
+"""
 
 
 @pytest.fixture(scope="module")
-def command(tmp_path_factory):
+def command(folder, tmp_path_factory):
     root = tmp_path_factory.mktemp("finetune")
-    tiny.tokenizer().save_pretrained(
-        tiny.Spec.create(layer_types=tiny.SHALLOW).write(root / "base")
-    )
+    shutil.copytree(folder, root / "base")
     records = [{"prompt": f"Item {i}?", "completion": "Noted."} for i in range(30)]
     records.append({"prompt": "x" * 100, "completion": "Too late."})
     (root / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     shared = [f"--model={root}/base", f"--data={root}/data.jsonl", "--dtype=float32"]
-    shared += ["--steps=60", "--learning-rate=0.01", "--max-length=64", "--save-every=10"]
+    shared += ["--steps=60", "--learning-rate=0.01", "--max-length=64", "--save-every=30"]
     return lambda out, *flags: ["finetune", *shared, f"--out={out}", *flags]
 
 
-@pytest.mark.parametrize("rank", [0, 4])
+def check_in_transformers(tuned, capsys):
+    """A base model that was tuned on chats ends its turn there too, merged or as an adapter."""
+    pytest.importorskip("peft")
+    exports = [str(tuned.with_name(format)) for format in ("hf", "peft")]
+    for export in exports:
+        convert(tuned, export, format=Path(export).name)
+    capsys.readouterr()
+    with mock.patch("sys.argv", ["-c", *exports]):
+        exec(IN_TRANSFORMERS, {})
+    assert capsys.readouterr().out.split() == ['"Noted.<end_of_turn>"'] * 2
+    if older := os.environ.get("JAXSLIDE_TEST_TRANSFORMERS"):
+        done = python("-c", IN_TRANSFORMERS, *exports, env=os.environ | {"PYTHONPATH": older})
+        assert done.stdout.split() == ['"Noted.<end_of_turn>"'] * 2
+
+
+@pytest.mark.parametrize("rank", [4, long(0)])
 def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
     command, tmp_path, capsys, rank
 ):
@@ -51,21 +81,22 @@ def test_it_teaches_a_reply_and_a_killed_run_resumes_to_the_same_weights(
     assert "1 longer than --max-length 64 and left out (the first is on line 31)" in err
     assert err.index("Item 0?<end_of_turn>\n<start_of_turn>model\n[[Noted.") < err.index("Training")
     assert "60/60" in err and "validation" in err
-    assert main(["generate", "Item 99?", f"--model={tmp_path}/whole"]) == 0
+    assert main(["generate", "Item 99?", f"--model={tmp_path}/whole", "--max-new-tokens=9"]) == 0
     assert capsys.readouterr().out == "Noted.\n"
 
-    # As many devices as here, since XLA sizes its thread pool by them, and so orders its sums.
-    devices = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
-    assert python("-c", KILLED, *broken, "--mesh=1,1", check=False, env=devices).returncode == -9
+    killed = python("-c", KILLED, *broken, "--mesh=1,1", check=False, env=with_our_devices())
+    assert killed.returncode == -9
     assert main([*broken, "--seed=1"]) == 1
     assert "different --seed" in capsys.readouterr().err
     assert main(broken) == 0
     resumed = capsys.readouterr()
-    assert "Resuming at step 10" in resumed.err and resumed.out == losses
+    assert "Resuming at step 30" in resumed.err and resumed.out == losses
     assert main(broken) == 0 and capsys.readouterr().out == losses  # though nothing is left to do
     trained = jaxslide.load(tmp_path / "whole", dtype="float32")
     same_tree(jaxslide.load(tmp_path / "broken", dtype="float32"), trained)
     assert (trained.adapter is None) == (rank == 0)
+    if rank:
+        check_in_transformers(tmp_path / "whole", capsys)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
@@ -74,14 +105,14 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
     step, kept = loop.train_step, []
 
     def diverging(state, batch, **options):
-        if state.step == 10:
-            kept.append(state.model)
-        state, loss = step(state, batch, **options | {"donate": False})
-        return state, float("nan") if state.step == 14 else loss
+        if state.step == 30:
+            kept.append(jax.tree.map(np.array, state.model))
+        state, loss = step(state, batch, **options)
+        return state, float("nan") if state.step == 34 else loss
 
     monkeypatch.setattr(loop, "train_step", diverging)
     assert main(command(tmp_path, "--lora-rank=4")) == 1
-    assert "not finite at step 14" in capsys.readouterr().err
+    assert "not finite at step 34" in capsys.readouterr().err
     same_tree(jaxslide.load(tmp_path, dtype="float32"), kept[0])
 
 

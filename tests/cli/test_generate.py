@@ -36,7 +36,6 @@ def test_sampling_defaults_come_from_the_checkpoint(cli, folder, tmp_path):
     assert text("--temperature=0", model=sampling) == text() != seeded
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("draft", ["lookup", "model"])
 def test_a_draft_changes_only_the_report(cli, folder, draft):
     out, err = cli("generate", "Hello", "--draft", folder if draft == "model" else draft)

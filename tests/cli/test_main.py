@@ -1,9 +1,12 @@
 import os
 import shutil
+from pathlib import Path
 
+import jax
 import pytest
 
 import jaxslide
+from jaxslide.cli.compilations import repair
 from jaxslide.core.quantization import SCHEMES
 from tests.support.checks import python
 
@@ -35,11 +38,11 @@ def test_the_flags_offer_every_quantization_scheme(cli):
     assert f"--quantize {{{','.join(SCHEMES)}}}" in cli("generate", "--help").out
 
 
-@pytest.mark.medium
-def test_a_corrupt_compilation_cache_is_repaired_without_a_word(shallow, tmp_path):
+@pytest.mark.long
+def test_a_corrupt_compilation_cache_is_repaired_without_a_word(folder, tmp_path):
     def generate():
         variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
-        flags = ["Hi", f"--model={shallow.folder}", "--max-new-tokens=2"]
+        flags = ["Hi", f"--model={folder}", "--max-new-tokens=2"]
         return python("-m", "jaxslide", "generate", *flags, env=variables, input="")
 
     first = generate()
@@ -49,6 +52,23 @@ def test_a_corrupt_compilation_cache_is_repaired_without_a_word(shallow, tmp_pat
     second = generate()
     assert second.stdout == first.stdout and "cache entry" not in second.stderr
     assert entries and all(entry.stat().st_size > 20 for entry in entries)
+
+
+def test_a_damaged_program_is_removed_from_the_cache_when_jax_warns_of_it():
+    def compile_afresh():
+        def to_be_damaged():
+            return 1
+
+        jax.jit(to_be_damaged)()
+
+    compile_afresh()
+    entries = list(Path(jax.config.jax_compilation_cache_dir).glob("jit_to_be_damaged-*-cache"))
+    for entry in entries:
+        entry.write_bytes(b"half")
+    with pytest.warns(UserWarning) as warned:
+        compile_afresh()
+    assert repair(str(warned[0].message)) and not repair("Something else")
+    assert entries and not any(entry.exists() for entry in entries)
 
 
 def test_a_warning_is_one_line(cli, folder, tmp_path):

@@ -7,8 +7,6 @@ import pytest
 import jaxslide
 from jaxslide.cli.main import main
 
-pytestmark = pytest.mark.medium
-
 
 @pytest.fixture
 def plan(capsys):
@@ -41,15 +39,15 @@ def test_the_longest_context_fits_and_the_next_does_not(plan):
     assert plan("--model 27b --context 131072 --batch-size 4 --mesh 1,8")["fits"]
 
 
-def test_a_config_alone_gives_the_sizes_of_the_real_arrays(plan, shallow, tmp_path):
-    shutil.copy(shallow.folder / "config.json", tmp_path)
+def test_a_config_alone_gives_the_sizes_of_the_real_arrays(plan, model, folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
     figures = plan(f"--model {tmp_path} --context 100 --batch-size 3 --device T4")
-    assert figures["weights"] == sum(leaf.nbytes for leaf in jax.tree.leaves(shallow.model))
-    assert figures["cache"] == shallow.model.init_cache(3, 100).nbytes
+    assert figures["weights"] == sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    assert figures["cache"] == model.init_cache(3, 100).nbytes
     bound = 3 * 320e9 / (figures["weights"] + figures["cache"])
     assert figures["tokens_per_second_bound"] == pytest.approx(bound)
 
-    small = jaxslide.load(shallow.folder, dtype="bfloat16", quantize="int8")
+    small = jaxslide.load(folder, dtype="bfloat16", quantize="int8")
     jaxslide.save(small, tmp_path / "int8")
     weights = plan(f"--model {tmp_path}/int8 --context 1")["weights"]
     assert weights == sum(leaf.nbytes for leaf in jax.tree.leaves(small))

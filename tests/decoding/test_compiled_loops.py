@@ -6,61 +6,36 @@ from jaxslide import Sampler, generate
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
 from jaxslide.decoding.step import step
-from tests.support.checks import compilations, large_copies, lowered_loop, started
-from tests.support.tiny import SHALLOW, ids
-
-pytestmark = pytest.mark.medium
+from jaxslide.ops import writes
+from tests.support.checks import large_copies, long, lowered_loop, started
+from tests.support.compilations import nothing_compiles
+from tests.support.tiny import ids
 
 
 def test_new_values_compile_nothing(model, other):
-    def run(model, length, limit, seed, stop_tokens, **sampler):
-        options = {"sampler": Sampler(**sampler), "key": jax.random.key(seed)}
-        return generate(
-            model, [ids(length)], max_new_tokens=limit, stop_tokens=stop_tokens, **options
-        )
+    def run(model, length, limit, stop_tokens, *values):
+        names = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
+        options = {"sampler": Sampler(**dict(zip(names, values, strict=True))), "key": length}
+        generate(model, [ids(length)], max_new_tokens=limit, stop_tokens=stop_tokens, **options)
 
-    with compilations() as first:
-        run(
-            model,
-            5,
-            20,
-            0,
-            None,
-            temperature=0.7,
-            top_k=64,
-            top_p=0.95,
-            min_p=0.1,
-            repetition_penalty=1.1,
-        )
-    with compilations() as later:
-        run(
-            other,
-            13,
-            31,
-            1,
-            [4, 5],
-            temperature=2,
-            top_k=7,
-            top_p=0.5,
-            min_p=0.2,
-            repetition_penalty=2,
-        )
-        run(
-            model, 1, 17, 2, (), temperature=1, top_k=99, top_p=0.1, min_p=1, repetition_penalty=0.5
-        )
-    assert first and not later
+    run(model, 5, 20, None, 0.7, 64, 0.95, 0.1, 1.1)
+    with nothing_compiles():
+        run(other, 13, 31, [4, 5], 2, 7, 0.5, 0.2, 2)
+        run(model, 1, 17, (), 1, 99, 0.1, 1, 0.5)
 
 
-@pytest.mark.parametrize("draft", ["plain", "lookup", "model"])
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.colab
+@pytest.mark.parametrize(
+    "draft, batch",
+    [("plain", 1), ("plain", 3), ("model", 1), ("lookup", 3), long("lookup", 1), long("model", 3)],
+)
 def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
     # One KV head and wide rings, so that a ring is larger than any weight or activation.
-    model, _ = build(layer_types=SHALLOW, sliding_window=1500, head_dim=128, num_key_value_heads=1)
+    model, _ = build(sliding_window=1500, head_dim=128, num_key_value_heads=1)
     drafts = {"lookup": jaxslide.LookupDraft(), "model": jaxslide.ModelDraft(model)}
     cache = model.init_cache(batch, 2048)
-    state = started(model, [[5]] * batch, cache=cache, draft=drafts.get(draft))
     programs = [
-        lowered_loop(model, state),
+        lowered_loop(model, [[5]] * batch, cache=cache, draft=drafts.get(draft)),
         chunked_prefill.lower(model, cache, cache.lengths, chunk=16),
     ]
     for program in programs:
@@ -68,9 +43,14 @@ def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
         assert compiled.memory_analysis().alias_size_in_bytes >= cache.nbytes
         assert not large_copies(compiled, cache.layers[0].keys.size)
 
+    # The control: a ring that is not donated has to be copied, and that is found.
+    keys = cache.layers[0].keys
+    write = writes.write.lower(keys, keys[:, :, :1], cache.lengths, cache.lengths, axis=2)
+    assert large_copies(write.compile(), keys.size)
+
 
 def test_prefill_needs_no_logits_and_no_more_memory_for_longer_prompts(build):
-    model, _ = build(layer_types=SHALLOW, vocab_size=5003, max_position_embeddings=2**16)
+    model, _ = build(vocab_size=5003, max_position_embeddings=2**16)
 
     def compiled(capacity):
         cache = model.init_cache(1, capacity)

@@ -10,7 +10,8 @@ from jax.tree_util import Partial
 
 import jaxslide
 from jaxslide import FinishReason, Sampler
-from tests.support.checks import close, compilations, lowered_loop, rows, started
+from tests.support.checks import close, long, lowered_loop, rows
+from tests.support.compilations import nothing_compiles
 from tests.support.tiny import VOCAB, ids, log_softmax
 
 PROMPTS = [ids(20), ids(3, 1), ids(11, 2)]
@@ -37,14 +38,12 @@ def plain_loop(spec, prompt, count, stop, fewest=0, weight=0, bias=(), presence=
     return reply
 
 
-@pytest.mark.parametrize(
-    "setup", ["plain", *(pytest.param(each, marks=pytest.mark.long) for each in ("draft", "mesh"))]
-)
-def test_each_row_obeys_its_own_settings(shallow, setup):
-    model, spec, draft = shallow.model, shallow.spec, None
+@pytest.mark.parametrize("setup", ["plain", long("draft"), long("mesh")])
+def test_each_row_obeys_its_own_settings(model, spec, folder, setup):
+    draft = None
     if setup == "mesh":
         mesh = jax.make_mesh((3, 2), ("data", "model"), devices=jax.devices()[:6])
-        model = jaxslide.load(shallow.folder, dtype="float32", mesh=mesh)
+        model = jaxslide.load(folder, dtype="float32", mesh=mesh)
         draft = jaxslide.LookupDraft(min_match=1)
     elif setup == "draft":
         draft = jaxslide.ModelDraft(model, min_confidence=0)
@@ -89,9 +88,8 @@ def test_each_row_obeys_its_own_settings(shallow, setup):
             assert out.acceptance_rate > 0.9
 
     run(weight=5, presence=2, frequency=0.75, fewest=12, num_top=5)
-    with compilations() as compiled:
+    with nothing_compiles():
         run(weight=2, presence=-1, frequency=1.5, fewest=3, num_top=3)
-    assert not {"jit(decode)", "jit(_write_prompt)", "jit(_read_replies)"} & set(compiled)
 
 
 def nothing_from(limit, logits, tokens, length):
@@ -99,41 +97,42 @@ def nothing_from(limit, logits, tokens, length):
     return jnp.where(length >= limit, -jnp.inf, forced)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize(
     "options",
     [{}, {"sampler": Sampler(top_k=5, top_p=0.9), "draft": jaxslide.LookupDraft(min_match=1)}],
     ids=["greedy", "sampled with a draft"],
 )
-def test_a_row_with_nothing_to_choose_is_invalid_and_the_others_go_on(shallow, options):
+def test_a_row_with_nothing_to_choose_is_invalid_and_the_others_go_on(model, options):
     # The second row ends just before that length, although its guesses reach past it.
-    process, prompts = Partial(nothing_from, 24), [ids(20), ids(16, 1)]
-    out = jaxslide.generate(shallow.model, prompts, max_new_tokens=8, process=process, **options)
-    assert out.finish_reason.tolist() == [FinishReason.INVALID, FinishReason.LENGTH]
-    assert rows(out) == [[], [7] * 8]
+    process, prompts = Partial(nothing_from, 24), [ids(20), ids(16, 1), ids(3)]
+    out = jaxslide.generate(model, prompts, max_new_tokens=8, process=process, **options)
+    assert out.finish_reason.tolist() == [FinishReason.INVALID, *[FinishReason.LENGTH] * 2]
+    assert rows(out) == [[], [7] * 8, [7] * 8]
 
 
-@pytest.mark.medium
-def test_text_functions_report_an_invalid_row_and_delay_stop_strings(shallow, tokenizer):
+def test_text_functions_report_an_invalid_row_and_delay_stop_strings(model, tokenizer):
+    shared = {"max_new_tokens": 9, "min_new_tokens": [0, 5, 0], "top_logprobs": [0, 2, 0]}
+
     def complete(**options):
-        return jaxslide.complete(shallow.model, tokenizer, ["a", "b"], max_new_tokens=9, **options)
+        return jaxslide.complete(model, tokenizer, ["a", "b", "c"], **shared | options)
 
-    only_x = Sampler(temperature=0, logit_bias={tokenizer.convert_tokens_to_ids("x"): 99})
-    options = {"stop": "xx", "min_new_tokens": [0, 5], "top_logprobs": [0, 2]}
-    early, late = complete(sampler=only_x, details=True, **options)
+    bias = dict.fromkeys(range(VOCAB), 0) | {tokenizer.convert_tokens_to_ids("x"): 99}
+    only_x = Sampler(temperature=0, logit_bias=bias)
+    early, late, _ = complete(sampler=only_x, details=True, stop="xx")
     assert (early.text, len(early.tokens), early.top_tokens) == ("", 2, None)
     assert (late.text, len(late.tokens), np.shape(late.top_logprobs)) == ("xxxx", 6, (6, 2))
 
-    samplers = [only_x, Sampler(temperature=0, logit_bias=dict.fromkeys(range(VOCAB), -np.inf))]
-    good, bad = complete(sampler=samplers, details=True)
+    nothing = Sampler(temperature=0, logit_bias=dict.fromkeys(range(VOCAB), -np.inf))
+    samplers = [only_x, nothing, only_x]
+    good, bad, _ = complete(sampler=samplers, details=True)
     assert (good.text, bad.text, bad.finish_reason) == ("x" * 9, "", FinishReason.INVALID)
     with pytest.raises(ValueError, match="Reply 1 has no token left"):
         complete(sampler=samplers)
 
 
-def test_settings_that_nobody_uses_leave_the_program_as_it_is(shallow):
+def test_settings_that_nobody_uses_leave_the_program_as_it_is(model):
     def program(**settings):
-        return lowered_loop(shallow.model, started(shallow.model, PROMPTS, **settings)).as_text()
+        return lowered_loop(model, PROMPTS, **settings).as_text()
 
     off = Sampler(temperature=0, logit_bias={}, presence_penalty=0, frequency_penalty=0.0)
     unused = {"process": [None] * 3, "min_new_tokens": [0] * 3, "constraints": [None] * 3}
@@ -153,21 +152,20 @@ def test_settings_that_nobody_uses_leave_the_program_as_it_is(shallow):
         ({"process": lambda logits, *_: logits[:5]}, rf"shape \[5\].*\[{VOCAB}\]"),
     ],
 )
-def test_mistakes_are_raised_before_the_cache_is_donated(shallow, settings, cause):
-    cache = shallow.model.init_cache(3, 512)
+def test_mistakes_are_raised_before_the_cache_is_donated(model, settings, cause):
+    cache = model.init_cache(3, 512)
     with pytest.raises(ValueError, match=cause):
-        jaxslide.generate(shallow.model, PROMPTS, cache=cache, donate=True, **settings)
+        jaxslide.generate(model, PROMPTS, cache=cache, donate=True, **settings)
     assert not cache.tokens.is_deleted()
 
 
-@pytest.mark.medium
-def test_a_loop_written_by_hand_draws_the_tokens_of_generate(shallow):
-    model, key = shallow.model, jax.random.key(3)
+def test_a_loop_written_by_hand_draws_the_tokens_of_generate(model, spec):
+    key = jax.random.key(3)
     sampler = Sampler(top_k=20, frequency_penalty=1, repetition_penalty=1.2, logit_bias={9: 4})
     cache = model.init_cache(3, 64)
     logits, cache = model(PROMPTS, cache, last_only=True)
     for row, prompt in enumerate(PROMPTS):
-        close(logits[row], shallow.spec.logits(prompt)[-1:])
+        close(logits[row], spec.logits(prompt)[-1:])
     start, columns = np.array(cache.lengths), []
     for _ in range(25):
         columns.append(sampler(logits, key, cache=cache, reply_start=start))
@@ -194,8 +192,7 @@ def test_a_sampler_alone_takes_a_key_and_says_what_else_it_needs():
             sampler(given)
 
 
-@pytest.mark.medium
-def test_a_models_own_biases_and_penalties_are_saved_with_it(shallow, tmp_path):
+def test_a_models_own_biases_and_penalties_are_saved_with_it(model, tmp_path):
     sampler = Sampler(temperature=0.0, presence_penalty=0.5, logit_bias={7: -100.0})
-    jaxslide.save(shallow.model.replace(sampler=sampler), tmp_path)
+    jaxslide.save(model.replace(sampler=sampler), tmp_path)
     assert jaxslide.load(tmp_path).sampler == sampler

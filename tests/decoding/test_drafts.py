@@ -7,8 +7,9 @@ from flax import struct
 import jaxslide
 from jaxslide import LookupDraft, ModelDraft, Sampler, generate
 from jaxslide.decoding.drafts import Guess
-from tests.support.checks import close, compilations, rows, started
-from tests.support.tiny import LOCAL, SHALLOW, VOCAB, Spec, ids
+from tests.support.checks import close, is_greedy, long, rows, started
+from tests.support.compilations import nothing_compiles
+from tests.support.tiny import LOCAL, VOCAB, Spec, ids
 
 PROMPTS = [ids(3, 1), ids(8, 2), ids(19, 3)]
 
@@ -35,9 +36,8 @@ def guessers(model):
     }
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("quality", ["right", "wrong", "mixed"])
-@pytest.mark.parametrize("num_tokens", [1, 4, 12])
+@pytest.mark.parametrize("num_tokens", [long(1), 4, 12])
 def test_rollback_after_a_wrap_without_any_slack(model, guessers, num_tokens, quality):
     draft = ModelDraft(guessers[quality], num_tokens, min_confidence=0)
     out = same_as_plain(model, PROMPTS, draft, cache=model.init_cache(3, 64, max_rewind=0))
@@ -45,7 +45,6 @@ def test_rollback_after_a_wrap_without_any_slack(model, guessers, num_tokens, qu
     assert {"right": rate == 1, "wrong": rate == 0, "mixed": 0.05 < rate < 0.95}[quality]
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("place", range(6))
 def test_a_stop_token_anywhere_in_an_accepted_block(model, spec, place):
     stop = spec.greedy(PROMPTS[1], 6)[place]
@@ -61,36 +60,30 @@ def test_limits_and_a_full_cache_shorten_the_draft(model, limit):
     assert out.lengths.tolist() == [limit, limit, min(limit, 45)]
 
 
-@pytest.mark.medium
-@pytest.mark.parametrize(
-    "sampler",
-    [
+def test_sampling_is_unchanged_and_the_draft_shares_its_noise(build):
+    (model, _), (unrelated, _) = build(vocab_size=12), build(seed=1, vocab_size=12)
+    prompts = [ids(n, n, vocab=12) for n in (3, 8, 19)]
+    samplers = [
         Sampler(temperature=0, repetition_penalty=1.5),
         Sampler(temperature=0.3),
         Sampler(temperature=0.7, top_k=5, top_p=0.9, min_p=0.05, repetition_penalty=1.3),
-    ],
-)
-def test_sampling_is_unchanged_and_the_draft_shares_its_noise(build, sampler):
-    shape = {"layer_types": SHALLOW, "vocab_size": 12}
-    (model, _), (unrelated, _) = build(**shape), build(seed=1, **shape)
-    prompts = [ids(n, n, vocab=12) for n in (3, 8, 19)]
-    options = {"sampler": sampler, "key": jax.random.key(4)}
-    right = same_as_plain(model, prompts, ModelDraft(model, min_confidence=0), **options)
-    assert right.acceptance_rate == 1
-    for draft in (ModelDraft(unrelated, min_confidence=0), LookupDraft(min_match=1)):
-        assert 0 < same_as_plain(model, prompts, draft, **options).acceptance_rate < 1
+    ]
+    for shift in range(3):  # each sampler with each prompt, in one program
+        options = {"sampler": samplers[shift:] + samplers[:shift], "key": jax.random.key(4)}
+        right = same_as_plain(model, prompts, ModelDraft(model, min_confidence=0), **options)
+        assert right.acceptance_rate == 1
+        for draft in (ModelDraft(unrelated, min_confidence=0), LookupDraft(min_match=1)):
+            assert 0 < same_as_plain(model, prompts, draft, **options).acceptance_rate < 1
 
 
 def test_an_unsure_draft_ends_its_burst(model):
     options = {"cache": model.init_cache(3, 64, max_rewind=0)}
     unsure = same_as_plain(model, PROMPTS, ModelDraft(model, min_confidence=1), **options)
-    with compilations() as compiled:
+    with nothing_compiles():
         bold = same_as_plain(model, PROMPTS, ModelDraft(model, min_confidence=0.0), **options)
     assert unsure.drafted.tolist() == [15] * 3 and bold.drafted.tolist() == [24] * 3
-    assert not compiled
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("target_width, draft_width", [(262208, 262144), (262144, 262208)])
 def test_vocabulary_widths_and_windows_may_differ(tmp_path, target_width, draft_width):
     def load(width, window):
@@ -99,11 +92,13 @@ def test_vocabulary_widths_and_windows_may_differ(tmp_path, target_width, draft_
         table[262144:] *= 1.7  # so that the extra rows do get chosen
         spec.weights["model.embed_tokens.weight"] = table[:width]
         spec.config |= {"vocab_size": width, "sliding_window": window}
-        return jaxslide.load(spec.write(tmp_path / str(width)), dtype="float32")
+        return jaxslide.load(spec.write(tmp_path / str(width)), dtype="float32"), spec
 
-    draft = ModelDraft(load(draft_width, 7), min_confidence=0)
+    draft = ModelDraft(load(draft_width, 7)[0], min_confidence=0)
+    target, spec = load(target_width, 8)
     prompt = [*ids(9), target_width - 1]
-    out = same_as_plain(load(target_width, 8), [prompt], draft, max_new_tokens=16)
+    out = generate(target, [prompt], draft=draft, max_new_tokens=16, stop_tokens=())
+    is_greedy(spec, prompt, out)
     assert 0 < out.acceptance_rate < 1 and out.draft.cache.valid.all()
 
 
@@ -127,9 +122,8 @@ def test_a_draft_with_broken_weights_changes_nothing(model):
     assert same_as_plain(model, PROMPTS, ModelDraft(broken), cache=cache).acceptance_rate == 0
 
 
-@pytest.mark.medium
-def test_speculation_inside_a_callers_jit(build):
-    model, spec = build(layer_types=SHALLOW)
+@pytest.mark.long
+def test_speculation_inside_a_callers_jit(model, spec):
     run = jax.jit(
         lambda m, p, draft: generate(m, p, max_new_tokens=20, stop_tokens=(), draft=draft)
     )
@@ -154,7 +148,6 @@ def test_lookup_guesses(model, history, expected):
     assert guess.tokens[0, : guess.counts[0]].tolist() == expected
 
 
-@pytest.mark.medium
 def test_lookup_on_a_wrapped_ring_with_more_guesses_than_the_window(model, spec):
     prompts = [ids(5) * 4, ids(8), [VOCAB - 1]]
     out = same_as_plain(model, prompts, LookupDraft(12, min_match=1), max_new_tokens=60)
@@ -182,11 +175,11 @@ class Oracle(struct.PyTreeNode):
         return self
 
 
-def test_any_pytree_with_the_protocol_is_a_draft(shallow):
+def test_any_pytree_with_the_protocol_is_a_draft(model, spec):
     prompt = ids(9)
-    text = jnp.array(prompt + shallow.spec.greedy(prompt, 30))
-    assert same_as_plain(shallow.model, [prompt], Oracle(text)).acceptance_rate == 1
-    assert same_as_plain(shallow.model, [prompt], Oracle(text[::-1])).acceptance_rate < 0.5
+    text = jnp.array(prompt + spec.greedy(prompt, 30))
+    assert same_as_plain(model, [prompt], Oracle(text)).acceptance_rate == 1
+    assert same_as_plain(model, [prompt], Oracle(text[::-1])).acceptance_rate < 0.5
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 
 import jaxslide
 from jaxslide import CacheError, FinishReason, Sampler, generate
-from tests.support.checks import close, is_greedy, rows, same_tree
-from tests.support.tiny import SHALLOW, VOCAB, ids
+from tests.support.checks import close, is_greedy, long, rows, same_tree
+from tests.support.tiny import DEEP, VOCAB, ids
 
 RAGGED = [ids(2, 1), ids(9, 2), ids(30, 3)]
 
@@ -29,8 +29,8 @@ def test_padding_and_buckets_change_nothing(model, width):
     assert rows(out) == rows(generate(model, [ids(5)], **options))
 
 
-def test_a_prompt_of_several_chunks(build):
-    model, spec = build(layer_types=SHALLOW)
+def test_a_prompt_of_several_chunks_through_gemmas_pattern_of_layers(build):
+    model, spec = build(layer_types=DEEP)
     prompts = [ids(700), ids(3)]
     out = generate(model, prompts, max_new_tokens=5, stop_tokens=())
     for row, prompt in enumerate(prompts):
@@ -95,7 +95,7 @@ def test_a_full_cache_says_so_and_continues_after_grow(model, spec):
 
 
 def test_a_reply_ends_at_the_models_limit(build):
-    model, _ = build(layer_types=SHALLOW, max_position_embeddings=20)
+    model, _ = build(max_position_embeddings=20)
     out = generate(model, [ids(15)], stop_tokens=())
     assert out.lengths[0] == 5 and out.finish_reason[0] == FinishReason.CACHE_FULL
 
@@ -109,9 +109,7 @@ def test_donation_consumes_the_cache_and_says_so(model, spec):
         generate(model, [[7]], cache=cache)
 
 
-@pytest.mark.medium
-def test_inside_a_callers_jit(build):
-    model, _ = build(layer_types=SHALLOW)
+def test_inside_a_callers_jit(model):
 
     def two_turns(model, tokens, mask, sampler, key):
         options = {"max_new_tokens": 12, "sampler": sampler, "key": key}
@@ -119,7 +117,7 @@ def test_inside_a_callers_jit(build):
         return generate(model, tokens[:, :0], cache=first.cache, **options)
 
     tokens, mask = np.array([ids(9, s) for s in range(3)]), np.arange(9) < np.array([[9], [4], [1]])
-    sampler, key = Sampler(temperature=0.8, top_k=9, top_p=0.9), jax.random.key(1)
+    sampler, key = Sampler(temperature=0.8, top_k=9), jax.random.key(1)
     expected = rows(two_turns(model, tokens, mask, sampler, key))
     assert rows(jax.jit(two_turns)(model, tokens, mask, sampler, key)) == expected
 
@@ -129,33 +127,36 @@ def test_inside_a_callers_jit(build):
     assert out.finish_reason.tolist()[1:] == [FinishReason.INVALID] * 2
 
 
-def test_a_seed_is_its_key_and_top_k_0_keeps_all(shallow):
+def test_a_seed_is_its_key_and_top_k_0_keeps_all(model):
     def sampled(key, top_k=None):
         options = {"max_new_tokens": 12, "stop_tokens": (), "sampler": Sampler(top_k=top_k)}
-        return rows(generate(shallow.model, [ids(3)] * 2, key=key, **options))
+        return rows(generate(model, [ids(3)] * 2, key=key, **options))
 
     assert sampled(7, top_k=0) == sampled(jnp.int32(7)) == sampled(jax.random.key(7)) != sampled(0)
-    own = sampled([jax.random.key(0), jax.random.key(7)])
+    own = sampled([jax.random.key(seed) for seed in (0, 7)])
     assert sampled([0, 7]) == sampled(np.array([0, 7])) == own != sampled(7)
     assert sampled(jax.random.PRNGKey(7)) == sampled(7)  # which is also an array of 0 and 7
 
 
-@pytest.mark.medium
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("mapped", ["key", "prompts", "model"])
-def test_under_vmap(shallow, mapped):
-    model = shallow.model
+@pytest.mark.parametrize("mapped", ["key", "prompts", long("model")])
+def test_under_vmap(model, mapped):
     given = {"key": 1, "prompts": np.array([ids(5)]), "model": model}
     second = {"key": 2, "prompts": np.array([ids(5, 1)]), "model": jax.tree.map(jnp.flip, model)}
     draft = jaxslide.ModelDraft(model, 2) if mapped == "prompts" else None
 
-    def run(value):
-        options = {"max_new_tokens": 20, "sampler": Sampler(), "stop_tokens": (), "draft": draft}
+    def run(value, draft=draft):
+        options = {
+            "max_new_tokens": 20,
+            "sampler": Sampler(top_k=20),
+            "stop_tokens": (),
+            "draft": draft,
+        }
         return generate(**given | {mapped: value}, **options).tokens
 
     values = [given[mapped], second[mapped]]
     together = jax.vmap(run)(jax.tree.map(lambda *leaves: jnp.array(leaves), *values))
-    assert together.tolist() == [run(value).tolist() for value in values]
+    assert together.tolist() == [run(value, None).tolist() for value in values]
     assert together[0].tolist() != together[1].tolist()
 
 
@@ -195,8 +196,7 @@ def test_bad_input_names_the_cause_and_costs_nothing(model, spec, arguments, cau
 
 
 @pytest.mark.long
-def test_64_bit_mode_changes_nothing(build):
-    model, _ = build(layer_types=SHALLOW)
+def test_64_bit_mode_changes_nothing(model):
     sampler = Sampler(top_k=9, top_p=0.9, repetition_penalty=1.1)
     options = {"max_new_tokens": 20, "sampler": sampler, "draft": jaxslide.ModelDraft(model)}
     expected = rows(generate(model, RAGGED, **options))

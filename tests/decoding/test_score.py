@@ -8,16 +8,6 @@ from tests.support.checks import close, rows
 from tests.support.tiny import ids, log_softmax
 
 
-@pytest.fixture(scope="module")
-def spec(shallow):
-    return shallow.spec
-
-
-@pytest.fixture(scope="module")
-def model(shallow):
-    return shallow.model
-
-
 def test_scores_match_the_reference_in_several_passes_and_chunks(model, spec, monkeypatch):
     monkeypatch.setattr("jaxslide.decoding.score._TOKENS_PER_PASS", 700)
     prompts, continuations = [ids(1), ids(20, 1), ids(9, 2)], [ids(300, 3), [], ids(2, 4)]
@@ -28,7 +18,6 @@ def test_scores_match_the_reference_in_several_passes_and_chunks(model, spec, mo
         assert not row[len(continuation) :].any()
 
 
-@pytest.mark.medium
 def test_a_rollout_scores_as_it_was_generated(model):
     prompts = np.array([ids(12, seed) for seed in range(3)])
     sampler, stops = Sampler(temperature=0.6), range(0, 384, 20)
@@ -52,9 +41,8 @@ def test_scoring_choices_after_a_shared_prefix(model, spec):
     close(scores, [spec.logprobs([*ids(30), 7], choice) for choice in choices])
 
 
-@pytest.mark.medium
-def test_details_and_empty_prompts_after_a_wrapped_cache(shallow):
-    model, spec, prefix = shallow.model, shallow.spec, ids(30)
+def test_details_and_empty_prompts_after_a_wrapped_cache(model, spec):
+    prefix = ids(30)
     cache = jaxslide.generate(model, [prefix], max_new_tokens=0).cache
     prompts = [[], ids(3, 1)]
     replies = [[*spec.greedy(prefix, 3), 7, 8], ids(2, 2)]

@@ -8,13 +8,13 @@ import pytest
 from jaxslide import FinishReason, LookupDraft, ModelDraft, Sampler, generate
 from tests.support.checks import (
     close,
-    compilations,
     is_greedy,
+    long,
     lowered_loop,
     rows,
     scripted,
-    started,
 )
+from tests.support.compilations import nothing_compiles
 from tests.support.tiny import ids
 
 PROMPTS = [ids(5, 1) * 2, ids(3, 2), ids(14, 3), ids(9, 4)]
@@ -26,11 +26,6 @@ SAMPLERS = [
 ]
 LIMITS = [20, 14, 17, 3]
 KEYS = jax.random.split(jax.random.key(7), 4)
-
-
-@pytest.fixture(scope="module")
-def model(shallow):
-    return shallow.model.replace(stop_tokens=())
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +48,7 @@ def together(model, order, **options):
     )
 
 
-@pytest.mark.medium
-@pytest.mark.parametrize("draft", [None, "lookup", "model"])
+@pytest.mark.parametrize("draft", [None, long("lookup"), long("model")])
 def test_a_row_with_its_own_key_is_the_same_at_any_index(model, alone, draft):
     drafts = {"lookup": LookupDraft(min_match=1), "model": ModelDraft(model, min_confidence=0)}
     for order in ([0, 1, 2, 3], [3, 2, 0, 1], [2, 0, 2, 3]):
@@ -65,13 +59,13 @@ def test_a_row_with_its_own_key_is_the_same_at_any_index(model, alone, draft):
     assert draft != "model" or out.acceptance_rate == 1
 
 
-def test_each_row_obeys_its_own_settings(model, shallow):
+def test_each_row_obeys_its_own_settings(model, spec):
     out = together(model, [0, 1, 2, 3])
     assert out.lengths.tolist() == LIMITS and out.tokens.shape == (4, max(LIMITS))
     assert out.finish_reason.tolist() == [FinishReason.LENGTH] * 4
-    is_greedy(shallow.spec, PROMPTS[1], out, row=1)
-    assert rows(out)[0] != shallow.spec.greedy(PROMPTS[0], LIMITS[0])
-    logits = shallow.spec.logits(PROMPTS[0] + rows(out)[0])[len(PROMPTS[0]) - 1 : -1]
+    is_greedy(spec, PROMPTS[1], out, row=1)
+    assert rows(out)[0] != spec.greedy(PROMPTS[0], LIMITS[0])
+    logits = spec.logits(PROMPTS[0] + rows(out)[0])[len(PROMPTS[0]) - 1 : -1]
     assert all(
         (row > row[token]).sum() < 7 for row, token in zip(logits, rows(out)[0], strict=True)
     )
@@ -100,7 +94,6 @@ def test_keys_of_every_kind(model, make_key, join):
     assert rows(out)[3] == rows(last)[0]
 
 
-@pytest.mark.medium
 def test_ties_do_not_depend_on_the_top_k_of_another_row(build):
     model = scripted(build, {})  # every token but one has the same logit
     options = {"max_new_tokens": 30, "stop_tokens": ()}
@@ -109,8 +102,8 @@ def test_ties_do_not_depend_on_the_top_k_of_another_row(build):
     assert rows(out)[0] == rows(generate(model, [[5]], sampler=narrow, key=KEYS[0], **options))[0]
 
 
-def test_a_row_may_only_prefill_and_stop_tokens_may_differ(model, shallow):
-    first, second = shallow.spec.greedy(PROMPTS[1], 2)
+def test_a_row_may_only_prefill_and_stop_tokens_may_differ(model, spec):
+    first, second = spec.greedy(PROMPTS[1], 2)
     out = generate(
         model,
         [PROMPTS[1], [], PROMPTS[1], PROMPTS[1]],
@@ -122,7 +115,7 @@ def test_a_row_may_only_prefill_and_stop_tokens_may_differ(model, shallow):
     assert out.finish_reason.tolist()[2:] == [FinishReason.STOP, FinishReason.LENGTH]
 
 
-@pytest.mark.medium
+@pytest.mark.long
 def test_inside_a_callers_jit(model, alone):
     def run(model, prompts, samplers, keys):
         return generate(model, prompts, sampler=samplers, key=keys, max_new_tokens=LIMITS[:2])
@@ -134,14 +127,13 @@ def test_inside_a_callers_jit(model, alone):
 
 def test_other_values_in_other_rows_compile_nothing(model):
     together(model, [0, 1, 2, 3])
-    with compilations() as compiled:
+    with nothing_compiles():
         together(model, [2, 3, 1, 0])
-    assert not compiled
 
 
 def test_greedy_rows_pay_nothing_for_sampling(model):
     def program(**settings):
-        return lowered_loop(model, started(model, PROMPTS, **settings)).as_text()
+        return lowered_loop(model, PROMPTS, **settings).as_text()
 
     greedy = [None, Sampler(temperature=0), Sampler(temperature=0, top_k=5, top_p=0.5), None]
     plain, sampling = program(), program(sampler=SAMPLERS, key=KEYS)

@@ -8,9 +8,9 @@ import pytest
 import jaxslide
 from jaxslide import CacheError
 from jaxslide.storage import orbax
-from tests.support.checks import close, same_tree
+from tests.support.checks import close, long, same_tree
 from tests.support.machine import run_random_operations
-from tests.support.tiny import GLOBAL, SHALLOW, VOCAB, ids
+from tests.support.tiny import GLOBAL, VOCAB, ids
 
 
 def feed(model, cache, tokens, chunk):
@@ -21,7 +21,6 @@ def feed(model, cache, tokens, chunk):
     return np.concatenate(pieces), cache
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("chunk", [1, 3, 8, 9, 16, 37])
 def test_any_chunk_size_then_decoding(model, spec, chunk):
     tokens = ids(53)
@@ -72,15 +71,13 @@ def test_a_cache_without_rings_rewinds_any_distance(build):
     close(model([[7]], cache.rewind(35))[0][0, 0], spec.logits([*ids(40)[:5], 7])[-1])
 
 
-@pytest.mark.medium
-def test_random_sequences_of_operations(build):
-    run_random_operations(*build(layer_types=SHALLOW))
+def test_random_sequences_of_operations(model, spec):
+    run_random_operations(model, spec)
 
 
-@pytest.mark.medium
-@pytest.mark.parametrize("max_length", [5, 21, 531])
-def test_any_max_length_is_kept_and_stored_without_spare_slots(shallow, max_length, tmp_path):
-    model, tokens = shallow.model, ids(max_length)
+@pytest.mark.parametrize("max_length", [5, long(21), 531])
+def test_any_max_length_is_kept_and_stored_without_spare_slots(model, spec, max_length, tmp_path):
+    tokens = ids(max_length)
     _, cache = model([tokens[:-1]], model.init_cache(1, max_length))
     jaxslide.save_cache(model, cache, tmp_path / "cache")
     manifest = json.loads((tmp_path / "cache" / "jaxslide.json").read_text())
@@ -90,7 +87,7 @@ def test_any_max_length_is_kept_and_stored_without_spare_slots(shallow, max_leng
     restored = jaxslide.load_cache(model, tmp_path / "cache")
     same_tree(restored, cache)
     logits, full = model([tokens[-1:]], restored)
-    close(logits[0, 0], shallow.spec.logits(tokens)[-1])
+    close(logits[0, 0], spec.logits(tokens)[-1])
     assert full.max_length == max_length
     with pytest.raises(CacheError, match="do not fit"):
         model([[7]], full)
@@ -148,9 +145,7 @@ def test_a_cache_of_another_model_is_refused(model, build, change):
             call([[5]], foreign)
 
 
-@pytest.mark.medium
-def test_misuse_under_a_trace_poisons_only_that_row_for_good(build):
-    model, spec = build(layer_types=SHALLOW)
+def test_misuse_under_a_trace_poisons_only_that_row_for_good(model, spec):
     _, cache = model([ids(20), ids(20), ids(20), ids(24)], model.init_cache(4, 24, max_rewind=0))
 
     @jax.jit

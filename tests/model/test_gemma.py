@@ -6,10 +6,10 @@ import pytest
 import jaxslide
 from jaxslide.model.layers import Decoder, rotate
 from tests.support.checks import close, torch_logits, transformers_model
-from tests.support.tiny import GLOBAL, LOCAL, SHALLOW, VOCAB, Spec, ids
+from tests.support.tiny import DEEP, GLOBAL, LOCAL, VOCAB, Spec, ids
 
 SHAPES = {
-    "five local, one global, linear RoPE": {},
+    "Gemma's pattern, linear RoPE": {"layer_types": DEEP},
     "all local": {"layer_types": [LOCAL] * 2},
     "all global": {"layer_types": [GLOBAL] * 2},
     "global first, one KV head, plain RoPE": {
@@ -18,7 +18,6 @@ SHAPES = {
         "rope_scaling": None,
     },
     "no grouping, window 1": {
-        "layer_types": SHALLOW,
         "num_key_value_heads": 4,
         "sliding_window": 1,
     },
@@ -47,10 +46,9 @@ def test_logits_match_transformers(tmp_path, changes):
     close(spec.logits(ids(37)), expected)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("window", [8, 300])
 def test_sequences_longer_than_the_attention_blocks(build, window):
-    model, spec = build(layer_types=SHALLOW, sliding_window=window)
+    model, spec = build(sliding_window=window)
     tokens = ids(1200)
     expected = spec.logits(tokens)
     close(model([tokens[:600]])[0][0], expected[:600])
@@ -74,8 +72,7 @@ def test_each_query_sees_exactly_its_window(build):
         np.testing.assert_array_equal(changed, (q - 7 <= k) & (k <= q))
 
 
-def test_short_and_empty_rows_are_as_when_alone_with_finite_gradients(build):
-    model, spec = build(layer_types=SHALLOW)
+def test_short_and_empty_rows_are_as_when_alone_with_finite_gradients(model, spec):
     tokens = np.array([ids(30, seed) for seed in range(4)])
     mask = np.arange(30) >= 30 - np.array([2, 9, 30, 0])[:, None]
     logits, _ = model(np.where(mask, tokens, -100), mask=mask)
@@ -87,9 +84,7 @@ def test_short_and_empty_rows_are_as_when_alone_with_finite_gradients(build):
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(grads))
 
 
-@pytest.mark.medium
-def test_gradients_through_a_long_cache_equal_those_without(build):
-    model, _ = build(layer_types=SHALLOW)
+def test_gradients_through_a_long_cache_equal_those_without(model):
     tokens = np.array([ids(24)])
 
     def cached(model):
@@ -108,7 +103,7 @@ def test_the_leaves_are_the_weights(model, spec):
 
 
 def test_bfloat16_is_close_even_when_the_residual_passes_float16(tmp_path):
-    spec = Spec.create(layer_types=SHALLOW)
+    spec = Spec.create()
     spec.weights["model.layers.0.post_feedforward_layernorm.weight"] += 1e5
     model = jaxslide.load(spec.write(tmp_path), dtype=jnp.bfloat16)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {"bfloat16"}

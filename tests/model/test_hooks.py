@@ -12,7 +12,8 @@ from jax.tree_util import Partial
 import jaxslide
 from jaxslide import activations
 from tests.support import tiny
-from tests.support.checks import close, compilations, is_greedy, transformers_model
+from tests.support.checks import close, is_greedy, transformers_model
+from tests.support.compilations import nothing_compiles
 from tests.support.tiny import VOCAB, ids
 
 SITE = "layers.0.residual"
@@ -32,14 +33,14 @@ def steer(vector, x, positions):
 
 
 @pytest.fixture(scope="module")
-def steered(shallow):
+def steered(model, spec):
     """A hooked model and its reference."""
 
     def after_layer(layer, x):
         return x + (layer == 0) * VECTOR * (np.arange(len(x)) % 3)[:, None]
 
-    model = shallow.model.with_hooks({SITE: Partial(steer, jnp.asarray(VECTOR))})
-    return model, dataclasses.replace(shallow.spec, after_layer=after_layer)
+    model = model.with_hooks({SITE: Partial(steer, jnp.asarray(VECTOR))})
+    return model, dataclasses.replace(spec, after_layer=after_layer)
 
 
 def torch_hook(theirs, layer, site, function):
@@ -51,10 +52,9 @@ def torch_hook(theirs, layer, site, function):
         module.register_forward_hook(lambda _, inputs, output: function(output))
 
 
-@pytest.mark.medium
-def test_every_site_equals_transformers_with_a_hook_at_each(shallow):
+def test_every_site_equals_transformers_with_a_hook_at_each(model, folder):
     torch = pytest.importorskip("torch")
-    theirs = transformers_model(shallow.folder, attn_implementation="eager")
+    theirs = transformers_model(folder, attn_implementation="eager")
     tokens, expected, hooks = [ids(21), ids(21, 1)], {}, {}
     for layer in range(2):
         for number, site in enumerate(MODULES):
@@ -71,7 +71,7 @@ def test_every_site_equals_transformers_with_a_hook_at_each(shallow):
     expected |= {"embed": out.hidden_states[0], "final": out.hidden_states[-1]}
     expected |= {f"layers.{i}.attention": each for i, each in enumerate(out.attentions)}
 
-    model = shallow.model.with_hooks(hooks)
+    model = model.with_hooks(hooks)
     seen = activations(model, tokens, "*")
     assert seen.keys() == expected.keys()
     for name, value in seen.items():
@@ -79,8 +79,8 @@ def test_every_site_equals_transformers_with_a_hook_at_each(shallow):
     close(model.unembed(seen["layers.1.residual"]), out.logits.numpy())
 
 
-def test_a_padded_chunk_after_a_wrapped_cache_sees_what_one_pass_sees(shallow):
-    model, whole = shallow.model, np.array([ids(45), ids(45, 1)])
+def test_a_padded_chunk_after_a_wrapped_cache_sees_what_one_pass_sees(model):
+    whole = np.array([ids(45), ids(45, 1)])
     sites = ["layers.*.attention", "layers.1.heads"]
     expected = activations(model, whole, sites)
     assert list(expected) == ["layers.0.attention", "layers.1.attention", "layers.1.heads"]
@@ -108,37 +108,36 @@ def test_a_padded_chunk_after_a_wrapped_cache_sees_what_one_pass_sees(shallow):
             close(value[row], wanted)
 
 
-def test_capture_makes_no_logits_and_stops_at_its_last_site(shallow):
+def test_capture_makes_no_logits_and_stops_at_its_last_site(model):
     def compiled(site):
         program = jax.jit(lambda model, tokens: activations(model, tokens, [site]))
-        return program.lower(shallow.model, np.ones((1, 7), np.int32)).compile()
+        return program.lower(model, np.ones((1, 7), np.int32)).compile()
 
     early, late = compiled(SITE), compiled("final")
     assert f"7,{VOCAB}]" not in late.as_text()
     assert early.cost_analysis()["flops"] < 0.6 * late.cost_analysis()["flops"]
 
 
-def test_hooks_are_exact_past_the_window_and_new_values_compile_nothing(shallow, steered):
-    model, reference = steered
+def test_hooks_are_exact_past_the_window_and_new_values_compile_nothing(model, spec, steered):
+    hooked, reference = steered
     prompts = [ids(20), ids(3, 1)]
-    out = jaxslide.generate(model, prompts, max_new_tokens=30, stop_tokens=())
+    out = jaxslide.generate(hooked, prompts, max_new_tokens=30, stop_tokens=())
     for row, prompt in enumerate(prompts):
         is_greedy(reference, prompt, out, row)
-    assert out.tokens[0].tolist() != shallow.spec.greedy(prompts[0], 30)
-    close(jaxslide.score(model, prompts, out.tokens), out.logprobs)
+    assert out.tokens[0].tolist() != spec.greedy(prompts[0], 30)
+    close(jaxslide.score(hooked, prompts, out.tokens), out.logprobs)
 
-    unsteered = shallow.model.with_hooks({SITE: Partial(steer, jnp.asarray(0 * VECTOR))})
-    with compilations() as compiled:
+    unsteered = model.with_hooks({SITE: Partial(steer, jnp.asarray(0 * VECTOR))})
+    with nothing_compiles():
         out = jaxslide.generate(unsteered, prompts, max_new_tokens=30, stop_tokens=())
-    assert not compiled
-    is_greedy(shallow.spec, prompts[0], out)
-    assert jax.tree.structure(model.without_hooks()) == jax.tree.structure(shallow.model)
+    is_greedy(spec, prompts[0], out)
+    assert jax.tree.structure(hooked.without_hooks()) == jax.tree.structure(model)
 
 
 @pytest.mark.long
-def test_hooks_hold_with_a_draft_on_a_mesh_and_in_training(shallow, steered):
+def test_hooks_hold_with_a_draft_on_a_mesh_and_in_training(folder, steered):
     mesh = jax.make_mesh((2, 2), ("data", "model"))
-    plain = jaxslide.load(shallow.folder, dtype="float32", mesh=mesh)
+    plain = jaxslide.load(folder, dtype="float32", mesh=mesh)
     model, reference = plain.with_hooks({SITE: Partial(steer, VECTOR)}), steered[1]
     prompts, draft = [ids(20), ids(20, 1)], jaxslide.ModelDraft(plain, min_confidence=0)
     out = jaxslide.generate(model, prompts, max_new_tokens=30, stop_tokens=(), draft=draft)
@@ -152,61 +151,57 @@ def test_hooks_hold_with_a_draft_on_a_mesh_and_in_training(shallow, steered):
     close(loss, -np.mean([reference.logprobs(each[:1], each[1:]) for each in prompts]))
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("form", ["closure", "pytree"])
-def test_the_gradient_of_a_steering_vector_is_the_references_slope(shallow, form):
+def test_the_gradient_of_a_steering_vector_is_the_references_slope(model, spec, form):
     prompt, reply = ids(12), ids(5, 1)
 
     def logprob(vector):
         hook = Partial(steer, vector) if form == "pytree" else lambda x, p: steer(vector, x, p)
-        return jaxslide.score(shallow.model.with_hooks({SITE: hook}), [prompt], [reply]).sum()
+        return jaxslide.score(model.with_hooks({SITE: hook}), [prompt], [reply]).sum()
 
     def reference(size):
         def after_layer(layer, x):
             return x + (layer == 0) * size * VECTOR * (np.arange(len(x)) % 3)[:, None]
 
-        spec = dataclasses.replace(shallow.spec, after_layer=after_layer)
-        return spec.logprobs(prompt, reply).sum()
+        return dataclasses.replace(spec, after_layer=after_layer).logprobs(prompt, reply).sum()
 
     slope = jax.jit(jax.grad(logprob))(jnp.zeros(32)) @ VECTOR
     close(slope, (reference(1e-5) - reference(-1e-5)) / 2e-5, atol=2e-3)
     assert abs(slope) > 0.1
 
 
-def test_hooks_at_the_two_ends_apply_in_the_order_in_which_they_were_added(shallow):
-    table = shallow.model.params["embed_tokens"]["weight"]
+def test_hooks_at_the_two_ends_apply_in_the_order_in_which_they_were_added(model, spec):
+    table = model.params["embed_tokens"]["weight"]
     soft_prompt = {"embed": lambda x, p: jnp.where(p[..., None] == 0, table[9] * 32**0.5, x)}
-    model = shallow.model.with_hooks({"final": lambda x, _: x + 1} | soft_prompt)
+    model = model.with_hooks({"final": lambda x, _: x + 1} | soft_prompt)
     logits, _ = model.with_hooks({"final": lambda x, _: 2 * x})([[5, 6, 7]])
-    close(logits[0], 2 * (shallow.spec.logits([9, 6, 7]) + np.asarray(table).sum(axis=1)))
+    close(logits[0], 2 * (spec.logits([9, 6, 7]) + np.asarray(table).sum(axis=1)))
 
 
-@pytest.mark.medium
-def test_a_saved_cache_opens_only_under_the_same_hooks(shallow, tmp_path):
+def test_a_saved_cache_opens_only_under_the_same_hooks(model, tmp_path):
     def closing_over(vector, site=SITE, scale=1.0):
         inner = jax.jit(lambda x, p: x + scale * jnp.asarray(vector))
-        return shallow.model.with_hooks({site: lambda x, p: inner(x, p)})
+        return model.with_hooks({site: lambda x, p: inner(x, p)})
 
     def as_pytree(vector):
-        return shallow.model.with_hooks({SITE: Partial(steer, vector)})
+        return model.with_hooks({SITE: Partial(steer, vector)})
 
-    cache, nudged = shallow.model.init_cache(1, 16), VECTOR + 1e-3 * (np.arange(32) == 31)
+    cache, nudged = model.init_cache(1, 16), VECTOR + 1e-3 * (np.arange(32) == 31)
     others = [closing_over(VECTOR, "layers.1.residual"), closing_over(VECTOR, scale=1.0001)]
     for make in (closing_over, as_pytree):
         jaxslide.save_cache(make(VECTOR), cache, tmp_path / "hooked", overwrite=True)
         jaxslide.load_cache(make(VECTOR.copy()), tmp_path / "hooked")
-        for other in [make(nudged.astype(np.float32)), shallow.model, *others]:
+        for other in [make(nudged.astype(np.float32)), model, *others]:
             with pytest.raises(jaxslide.CacheError, match="hooks differ"):
                 jaxslide.load_cache(other, tmp_path / "hooked")
-    jaxslide.save_cache(shallow.model, cache, tmp_path / "plain")
+    jaxslide.save_cache(model, cache, tmp_path / "plain")
     with pytest.raises(jaxslide.CacheError, match="hooks differ"):
         jaxslide.load_cache(as_pytree(VECTOR), tmp_path / "plain")
     with pytest.raises(jaxslide.CheckpointError, match="without_hooks"):
         jaxslide.save(as_pytree(VECTOR), tmp_path / "model")
 
 
-def test_mistakes_say_what_is_allowed(shallow):
-    model = shallow.model
+def test_mistakes_say_what_is_allowed(model):
     for site in ("layers.2.residual", "layers.0.resid", "logits", 3):
         with pytest.raises(ValueError, match="embed, layers.N.attention, .* final.*0 to 1"):
             activations(model, [[5]], [site])
@@ -226,7 +221,6 @@ def test_mistakes_say_what_is_allowed(shallow):
     assert not cache.tokens.is_deleted()
 
 
-@pytest.mark.medium
 def test_attention_inside_an_image_looks_ahead_as_in_transformers(seeing):
     import torch
 

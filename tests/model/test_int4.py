@@ -10,15 +10,14 @@ import jaxslide
 from jaxslide.checkpoints.identity import fingerprint
 from jaxslide.cli.main import main
 from tests.support import tiny
-from tests.support.checks import close, lowered_loop, rows, same_tree, started
+from tests.support.checks import close, lowered_loop, rows, same_tree
 
-pytestmark = pytest.mark.medium
 ROUNDING = 2e-3  # a CPU rounds the rows of a product to 16 bits
 
 
 @pytest.fixture(scope="module")
 def spec():
-    return tiny.Spec.create(layer_types=tiny.SHALLOW, intermediate_size=128)
+    return tiny.Spec.create(intermediate_size=128)
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +51,9 @@ def test_it_generates_as_the_reference_does_with_the_same_values(spec, small, ro
     close(out.logprobs[0], rounded.logprobs(ids, rows(out)[0]), atol=ROUNDING)
 
 
-def test_a_matrix_that_has_no_whole_groups_is_int8(shallow):
-    mlp = jaxslide.load(shallow.folder, quantize="int4").params["layers_0"]["mlp"]
+def test_a_matrix_that_has_no_whole_groups_is_int8(tmp_path):
+    folder = tiny.Spec.create(intermediate_size=48).write(tmp_path)
+    mlp = jaxslide.load(folder, quantize="int4").params["layers_0"]["mlp"]
     assert [mlp[f"{n}_proj"]["weight"].dtype for n in ("up", "down")] == [jnp.int4, jnp.int8]
 
 
@@ -101,10 +101,11 @@ def test_it_takes_half_a_byte_on_disk_and_in_decoding(tmp_path):
     jaxslide.save(model, tmp_path / "saved")
     files = [path for path in (tmp_path / "saved").rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < 0.65 * count
-    analysis = lowered_loop(model, started(model, [[2]])).compile().memory_analysis()
+    analysis = lowered_loop(model, [[2]]).compile().memory_analysis()
     assert analysis.argument_size_in_bytes + analysis.temp_size_in_bytes < 0.7 * count
 
 
+@pytest.mark.long
 def test_it_drafts_for_its_original(folder, spec):
     model, ids = jaxslide.load(folder, dtype="float32"), tiny.ids(11)
     draft = jaxslide.ModelDraft(model.quantized("int4"), 3)
@@ -112,6 +113,7 @@ def test_it_drafts_for_its_original(folder, spec):
     assert rows(out) == [spec.greedy(ids, 24)] and out.accepted.sum() > 4
 
 
+@pytest.mark.long
 def test_lora_trains_on_it_and_merges(small, rounded, tmp_path):
     batch = jaxslide.Batch(np.array([tiny.ids(20)]), np.ones((1, 20), bool))
     floats = jaxslide.load(rounded.write(tmp_path), dtype="float32")
@@ -125,6 +127,7 @@ def test_lora_trains_on_it_and_merges(small, rounded, tmp_path):
     close(ours.model.merged()(batch.tokens)[0][0], expected, atol=ROUNDING)
 
 
+@pytest.mark.long
 def test_on_a_mesh_each_device_has_its_part(folder, small, rounded):
     mesh = jax.sharding.Mesh([jax.devices()[:2]], ("data", "model"))
     spread = jaxslide.load(folder, dtype="float32", quantize="int4", mesh=mesh)
@@ -140,4 +143,4 @@ def test_on_a_mesh_each_device_has_its_part(folder, small, rounded):
     ids = tiny.ids(11)
     out = jaxslide.generate(spread, [ids], max_new_tokens=12, stop_tokens=())
     assert rows(out) == [rounded.greedy(ids, 12)]
-    assert "@jaxslide_" not in lowered_loop(spread, started(spread, [[2]])).as_text()
+    assert "@jaxslide_" not in lowered_loop(spread, [[2]]).as_text()

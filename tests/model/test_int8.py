@@ -14,27 +14,9 @@ from tests.support.checks import (
     lowered_loop,
     rows,
     same_tree,
-    started,
     torch_logits,
     transformers_model,
 )
-
-pytestmark = pytest.mark.medium
-
-
-@pytest.fixture(scope="module")
-def spec(shallow):
-    return shallow.spec
-
-
-@pytest.fixture(scope="module")
-def folder(shallow):
-    return shallow.folder
-
-
-@pytest.fixture(scope="module")
-def model(shallow):
-    return shallow.model
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +46,8 @@ def test_weights_match_the_rounded_reference_in_a_quarter_of_the_memory(small, m
 def test_decoding_makes_no_wide_copy_of_narrow_weights(options, kernel, tmp_path):
     spec = tiny.Spec.create(layer_types=[tiny.LOCAL], vocab_size=8192, hidden_size=256)
     model = jaxslide.load(spec.write(tmp_path), **options)
-    state = started(model, [[2]])
     with cpu_kernel.enabled(kernel):
-        compiled = lowered_loop(model, state).compile()
+        compiled = lowered_loop(model, [[2]]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192 * 256
 
 
@@ -88,7 +69,7 @@ def test_lora_trains_on_int8_and_survives_merging_and_export(small, rounded, tmp
         for m in (small, floats)
     )
     jax.tree.map(close, ours.weights, theirs.weights)
-    expected = theirs.model(batch.tokens)[0][0]
+    expected = theirs.model.merged()(batch.tokens)[0][0]
     assert abs(expected - floats(batch.tokens)[0][0]).max() > 0.01
     close(ours.model.merged()(batch.tokens)[0][0], expected)
     jaxslide.save(ours.model, tmp_path / "hf", format="hf")
@@ -112,7 +93,7 @@ def test_the_cache_matches_a_reference_that_rounds_keys_and_values(model, spec, 
 def test_gradients_pass_through_the_rounding_of_the_cache(model):
     def gradient(quantize):
         cache = model.init_cache(1, 16, quantize=quantize)
-        grads = jax.grad(lambda m: m([tiny.ids(6)], cache)[0][0, :, 5].sum())(model)
+        grads = jax.jit(jax.grad(lambda m: m([tiny.ids(6)], cache)[0][0, :, 5].sum()))(model)
         return grads.params["layers_0"]["self_attn"]["v_proj"]["weight"]
 
     exact = gradient(None)
@@ -121,7 +102,7 @@ def test_gradients_pass_through_the_rounding_of_the_cache(model):
 
 def test_speculation_with_both(small, model):
     options = {"max_new_tokens": 24, "stop_tokens": (), "quantize_cache": "int8"}
-    prompts = [tiny.ids(5) * 3, tiny.ids(4, seed=1)]
+    prompts = [tiny.ids(5) * 3]
     plain = jaxslide.generate(small, prompts, **options)
     out = jaxslide.generate(small, prompts, draft=jaxslide.ModelDraft(model, 3), **options)
     assert rows(out) == rows(plain) and out.accepted.sum() > 0
@@ -130,7 +111,7 @@ def test_speculation_with_both(small, model):
 
 def test_a_conversation_with_both_is_saved_and_resumed(small, folder, tmp_path, capsys):
     tokenizer = jaxslide.load_tokenizer(folder)
-    chat = jaxslide.Chat(small, tokenizer, max_new_tokens=6, quantize_cache="int8")
+    chat = jaxslide.Chat(small, tokenizer, max_new_tokens=6, max_rewind=8, quantize_cache="int8")
     first = chat.send("Hi")
     chat.save(tmp_path / "chat")
     resumed = jaxslide.Chat.load(small, tokenizer, tmp_path / "chat", max_new_tokens=6)

@@ -23,7 +23,6 @@ from tests.support.checks import (
     transformers_model,
 )
 
-pytestmark = pytest.mark.medium
 PIXELS = np.random.default_rng(0).uniform(-1, 1, (3, 3, 8, 8)).astype(np.float32)
 
 
@@ -86,7 +85,7 @@ def test_an_image_across_every_place_in_a_prefill_chunk(seeing, monkeypatch):
 
 def test_an_image_wider_than_the_window_across_query_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 8)
-    theirs = multimodal(tiny.Spec.create(), image_tokens=16)
+    theirs = multimodal(tiny.Spec.create(layer_types=[tiny.GLOBAL, tiny.LOCAL]), image_tokens=16)
     theirs.save_pretrained(tmp_path)
     ids = [*text(14), *image(16), *text(21)]
     logits, _ = jaxslide.load(tmp_path, vision=True)([ids], images=PIXELS[:1])
@@ -100,12 +99,14 @@ def test_under_jit_a_wrong_count_gives_no_tokens(seeing):
     assert rows(out) == [[]] and out.finish_reason[0] == jaxslide.FinishReason.INVALID
 
 
-def test_speculation_on_a_mesh_after_images(seeing, shallow):
+@pytest.mark.torch
+@pytest.mark.long
+def test_speculation_on_a_mesh_after_images(seeing, folder):
     mesh = jax.make_mesh((1, 2), ("data", "model"), devices=jax.devices()[:2])
     model = jaxslide.load(seeing.folder, vision=True, mesh=mesh)
     wide = model.vision.params["vision_tower"]["encoder"]["layers_1"]["mlp"]["fc1"]["weight"]
     assert wide.addressable_shards[0].data.shape == (6, 8)
-    draft = jaxslide.ModelDraft(jaxslide.load(shallow.folder, mesh=mesh), 3)
+    draft = jaxslide.ModelDraft(jaxslide.load(folder, mesh=mesh), 3)
     out = jaxslide.generate(model, [TWO], images=PIXELS[:2], max_new_tokens=16, draft=draft)
     check_reply(seeing.theirs, TWO, PIXELS[:2], out)
     assert out.accepted[0] > 0
@@ -167,7 +168,8 @@ def test_a_damaged_tower_is_named_and_spares_the_text(seeing, tmp_path):
         jaxslide.load(folder, vision=True)
 
 
-def test_misuse_is_explained(seeing, shallow):
+def test_misuse_is_explained(seeing, folder):
+    text_only = jaxslide.load(folder)
     model, without_shape_check = seeing.model, inspect.unwrap(encode_images)
     for call, message in [
         (lambda: model([TWO], images=PIXELS), "room for 2 images, and 3 were given"),
@@ -176,8 +178,8 @@ def test_misuse_is_explained(seeing, shallow):
         (lambda: without_shape_check(model.vision, PIXELS[0], None), r"shape \[images, 3, 8, 8\]"),
         (lambda: model([[tiny.SOFT] * 8], images=PIXELS[:2]), "joins two"),
         (lambda: jaxslide.generate(model, [ONE[:5]], images=PIXELS[:1]), "token of text"),
-        (lambda: shallow.model([ONE], images=PIXELS[:1]), "vision=True"),
-        (lambda: jaxslide.load(shallow.folder, vision=True), "no vision tower"),
+        (lambda: text_only([ONE], images=PIXELS[:1]), "vision=True"),
+        (lambda: jaxslide.load(folder, vision=True), "no vision tower"),
         (lambda: jaxslide.score(model, [ONE], [[5]]), "takes no images"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,8 +1,6 @@
 """The accelerators' forms, forced on wherever the tests run, against independent references."""
 
-import json
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +11,11 @@ import jaxslide
 from jaxslide.ops import attention, filled, products, writes
 from jaxslide.ops.backend import forced_forms
 from tests.support import release, tiny
-from tests.support.checks import close, is_greedy, rows
+from tests.support.checks import close, is_greedy, long, rows
+from tests.support.compilations import traced_apart
 from tests.support.machine import run_random_operations
 from tests.support.rings import check_attention
 
-pytestmark = pytest.mark.medium
 accelerators = pytest.mark.parametrize("forms", ["gpu", "tpu"], indirect=True)
 every_platform = pytest.mark.parametrize("forms", ["cpu", "gpu", "tpu"], indirect=True)
 
@@ -31,13 +29,11 @@ def forms(request):
 @pytest.fixture(scope="module", autouse=True)
 def small_blocks():
     """So that a tiny cache has several blocks, prefixes and runs, and a short chunk is prefill."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, traced_apart(__name__):
         patch.setattr(filled, "KEY_BLOCK", 16)
         patch.setattr(filled, "_LARGE_KEY_BLOCK", 16)
         patch.setattr(filled, "FEW_QUERIES", 16)
-        jax.clear_caches()
         yield
-    jax.clear_caches()
 
 
 @every_platform
@@ -75,55 +71,55 @@ def test_attention_at_every_length(forms, time, group, quantize, window):
 
 @pytest.mark.long
 @accelerators
-def test_random_sequences_of_operations(forms, shallow):
-    run_random_operations(shallow.model, shallow.spec, examples=20, roomy=601)
+def test_random_sequences_of_operations(forms, model, spec):
+    run_random_operations(model, spec, examples=20, roomy=601)
 
 
 @accelerators
-@pytest.mark.parametrize("draft", [None, "lookup", "model"])
-def test_generation_past_the_window(forms, shallow, draft):
+@pytest.mark.parametrize("draft", [None, "lookup", long("model")])
+def test_generation_past_the_window(forms, model, spec, draft):
     prompts = [tiny.ids(7) * 10, tiny.ids(3, seed=1)][: 2 if draft else 1]
     guesser = {
         "lookup": jaxslide.LookupDraft(min_match=1),
-        "model": jaxslide.ModelDraft(shallow.model),
+        "model": jaxslide.ModelDraft(model),
     }
     out = jaxslide.generate(
-        shallow.model,
+        model,
         prompts,
         max_new_tokens=70,
-        cache=shallow.model.init_cache(len(prompts), 141, max_rewind=0),
+        cache=model.init_cache(len(prompts), 141, max_rewind=0),
         stop_tokens=(),
         draft=guesser.get(draft),
     )
     assert (out.lengths == 70).all() and (draft is None or out.accepted.sum() > 0)
     for row, prompt in enumerate(prompts):
-        is_greedy(shallow.spec, prompt, out, row)
+        is_greedy(spec, prompt, out, row)
 
 
 @accelerators
-def test_int8_weights_and_cache(forms, shallow):
-    model = jaxslide.load(shallow.folder, dtype="float32", quantize="int8")
-    weights = {n: tiny.rounded(w) if w.ndim == 2 else w for n, w in shallow.spec.weights.items()}
+def test_int8_weights_and_cache(forms, spec, folder):
+    model = jaxslide.load(folder, dtype="float32", quantize="int8")
+    weights = {n: tiny.rounded(w) if w.ndim == 2 else w for n, w in spec.weights.items()}
     ids, logits = tiny.ids(47), []
     cache = model.init_cache(1, 47, quantize="int8")
     for piece in np.split(ids, [33, 38, *range(39, 47)]):
         new, cache = model(piece[None], cache)
         logits.append(new[0])
-    expected = tiny.Spec(shallow.spec.config, weights).logits(ids, stored=tiny.rounded)
+    expected = tiny.Spec(spec.config, weights).logits(ids, stored=tiny.rounded)
     close(np.concatenate(logits), expected)
 
 
 @accelerators
-def test_bfloat16_stays_within_its_tolerance(forms, shallow):
-    model, prompt = jaxslide.load(shallow.folder, dtype="bfloat16"), tiny.ids(70)
+def test_bfloat16_stays_within_its_tolerance(forms, spec, folder):
+    model, prompt = jaxslide.load(folder, dtype="bfloat16"), tiny.ids(70)
     cache = model.init_cache(1, 96)
     out = jaxslide.generate(model, [prompt], max_new_tokens=20, cache=cache, stop_tokens=())
-    close(out.logprobs[0], shallow.spec.logprobs(prompt, rows(out)[0]), atol=0.1)
+    close(out.logprobs[0], spec.logprobs(prompt, rows(out)[0]), atol=0.1)
 
 
 @pytest.mark.long
 @accelerators
-def test_gradients_through_a_cache_equal_those_without_one(forms, shallow):
+def test_gradients_through_a_cache_equal_those_without_one(forms, model):
     ids = np.array([tiny.ids(40)])
 
     def in_two_calls(model):
@@ -133,27 +129,26 @@ def test_gradients_through_a_cache_equal_those_without_one(forms, shallow):
     def without_a_cache(model):
         return jaxslide.score(model, ids, [[5]])[0, 0] + jax.nn.logsumexp(model(ids)[0][0, -1])
 
-    ours, theirs = (jax.jit(jax.grad(f))(shallow.model) for f in (in_two_calls, without_a_cache))
+    ours, theirs = (jax.jit(jax.grad(f))(model) for f in (in_two_calls, without_a_cache))
     jax.tree.map(partial(close, atol=2e-3), ours, theirs)
 
 
 @pytest.mark.long
 @accelerators
-def test_on_a_mesh(forms, shallow):
+def test_on_a_mesh(forms, spec, folder):
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
-    model = jaxslide.load(shallow.folder, dtype="float32", mesh=mesh)
+    model = jaxslide.load(folder, dtype="float32", mesh=mesh)
     prompts = [tiny.ids(length, seed=length) for length in (40, 3, 9, 17)]
     out = jaxslide.generate(
         model, prompts, max_new_tokens=12, cache=model.init_cache(4, 56), stop_tokens=()
     )
     for row, prompt in enumerate(prompts):
-        is_greedy(shallow.spec, prompt, out, row)
+        is_greedy(spec, prompt, out, row)
 
 
 @pytest.mark.long
 @accelerators
 def test_the_demo_samples_the_released_tokens(forms):
-    released = json.loads((Path(__file__).parents[1] / "releases" / "5be7929.json").read_text())
-    case, tokens = released["tokens"].popitem()
+    case = release.SAMPLERS[-1], 0
     model, tokenizer = jaxslide.load("demo", dtype="float32"), jaxslide.load_tokenizer("demo")
-    assert release.sampled(model, tokenizer, *json.loads(case)) == tokens
+    assert release.sampled(model, tokenizer, *case).tokens.tolist() == release.tokens(*case)

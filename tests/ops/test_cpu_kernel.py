@@ -1,7 +1,7 @@
-import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxslide.ops import cpu_build, cpu_kernel
-from tests.support.checks import close
+from tests.support.checks import close, with_our_devices
 from tests.support.kernel_sweep import SHAPES, operands, product, sweep
 
 pytestmark = pytest.mark.skipif(not cpu_build.compiler(), reason="needs a C++ compiler")
@@ -18,34 +18,46 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="has flags fo
 each_kind = pytest.mark.parametrize("kind", SHAPES)
 
 
-def start_sweep(cache, flags, **variables):
-    variables |= {"CXX": f"c++ {flags}", "XDG_CACHE_HOME": str(cache)}
+def start_sweep(flags, **variables):
+    variables |= {"CXX": f"c++ {flags}"}
     command = [sys.executable, "-m", "tests.support.kernel_sweep"]
-    return subprocess.Popen(command, env=os.environ | variables, cwd=Path(__file__).parents[2])
+    return subprocess.Popen(
+        command, env=with_our_devices() | variables, cwd=Path(__file__).parents[2]
+    )
 
 
+@pytest.mark.colab
 @each_kind
 def test_it_agrees_with_xla_at_odd_shapes(kind):
     sweep(kind)
 
 
 @on_x86
-@pytest.mark.medium
+@pytest.mark.long
 @pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"], ids=["avx2", "plain"])
-def test_other_instruction_sets_built_by_two_processes_at_once(flags, tmp_path):
-    assert [each.wait() for each in [start_sweep(tmp_path, flags) for _ in range(2)]] == [0, 0]
+def test_other_instruction_sets(flags):
+    assert start_sweep(flags).wait() == 0
+
+
+def test_builds_that_start_together_leave_one_whole_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cpu_build, "_SOURCE", tmp_path / "quick.cc")
+    cpu_build._SOURCE.write_text('extern "C" int answer() { return 42; }')
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(lambda _: cpu_build.library.__wrapped__().answer(), range(4))
+    assert list(answers) == [42] * 4
     assert [path.suffix for path in (tmp_path / "jaxslide" / "kernels").iterdir()] == [".so"]
 
 
 @pytest.mark.slow
-def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
+def test_under_the_address_and_undefined_behaviour_sanitizers():
     runtimes = (f"c++ -print-file-name={name}.so" for name in ("libasan", "libstdc++"))
     variables = {
         "LD_PRELOAD": " ".join(map(subprocess.getoutput, runtimes)),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    assert start_sweep(tmp_path, flags, **variables).wait() == 0
+    assert start_sweep(flags, **variables).wait() == 0
 
 
 @each_kind

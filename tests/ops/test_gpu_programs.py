@@ -1,14 +1,16 @@
-"""The real programs through XLA's real GPU compiler, which needs `jax[cuda13]` and no GPU.
+"""The real programs through XLA's real GPU compiler, which needs a `cuda` extra and no GPU.
 
 With `-m "" -n0 -s`, pytest also compiles the slow sizes, and prints the figures.
 """
 
 import importlib.util
 
+import jax
 import pytest
 
 from jaxslide.core.config import SIZES
 from jaxslide.core.devices import DEVICES
+from jaxslide.decoding.slots import fill_slot
 from jaxslide.model.footprint import footprint
 from tests.support import gpus
 from tests.support.hlo import Module
@@ -26,10 +28,11 @@ from tests.support.programs import (
 pytestmark = [
     pytest.mark.long,
     pytest.mark.skipif(
-        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]"
+        not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)),
+        reason="needs the cuda or cuda13 extra",
     ),
 ]
-slow = pytest.mark.slow
+slow, colab = pytest.mark.slow, pytest.mark.colab
 GRID = [  # card, size (the 27B's heads are 128 wide, the 4B's 256), rows, weights, cache, draft
     ("t4", "4b", 1, "int8", None, "model"),
     ("t4", "27b", 4, None, "int8", "lookup"),
@@ -54,7 +57,22 @@ def test_the_grid_is_pairwise():
     assert is_pairwise(GRID, gpus.CARDS)
 
 
-@pytest.mark.parametrize("case", GRID, ids=str)
+def in_its_lanes(case):
+    """Colab has a T4 or an L4, where a model needs int8."""
+    return pytest.param(case, marks=colab if case[0] in ("t4", "l4") and case[3] else ())
+
+
+@colab
+def test_a_copy_of_the_cache_is_found():
+    """The control for the tests below: without a donation, filling a slot has to make one."""
+    target = Target(gpus.devices("t4"))
+    model = target.model(two_layers("4b"), dtype="float32")
+    cache = cache_of(model, 2, 4096)
+    program = target.fill_slot(model, cache)._replace(function=jax.jit(fill_slot.__wrapped__))
+    assert Module(program.lower().compile().as_text()).copies(target.shards(cache, rank=4))
+
+
+@pytest.mark.parametrize("case", [in_its_lanes(case) for case in GRID], ids=str)
 def test_decoding_copies_nothing_and_has_no_open_loop(case):
     card, _, rows, quantize, _, draft = case
     target = Target(gpus.devices(card))
@@ -107,7 +125,7 @@ def test_a_step_of_the_4b_is_few_kernels_at_any_length(card, rows, context):
 @pytest.mark.parametrize(
     ("card", "rows"),
     [
-        ("t4", 1),
+        pytest.param("t4", 1, marks=colab),
         ("h100", 3),
         *(pytest.param(card, rows, marks=slow) for card in gpus.CARDS for rows in (2, 8, 32)),
     ],

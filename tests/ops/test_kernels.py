@@ -14,7 +14,6 @@ from jaxslide.ops.kv import KV, Positions
 from tests.support import tiny
 from tests.support.checks import close
 
-pytestmark = pytest.mark.medium
 KERNELS = {"splash": kernels.splash, "cudnn": partial(kernels.cudnn, implementation="xla")}
 
 
@@ -33,7 +32,7 @@ def test_with_a_ring_that_is_empty_part_full_and_wrapped(name, quantize):
     queries, chunk, past = inputs(130, slots=48)
     arguments = (queries, chunk, past.quantized() if quantize else past)
     arguments += (Positions(jnp.array([0, 17, 301])), 40)
-    close(KERNELS[name](*arguments), attend(*arguments), atol=1e-5)
+    close(jax.jit(KERNELS[name], static_argnums=4)(*arguments), attend(*arguments), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -42,16 +41,17 @@ def test_without_a_cache_forwards_and_backwards(name, window, monkeypatch):
     monkeypatch.setattr(kernels, "_SPLASH_BLOCK", 128)
     queries, chunk, _ = inputs(200)
 
-    def pulled_back(kernel):
+    @partial(jax.jit, static_argnums=0)
+    def pulled_back(kernel, queries, chunk):
         run = partial(kernel, past=None, at=Positions(jnp.zeros(3, int)), window=window)
         y, pull_back = jax.vjp(run, queries, chunk)
         return y, pull_back(queries)
 
-    jax.tree.map(close, pulled_back(KERNELS[name]), pulled_back(attend))
+    jax.tree.map(close, *(pulled_back(each, queries, chunk) for each in (KERNELS[name], attend)))
 
 
 def test_splash_in_a_model_across_a_wrap_after_a_rewind_and_with_padding(tmp_path):
-    folder = tiny.Spec.create(layer_types=tiny.SHALLOW, head_dim=128).write(tmp_path)
+    folder = tiny.Spec.create(head_dim=128).write(tmp_path)
     tokens = np.reshape(tiny.ids(2 * 128), (2, 128))
     mask = np.arange(128) >= np.array([[0], [123]])
 
@@ -66,10 +66,10 @@ def test_splash_in_a_model_across_a_wrap_after_a_rewind_and_with_padding(tmp_pat
     close(ours, theirs, atol=0.25)
 
 
-def test_what_a_kernel_cannot_do_stays_portable(shallow):
+def test_what_a_kernel_cannot_do_stays_portable(spec, folder):
     ids = [tiny.ids(130)]
     for name in ("splash", "cudnn"):
-        model = jaxslide.load(shallow.folder, dtype="float32", attention=name)
-        close(model(ids)[0][0], shallow.spec.logits(ids[0]))
+        model = jaxslide.load(folder, dtype="float32", attention=name)
+        close(model(ids)[0][0], spec.logits(ids[0]))
     with pytest.raises(ValueError, match="attention must be one of"):
-        jaxslide.load(shallow.folder, attention="flash")
+        jaxslide.load(folder, attention="flash")

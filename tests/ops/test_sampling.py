@@ -10,8 +10,8 @@ import jaxslide
 from jaxslide import Sampler
 from jaxslide.model.sampler import for_rows
 from jaxslide.ops.sampling import filtered_scores, sample, top_k, top_k_candidates
-from tests.support.checks import close, rows, transformers_model
-from tests.support.tiny import SHALLOW, ids, log_softmax
+from tests.support.checks import close, long, rows, transformers_model
+from tests.support.tiny import ids, log_softmax
 
 
 def row_settings(sampler, batch_size, seed=0):
@@ -56,7 +56,6 @@ def test_ties_with_the_kth_token_are_kept():
     assert (distribution(Sampler(top_k=2), logits) > 0).tolist() == [[True] * 4 + [False]]
 
 
-@pytest.mark.medium
 def test_the_repetition_penalty_matches_transformers(model, folder):
     theirs = transformers_model(folder)
     import torch
@@ -70,10 +69,9 @@ def test_the_repetition_penalty_matches_transformers(model, folder):
     assert rows(jaxslide.generate(model, [prompt], **options)) != [expected]
 
 
-@pytest.mark.medium
-@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("speculate", [False, long(True)])
 def test_two_sampled_tokens_follow_the_models_joint_distribution(build, speculate):
-    shape = {"vocab_size": 8, "layer_types": SHALLOW}
+    shape = {"vocab_size": 8}
     (model, spec), (small, _) = build(**shape), build(seed=5, **shape)
     prompt, count = ids(11, vocab=8), 4000
 
@@ -105,7 +103,7 @@ def test_noise_depends_on_row_position_and_id_alone():
 
     def draw(logits, positions, key=0, **options):
         samplers = row_settings(Sampler(**options), 2, key)
-        return sample(samplers, logits, positions, history, history[:, 0])
+        return np.array(jax.jit(sample)(samplers, logits, positions, history, history[:, 0]))
 
     tokens = draw(logits, positions)
     assert (draw(logits, positions, top_k=100) == tokens).all()

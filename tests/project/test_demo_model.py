@@ -1,12 +1,7 @@
-import jax
-import pytest
-
 import jaxslide
 from jaxslide.checkpoints.sources import DEMO
 from jaxslide.cli.main import main
 from jaxslide.core.config import LOCAL
-
-pytestmark = pytest.mark.medium
 
 
 def test_the_command_line_uses_it_by_default_and_says_so(capsys):
@@ -21,9 +16,8 @@ def test_only_the_global_layers_recall_the_name():
     model, tokenizer = jaxslide.load("demo", dtype="float32"), jaxslide.load_tokenizer("demo")
     names = ["Zelda", "Theo", "Kwame", "Ingrid"]
     prompts = [[{"role": "user", "content": f"Write a story about {name}."}] for name in names]
-    stories = jaxslide.complete(
-        model, tokenizer, prompts, sampler=model.sampler, key=jax.random.key(0)
-    )
+    options = {"sampler": model.sampler, "max_new_tokens": 512}  # as the command line has
+    stories = [jaxslide.complete(model, tokenizer, [each], **options)[0] for each in prompts]
     local_reach = model.config.layer_types.count(LOCAL) * model.config.sliding_window
     for name, story in zip(names, stories, strict=True):
         assert story.endswith(f'"My name is {name}."')

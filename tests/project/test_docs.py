@@ -14,10 +14,10 @@ from jaxslide.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 FENCED = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # The examples of these pages are in the default run. All others are left to the long tier.
-MEDIUM = ("README", "converting", "images", "messages", "ring", "storage", "tools")
+BY_DEFAULT = ("README", "converting", "messages", "ring", "storage", "tools")
 
 
 def read(path):
@@ -33,8 +33,10 @@ def has_examples(page):
 
 
 def in_its_tier(page):
-    tier = pytest.mark.medium if page.stem in MEDIUM else pytest.mark.long
-    return pytest.param(page, id=name_of(page), marks=tier)
+    marks = [] if page.stem in BY_DEFAULT else [pytest.mark.long]
+    if page.stem == "images":  # whose model transformers makes
+        marks.append(pytest.mark.torch)
+    return pytest.param(page, id=name_of(page), marks=marks)
 
 
 @pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES if has_examples(page)])

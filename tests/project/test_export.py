@@ -45,14 +45,14 @@ def reply(model, cache, tokens, sampler, seed):
     return generate(model, tokens, cache=cache, sampler=sampler, key=seed, **options)
 
 
-@pytest.mark.medium
-def test_generation_runs_in_another_process_and_past_the_window(shallow, tmp_path):
-    model, tokens = shallow.model, np.array([[5, 6, 7]], np.int32)
+@pytest.mark.long
+def test_generation_runs_in_another_process_and_past_the_window(model, folder, tmp_path):
+    tokens = np.array([[5, 6, 7]], np.int32)
     exported = jax.export.export(jax.jit(reply))(
         model, model.init_cache(1, 64), tokens, Sampler(top_p=0.5), 0
     )
     (tmp_path / "reply").write_bytes(exported.serialize())
-    command = [sys.executable, "-c", ELSEWHERE, tmp_path / "reply", shallow.folder]
+    command = [sys.executable, "-c", ELSEWHERE, tmp_path / "reply", folder]
     error, *turns = subprocess.check_output(command, text=True).splitlines()
 
     first = reply(model, model.init_cache(1, 64), tokens, Sampler(top_p=0.9), 0)
@@ -61,7 +61,6 @@ def test_generation_runs_in_another_process_and_past_the_window(shallow, tmp_pat
     assert "from jaxslide import Gemma" in error
 
 
-@pytest.mark.medium
 def test_every_pytree_keeps_its_static_fields(seeing):
     sampler = Sampler(top_k=5, temperature=np.float32(0.7), logit_bias={3: -np.inf})
     model = seeing.model.replace(sampler=sampler).with_lora(2, alpha=3)
@@ -75,10 +74,9 @@ def test_every_pytree_keeps_its_static_fields(seeing):
     same_tree(round_trip(lambda trees: trees, trees).call(trees), trees)
 
 
-@pytest.mark.medium
-def test_a_mesh_is_found_again_or_named(shallow, monkeypatch):
+def test_a_mesh_is_found_again_or_named(folder, monkeypatch):
     mesh = jax.make_mesh((1, 2), ("data", "model"), devices=jax.devices()[1::-1])
-    cache = jaxslide.load(shallow.folder, mesh=mesh).init_cache(1, 16)
+    cache = jaxslide.load(folder, mesh=mesh).init_cache(1, 16)
     exported = round_trip(lambda cache: cache, cache)
     assert exported.in_tree == jax.tree.structure(((cache,), {}))
 

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import jax.numpy as jnp
-import jaxtyping
 import pytest
 
 import jaxslide
@@ -93,5 +92,5 @@ def test_a_sampler_option_is_declared_applied_and_given_a_flag(option):
 def test_shapes_are_checked_while_the_tests_run():
     buffer = jnp.zeros((2, 8), jnp.int32)
     assert ring.read(buffer, jnp.zeros(2, jnp.int32), 3).shape == (2, 3)
-    with pytest.raises(jaxtyping.TypeCheckError, match="starts"):
+    with pytest.raises(TypeError, match="starts"):
         ring.read(buffer, jnp.zeros(1, jnp.int32), 3)  # which would broadcast without a word

@@ -13,14 +13,12 @@ from jaxslide.core.sharding import suggested_shape
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
 from tests.support import engines, tiny
-from tests.support.checks import close, compilations, is_greedy, on_two_hosts, rows
+from tests.support.checks import close, is_greedy, on_two_hosts, rows
+from tests.support.compilations import compilations, nothing_compiles
 from tests.support.hlo import Module
 from tests.support.programs import Target, cache_of, two_layers
 
-pytestmark = [
-    pytest.mark.medium,
-    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
-]
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
 
 def mesh(data, model):
@@ -32,13 +30,13 @@ def shard(array):
 
 
 @pytest.fixture(scope="module")
-def spread(shallow):
-    return jaxslide.load(shallow.folder, dtype="float32", mesh=mesh(2, 2))
+def spread(folder):
+    return jaxslide.load(folder, dtype="float32", mesh=mesh(2, 2))
 
 
-def test_weights_go_straight_to_their_shards(shallow, monkeypatch):
+def test_weights_go_straight_to_their_shards(folder, monkeypatch):
     monkeypatch.setattr(jax, "device_put", None)  # which would put a whole tensor somewhere
-    model = jaxslide.load(shallow.folder, mesh=mesh(2, 4), quantize="int8")
+    model = jaxslide.load(folder, mesh=mesh(2, 4), quantize="int8")
     mlp = model.params["layers_0"]["mlp"]
     assert shard(mlp["up_proj"]["weight"]) == (12, 32) and shard(mlp["up_proj"]["scale"]) == (12,)
     assert shard(mlp["down_proj"]["weight"]) == (32, 12)
@@ -56,7 +54,7 @@ def test_weights_go_straight_to_their_shards(shallow, monkeypatch):
     ],
 )
 def test_heads_and_rows_need_not_divide(shape, kv_heads, batch, expected, tmp_path):
-    spec = tiny.Spec.create(layer_types=tiny.SHALLOW, num_key_value_heads=kv_heads)
+    spec = tiny.Spec.create(num_key_value_heads=kv_heads)
     model = jaxslide.load(spec.write(tmp_path), mesh=mesh(*shape))
     prompts = [tiny.ids(20 - 7 * row, seed=row) for row in range(batch)]
     out = jaxslide.generate(model, prompts, max_new_tokens=12, stop_tokens=())
@@ -65,18 +63,18 @@ def test_heads_and_rows_need_not_divide(shape, kv_heads, batch, expected, tmp_pa
     assert {shard(layer.keys)[:2] for layer in out.cache.layers} == {expected}
 
 
-def test_a_cache_by_hand_stays_sharded(spread, shallow):
+def test_a_cache_by_hand_stays_sharded(spread, spec):
     ids = tiny.ids(21)
     _, cache = spread([ids], spread.init_cache(1, 32))
     cache = cache.rewind(4).take([0, 0]).grow(600)
     assert shard(cache.layers[1].values) == (1, 1, 600, 16)
     logits, _ = jax.jit(lambda model, cache: model([ids[-4:]] * 2, cache))(spread, cache)
-    close(logits[1], shallow.spec.logits(ids)[-4:])
-    close(jaxslide.score(spread, [ids[:5]], [ids[5:]])[0], shallow.spec.logprobs(ids[:5], ids[5:]))
+    close(logits[1], spec.logits(ids)[-4:])
+    close(jaxslide.score(spread, [ids[:5]], [ids[5:]])[0], spec.logprobs(ids[:5], ids[5:]))
 
 
 @pytest.mark.long
-def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
+def test_speculation_with_settings_per_row_and_an_int8_draft(spread, model, folder):
     options = {
         "max_new_tokens": 16,
         "stop_tokens": (),
@@ -84,8 +82,8 @@ def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
     }
     options["key"] = jax.random.split(jax.random.key(0))
     prompts = [tiny.ids(4) * 3, tiny.ids(3)]
-    expected = rows(jaxslide.generate(shallow.model, prompts, **options))
-    small = jaxslide.load(shallow.folder, mesh=spread.mesh, quantize="int8")
+    expected = rows(jaxslide.generate(model, prompts, **options))
+    small = jaxslide.load(folder, mesh=spread.mesh, quantize="int8")
     for draft in (jaxslide.LookupDraft(3), jaxslide.ModelDraft(small, 3)):
         out = jaxslide.generate(spread, prompts, draft=draft, **options)
         assert rows(out) == expected
@@ -93,14 +91,14 @@ def test_speculation_with_settings_per_row_and_an_int8_draft(spread, shallow):
 
 
 @pytest.mark.long
-def test_the_engine_with_random_traffic(spread, shallow, tokenizer):
+def test_the_engine_with_random_traffic(spread, model, tokenizer):
     draft = jaxslide.ModelDraft(spread.quantized("int8"), 2)
     engine = engines.engine_of(spread, tokenizer, batch_size=4, draft=draft)
     engine.warm_up()
-    with compilations() as compiled:
+    with nothing_compiles():
         finished = engines.play(engine, seed=2, count=16)
-    assert compiled == [] and any(reply.cached_tokens > 16 for _, _, reply in finished)
-    engines.check_each_alone(shallow.model, tokenizer, finished)
+    assert any(reply.cached_tokens > 16 for _, _, reply in finished)
+    engines.check_each_alone(model, tokenizer, finished)
 
 
 @pytest.mark.parametrize("program", ["fill_slot", "take_slot"])
@@ -115,10 +113,10 @@ def test_a_slot_is_filled_and_copied_without_gathering_the_cache(program):
 
 
 @pytest.mark.long
-def test_a_conversation_moves_between_meshes(spread, shallow, tmp_path):
-    tokenizer = jaxslide.load_tokenizer(shallow.folder)
+def test_a_conversation_moves_between_meshes(spread, model, folder, tmp_path):
+    tokenizer = jaxslide.load_tokenizer(folder)
     options = {"max_new_tokens": 6, "quantize_cache": "int8"}
-    ours, theirs = (jaxslide.Chat(m, tokenizer, **options) for m in (spread, shallow.model))
+    ours, theirs = (jaxslide.Chat(m, tokenizer, **options) for m in (spread, model))
     loops = {f"jit({loop.__name__})" for loop in (decode, chunked_prefill)}
     with compilations() as compiled:
         replies = [ours.send("Hi"), ours.send("Go")]
@@ -133,12 +131,12 @@ def test_a_conversation_moves_between_meshes(spread, shallow, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("lora", [True, False])
-def test_training_with_sharded_optimizer_state(spread, shallow, lora, tmp_path):
+def test_training_with_sharded_optimizer_state(spread, model, lora, tmp_path):
     batch = jaxslide.Batch(np.reshape(tiny.ids(4 * 12), (4, 12)), np.ones((4, 12), bool))
     optimizer = optax.sgd(0.1, momentum=0.9)
     fresh, single = (
         jaxslide.TrainState.create(m.with_lora(2) if lora else m, optimizer)
-        for m in (spread, shallow.model)
+        for m in (spread, model)
     )
     ours, theirs = fresh, single
     for _ in range(2):
@@ -150,15 +148,15 @@ def test_training_with_sharded_optimizer_state(spread, shallow, lora, tmp_path):
         assert shard(momentum["lora_B" if lora else "weight"])[0] == 24
 
 
-def test_a_checkpoint_saved_on_one_mesh_loads_on_any(spread, shallow, tmp_path):
+def test_a_checkpoint_saved_on_one_mesh_loads_on_any(spread, model, tmp_path):
     jaxslide.save(spread, tmp_path / "saved")
     for other in (None, mesh(1, 2), mesh(1, 8)):
         params = jaxslide.load(tmp_path / "saved", mesh=other).params
-        jax.tree.map(np.testing.assert_array_equal, params, shallow.model.params)
+        jax.tree.map(np.testing.assert_array_equal, params, model.params)
 
 
-def test_the_command_line_picks_a_mesh(shallow, capsys):
-    command = ["generate", "Hi", "--model", str(shallow.folder), "--max-new-tokens=6", "--json"]
+def test_the_command_line_picks_a_mesh(folder, capsys):
+    command = ["generate", "Hi", "--model", str(folder), "--max-new-tokens=6", "--json"]
     assert main([*command, "--mesh=1,1"]) == 0
     expected = json.loads(capsys.readouterr().out)["tokens"]
     assert main(command) == 0
@@ -170,40 +168,40 @@ def test_the_command_line_picks_a_mesh(shallow, capsys):
 
 
 @pytest.mark.long
-def test_finetune_on_the_mesh_that_it_picks(shallow, tmp_path, capsys):
+def test_finetune_on_the_mesh_that_it_picks(folder, tmp_path, capsys):
     (tmp_path / "data.txt").write_text("one two\n\nthree four five")
-    flags = {"model": shallow.folder, "data": tmp_path / "data.txt", "out": tmp_path / "out"}
+    flags = {"model": folder, "data": tmp_path / "data.txt", "out": tmp_path / "out"}
     assert main(["finetune", "--steps=2", *(f"--{k}={v}" for k, v in flags.items())]) == 0
     assert "--mesh 4,2" in capsys.readouterr().err
     adapter = jaxslide.load(tmp_path / "out").adapter
     assert adapter.params["layers_0"]["mlp"]["up_proj"]["lora_B"].any()
 
 
-def test_misuse_is_explained(spread, shallow):
+def test_misuse_is_explained(spread, model, folder):
     with pytest.raises(ValueError, match="axes 'data' and 'model'"):
-        jaxslide.load(shallow.folder, mesh=jax.make_mesh((8,), ("x",)))
+        jaxslide.load(folder, mesh=jax.make_mesh((8,), ("x",)))
     with pytest.raises(jaxslide.CacheError, match="its mesh is None"):
-        spread([[2]], shallow.model.init_cache(1, 8))
+        spread([[2]], model.init_cache(1, 8))
     with pytest.raises(ValueError, match="mesh=model.mesh"):
-        jaxslide.generate(spread, [[2]], draft=jaxslide.ModelDraft(shallow.model))
+        jaxslide.generate(spread, [[2]], draft=jaxslide.ModelDraft(model))
 
 
 @pytest.mark.long
-def test_two_hosts(shallow, tmp_path):
-    on_two_hosts("tests/support/host.py", shallow.folder, tmp_path)
+def test_two_hosts(model, spec, folder, tmp_path):
+    on_two_hosts("tests/support/host.py", folder, tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second and first["refused"]
-    assert first["tokens"] == [shallow.spec.greedy(prompt, 12) for prompt in first["prompts"]]
-    tokenizer = jaxslide.load_tokenizer(shallow.folder)
-    chat = jaxslide.Chat(shallow.model, tokenizer, max_new_tokens=6)
+    assert first["tokens"] == [spec.greedy(prompt, 12) for prompt in first["prompts"]]
+    tokenizer = jaxslide.load_tokenizer(folder)
+    chat = jaxslide.Chat(model, tokenizer, max_new_tokens=6)
     assert first["replies"] == [chat.send("Hi"), chat.send("On")]
     batch = jaxslide.Batch(np.array(first["tokens"]), np.ones((2, 12), bool))
-    close(first["loss"], jaxslide.loss(shallow.model, batch))
+    close(first["loss"], jaxslide.loss(model, batch))
     assert jaxslide.loss(jaxslide.load(tmp_path / "tuned"), batch) < first["loss"] - 0.01
 
 
 @pytest.mark.long
-def test_the_command_line_on_two_hosts(shallow, tmp_path, capsys):
+def test_the_command_line_on_two_hosts(folder, tmp_path, capsys):
     def on_both(command, *flags):
         def start(address, rank):
             return ["-m", "jaxslide", command, f"--hosts={address},2,{rank}"]
@@ -211,7 +209,7 @@ def test_the_command_line_on_two_hosts(shallow, tmp_path, capsys):
         return on_two_hosts(start, *flags, "--dtype=float32", "--mesh=1,2")
 
     (tmp_path / "data.txt").write_text("Once upon a time\n")
-    training = [f"--model={shallow.folder}", f"--data={tmp_path}/data.txt", "--steps=3"]
+    training = [f"--model={folder}", f"--data={tmp_path}/data.txt", "--steps=3"]
     first, second = on_both("finetune", *training, f"--out={tmp_path}/two")
     assert main(["finetune", *training, f"--out={tmp_path}/one", "--mesh=1,1"]) == 0
     assert first.endswith(capsys.readouterr().out) and "Validation" not in second

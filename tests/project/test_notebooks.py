@@ -49,6 +49,7 @@ def set_up():
     return names
 
 
+@pytest.mark.colab
 @pytest.mark.long
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_every_cell_runs_on_the_demo_model(path, tmp_path):
@@ -82,7 +83,6 @@ def test_they_share_one_setup_and_use_public_names_only():
         assert set(re.findall(r"\bjaxslide\.(\w+)", code)) <= set(jaxslide.__all__)
 
 
-@pytest.mark.medium
 def test_the_image_cell_runs_on_a_model_with_vision(seeing, tmp_path):
     Image.new("RGB", (20, 10), "teal").save(tmp_path / "teal.png")
     (cell,) = (cell for cell in sources(NOTEBOOKS[0]) if "vision=True" in cell)
@@ -182,7 +182,6 @@ V5E = accelerator("tpu", 16)
 CPU = SimpleNamespace(platform="cpu", memory_stats=lambda: None)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize(
     "notebook, device, size, expected",
     [

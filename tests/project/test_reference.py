@@ -3,7 +3,6 @@
 import argparse
 import ast
 import inspect
-import json
 import operator
 import re
 import runpy
@@ -13,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 import jaxslide
+from tests.support import release
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,11 +64,12 @@ def test_the_signatures_read_from_the_source_are_those_that_python_sees(script, 
             ], each.name
 
 
-def test_every_released_method_is_listed_except_the_one_that_flax_adds(definitions):
-    listed = {each.name for each in definitions}
-    released = json.loads((ROOT / "tests/releases/5be7929.json").read_text())
-    assert {name.rpartition(".")[2] for name in released["signatures"].keys() - listed} == {
-        "replace"
+def test_every_released_method_is_listed_except_those_of_flax_and_the_draft_protocol(definitions):
+    unlisted = release.recorded()["signatures"].keys() - {each.name for each in definitions}
+    assert {name for name in unlisted if not name.endswith(".replace")} == {
+        f"{draft}.{method}"
+        for draft in ("LookupDraft", "ModelDraft")
+        for method in ("check", "start", "guess", "finish")
     }
 
 

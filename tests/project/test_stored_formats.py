@@ -1,19 +1,27 @@
 """What a release stored must open in every later one. Never rewrite tests/samples: add to it."""
 
 import json
+import shutil
 from pathlib import Path
 
+import jax
+import jax.export
+import numpy as np
 import optax
 import pytest
 from PIL import Image
 
 import jaxslide
+from jaxslide.cli.main import main
 from tests.support.checks import close
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 
+
+@pytest.mark.colab
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_every_stored_format_opens_whole(version):
-    folder = Path(__file__).parents[1] / "samples" / version
+    folder = SAMPLES / version
     expected = json.loads((folder / "expected.json").read_text())
     model = jaxslide.load(folder / "checkpoint", dtype="float32")
     tokenizer = jaxslide.load_tokenizer(folder / "checkpoint")
@@ -34,10 +42,9 @@ def test_every_stored_format_opens_whole(version):
     close(jaxslide.loss(state.model, batch), expected["loss after another step"], atol=1e-5)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_int8_and_images_open_whole(version):
-    folder = Path(__file__).parents[1] / "samples" / version / "int8_with_images"
+    folder = SAMPLES / version / "int8_with_images"
     expected = json.loads((folder / "expected.json").read_text())
     model = jaxslide.load(folder / "checkpoint", dtype="float32", vision=True)
     tokenizer = jaxslide.load_tokenizer(folder / "checkpoint")
@@ -52,8 +59,7 @@ def test_int8_and_images_open_whole(version):
 
 
 def test_a_conversation_with_tools_opens_whole():
-    samples = Path(__file__).parents[1] / "samples"
-    folder, checkpoint = samples / "v2" / "tool_use", samples / "v2" / "checkpoint"
+    folder, checkpoint = SAMPLES / "v2" / "tool_use", SAMPLES / "v2" / "checkpoint"
     model, tokenizer = (
         jaxslide.load(checkpoint, dtype="float32"),
         jaxslide.load_tokenizer(checkpoint),
@@ -63,3 +69,63 @@ def test_a_conversation_with_tools_opens_whole():
     tokenizer.chat_template = "{{ raise_exception(mood ~ tools[0].name ~ tool_calls) }}"
     with pytest.raises(ValueError, match="gladadd"):
         chat.regenerate()
+
+
+def copied(version, name, tmp_path):
+    """Resuming writes to a sample. Also returns what is expected of it."""
+    folder = shutil.copytree(SAMPLES / version / name, tmp_path / name)
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_interrupted_run_resumes_to_the_same_weights(version, tmp_path, capsys):
+    folder, expected = copied(version, "run", tmp_path)
+    files = {"model": "base", "data": "data.txt", "out": "out"}
+    assert (
+        main(["finetune", *expected["flags"], *(f"--{k}={folder / v}" for k, v in files.items())])
+        == 0
+    )
+    assert "Resuming at step 2" in capsys.readouterr().err
+    factors = jax.tree.leaves(
+        jax.device_get(jaxslide.load(folder / "out", dtype="float32").adapter)
+    )
+    close([abs(each).sum() for each in factors], expected["sizes of the factors"], atol=1e-3)
+    if version != "v1":  # which kept no metrics
+        old, new = (
+            [json.loads(line) for line in (each / "out/metrics.jsonl").read_text().splitlines()]
+            for each in (SAMPLES / version / "run", folder)
+        )
+        assert len(new) == 5 and new[:3] == [pytest.approx(row, abs=1e-4) for row in old]
+
+
+def test_a_killed_batch_resumes_to_the_same_file(tmp_path, capsys):
+    folder, expected = copied("v2", "batch", tmp_path)
+    files = [str(folder / name) for name in ("in.jsonl", "out.jsonl")]
+    assert main(["batch", *files, f"--model={SAMPLES}/v2/checkpoint", *expected["flags"]]) == 0
+    assert "2/4" in capsys.readouterr().err
+    assert (folder / "out.jsonl").read_text().splitlines(keepends=True) == expected["lines"]
+
+
+@pytest.mark.colab
+def test_an_exported_function_takes_and_returns_every_pytree():
+    samples = SAMPLES / "v2"
+    expected = json.loads((samples / "exported/expected.json").read_text())
+    model = jaxslide.load(samples / "checkpoint", dtype="float32")
+    seeing = jaxslide.load(samples / "int8_with_images/checkpoint", dtype="float32", vision=True)
+    tokens, drafts = (
+        np.array([[5, 6, 7]]),
+        [jaxslide.LookupDraft(2), jaxslide.ModelDraft(seeing, 3)],
+    )
+    out, scores, passed_on = jax.export.deserialize(
+        bytearray((samples / "exported/reply").read_bytes())
+    ).call(
+        model,
+        jaxslide.load_cache(model, samples / "cache"),
+        jaxslide.Sampler(top_k=5),
+        jaxslide.Batch(tokens, tokens > 5),
+        drafts,
+    )
+    assert out.tokens.tolist() == expected["tokens"] and out.cache.lengths[0] == 21 + out.lengths[0]
+    close(out.logprobs, expected["logprobs"])
+    assert scores.entropy.shape == out.tokens.shape
+    assert jax.tree.structure(passed_on) == jax.tree.structure(drafts)

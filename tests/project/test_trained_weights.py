@@ -76,6 +76,7 @@ def test_1500_generated_tokens_have_transformers_logits(model, tokenizer, refere
     assert start == len(ids) and worst < 2e-3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("forms", "attention"), [("gpu", "portable"), ("tpu", "portable"), ("cpu", "ragged")]
 )
@@ -114,6 +115,7 @@ def test_a_fact_1000_tokens_back_is_recalled_as_transformers_does(
     )
 
 
+@pytest.mark.long
 def test_speculation_past_the_window_equals_plain_decoding(model, converted, diary):
     cache = jaxslide.generate(model, [diary[:600]], max_new_tokens=0).cache
     options = {"max_new_tokens": 32, "cache": cache, "sampler": jaxslide.Sampler(top_k=64)}
@@ -125,6 +127,7 @@ def test_speculation_past_the_window_equals_plain_decoding(model, converted, dia
         close(out.logprobs, plain.logprobs, atol=2e-3)
 
 
+@pytest.mark.long
 def test_a_short_lora_run_teaches_a_format_that_ends_its_turn(model, tokenizer):
     words = [
         "apple",
@@ -176,6 +179,7 @@ def test_the_gguf_file_matches_the_folder(model, tokenizer, diary):
         assert jaxslide.encode(rebuilt, text) == jaxslide.encode(tokenizer, text)
 
 
+@pytest.mark.long
 def test_lm_eval_gives_the_scores_of_its_own_back_end(model, tokenizer, monkeypatch):
     from jaxslide.bench.evaluation import EvalModel
 

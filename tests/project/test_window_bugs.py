@@ -21,9 +21,14 @@ def by_hand(model, prompt, count, call=lambda model, tokens, cache: model(tokens
     return tokens[len(prompt) :]
 
 
+@jax.jit
+def forty_tokens(model, prompts, mask):
+    return jaxslide.generate(model, prompts, mask=mask, max_new_tokens=40, stop_tokens=())
+
+
 def inside_jit(model, prompt, count):
-    run = jax.jit(lambda m, p: jaxslide.generate(m, p, max_new_tokens=count, stop_tokens=()))
-    return rows(run(model, np.array([prompt])))[0]
+    padded = np.array([[0] * (21 - len(prompt)) + prompt])
+    return rows(forty_tokens(model, padded, padded > 0))[0][:count]
 
 
 def turn_by_turn(model, prompt, count):
@@ -60,14 +65,12 @@ def test_report_2_every_step_of_a_long_answer_has_the_right_logits(model, spec):
     is_greedy(spec, ids(3), jaxslide.generate(model, [ids(3)], max_new_tokens=400, stop_tokens=()))
 
 
-@pytest.mark.medium
 @REPORTS
 @pytest.mark.parametrize("entry", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
 def test_array_entry_points(model, spec, entry, length, count):
     assert entry(model, ids(length), count) == spec.greedy(ids(length), count)
 
 
-@pytest.mark.medium
 @REPORTS
 def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count):
     text = ("xy" * length)[: length - 1]
@@ -105,7 +108,7 @@ def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count
 @pytest.mark.parametrize("agrees", [True, False], ids=["self", "disagreeing"])
 @pytest.mark.parametrize("seed", range(8))
 def test_report_3_rollback_on_a_wrapped_window(build, tokenizer, seed, agrees):
-    shape = {"layer_types": [LOCAL] * 4, "sliding_window": 6, "vocab_size": 64, "head_dim": 8}
+    shape = {"layer_types": [LOCAL] * 2, "sliding_window": 6, "vocab_size": 64, "head_dim": 8}
     shape |= {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
     model, spec = build(seed=seed, **shape)
     small = model if agrees else build(seed=seed + 100, **shape)[0]

@@ -1,12 +1,9 @@
 """The server as a real process, through the `openai` package, lm-eval and plain HTTP."""
 
-import base64
 import contextlib
 import http.client
-import io
 import json
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -19,13 +16,15 @@ from jaxslide import Sampler
 from jaxslide.cli.main import main
 from tests.support import servers
 from tests.support.checks import close
+from tests.support.engines import engine_of
+from tests.support.pictures import data_url, showing
 from tests.support.servers import serving, wait_until
 from tests.support.tiny import ids, log_softmax
 
 openai = pytest.importorskip("openai")
 jsonschema = pytest.importorskip("jsonschema")
 # The `openai` package calls /v1/completions deprecated.
-pytestmark = [pytest.mark.medium, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 KEY, HI = "sesame", [{"role": "user", "content": "Hi there"}]
 ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
@@ -63,16 +62,6 @@ def fetch(*arguments):
 def metric(server, name):
     lines = fetch(server, "/metrics")[1].splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"jaxslide_{name}"))
-
-
-def data_url(image, format="PNG"):
-    image.save(file := io.BytesIO(), format)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def showing(url):
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
-    return [{"role": "user", "content": parts}]
 
 
 def test_chat_choices_are_those_of_complete_streamed_or_not(server, alone):
@@ -115,14 +104,14 @@ def test_chat_logprobs(server, alone):
     assert streamed == [each.token for each in whole.logprobs.content]
 
 
-def test_batches_of_ids_with_echo(server, shallow, tokenizer):
+def test_batches_of_ids_with_echo(server, spec, tokenizer):
     prompts = [ids(150, vocab=380), ids(1, 1, vocab=380), tokenizer("Gå in the 家").input_ids]
     options = {"model": "tiny", "echo": True, "logprobs": 2, "max_tokens": 3}
     response = server.client.completions.create(prompt=prompts, **options)
     assert response.usage.prompt_tokens == sum(map(len, prompts))
     for prompt, choice in zip(prompts, response.choices, strict=True):
-        tokens = prompt + shallow.spec.greedy(prompt, 3)
-        expected = log_softmax(shallow.spec.logits(tokens))[:-1]
+        tokens = prompt + spec.greedy(prompt, 3)
+        expected = log_softmax(spec.logits(tokens))[:-1]
         assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
         close(choice.logprobs.token_logprobs[1:], expected[np.arange(len(expected)), tokens[1:]])
         close([max(top.values()) for top in choice.logprobs.top_logprobs[1:]], expected.max(axis=1))
@@ -146,69 +135,9 @@ def test_a_schema_and_an_image(server, alone):
     close([each.logprob for each in choice.logprobs.content], alone(messages)[0].logprobs)
 
 
-def test_no_path_is_opened_and_no_url_fetched(server, tmp_path):
-    image = Image.new("RGB", (8, 8))
-    image.save(path := tmp_path / "secret.png")
-    with socket.create_server(("127.0.0.1", 0)) as ours:
-        url = f"http://127.0.0.1:{ours.getsockname()[1]}/a.png"
-        for place in (str(path), path.as_uri(), url, data_url(image, "TIFF"), "data:;base64,a"):
-            with pytest.raises(openai.BadRequestError, match="An image must be"):
-                server.client.chat.completions.create(model="tiny", messages=showing(place))
-        ours.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            ours.accept()
-    other_form = [{"role": "user", "content": [{"type": "image", "path": str(path)}]}]
-    assert fetch(server, "/v1/chat/completions", {"messages": other_form})[0] == 400
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ({"best_of": 2}, "`best_of` is not supported"),
-        ({"reasoning_effort": "low"}, "`reasoning_effort` is not supported"),
-        ({"echo": True}, "`echo` is not supported"),
-        ({"tool_choice": "required"}, "cannot be forced"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"temperature": [1]}, "`temperature` must be"),
-        ({"temperature": -1}, "temperature must be a number 0"),
-        ({"top_k": 1000}, "limit is 255"),
-        ({"n": 129}, "limit is 128"),
-        ({"n": 7}, "limit is 6"),
-        ({"seed": 2**64}, "64 bits"),
-        ({"stop": [1]}, "stop must be"),
-        ({"logit_bias": {"9999": 1}}, "outside the vocabulary"),
-        ({"logit_bias": {"9": None}}, "`logit_bias` must be"),
-        ({"max_tokens": 1, "max_completion_tokens": 2}, "contradicts"),
-        ({"top_logprobs": 2}, "needs `logprobs`"),
-        ({"response_format": {"type": "xml"}}, "`response_format` is"),
-        ({"response_format": {"type": "json_object", "schema": {"title": "x" * 2**17}}}, "limit"),
-        ({"messages": [{"role": "user", "content": "a" * 3000}]}, "limit is 2048"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),
-        ({"messages": None}, "`messages` is missing"),
-        (b"{", "not valid JSON"),
-        (b"[]", "must be an object"),
-        (b"[" * 100_000, "nested deeper"),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_a_bad_call_gets_a_400_in_openais_form(server, body, message):
-    body = {"messages": HI} | body if isinstance(body, dict) else body
-    status, text = fetch(server, "/v1/chat/completions", body)
-    error = json.loads(text)["error"]
-    assert (status, error["type"]) == (400, "invalid_request_error") and message in error["message"]
-
-
-def test_the_key_the_body_limit_and_the_small_routes(server):
-    assert fetch(server, "/health", None, {}) == (200, '{"status": "ok"}')
-    for headers in ({}, {"Authorization": "Bearer sésame"}):
-        assert fetch(server, "/metrics", None, headers)[0] == 401
-        assert fetch(server, "/v1/completions", {"prompt": "a"}, headers)[0] == 401
+def test_the_key_and_the_name_are_those_of_the_flags(server):
+    assert fetch(server, "/v1/models", None, {})[0] == 401
     assert [model.id for model in server.client.models.list()] == ["tiny"]
-    assert fetch(server, "/v1/embeddings", {})[0] == 404
-    huge = {"Authorization": f"Bearer {KEY}", "Content-Length": str(2**25 + 1)}
-    assert fetch(server, "/v1/completions", b"", huge)[0] == 413
-    harmless = {"prompt": "a", "best_of": 1, "suffix": None, "echo": False, "stop": None}
-    assert fetch(server, "/v1/completions", harmless)[0] == 200
 
 
 def test_a_full_queue_is_429_and_those_who_leave_free_their_places(server):
@@ -234,17 +163,19 @@ def test_a_client_that_reads_nothing_holds_nobody_up(server):
         assert slow.getresponse().read().count(b"data: ") == 6 * 300 + 1
 
 
-def test_lm_eval_gives_the_scores_of_its_own_back_end(server, shallow, tokenizer, monkeypatch):
+def test_lm_eval_gives_the_scores_of_its_own_back_end(
+    server, model, folder, tokenizer, monkeypatch
+):
     pytest.importorskip("lm_eval")
     from jaxslide.bench.evaluation import EvalModel
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    responses, scores = servers.evaluate_with_transformers(shallow.folder)
+    responses, scores = servers.evaluate_with_transformers(folder)
     assert len(responses) == 6 * 6 * 2 + 6 + 6 and "choosing acc,none" in scores
     for ours in (
-        servers.evaluate_over_http(server, shallow.folder),
-        servers.evaluate(EvalModel(jaxslide.Engine(shallow.model, tokenizer))),
+        servers.evaluate_over_http(server, folder),
+        servers.evaluate(EvalModel(engine_of(model, tokenizer))),
     ):
         assert ours[0] == pytest.approx(responses, abs=1e-3)
         assert ours[1] == pytest.approx(scores, rel=1e-3)

@@ -28,14 +28,14 @@ def names(prefix):
 
 
 @pytest.mark.parametrize("format", ["orbax", "hf", "peft"])
-def test_checkpoints_go_in_come_out_and_are_replaced(shallow, tokenizer, format):
-    url, model = f"gs://bucket/my models/{format}", shallow.model.with_lora(2)
+def test_checkpoints_go_in_come_out_and_are_replaced(model, folder, tokenizer, format):
+    url, model = f"gs://bucket/my models/{format}", model.with_lora(2)
     model = model.replace(stop_tokens=(1, 106))
-    jaxslide.save(shallow.model.with_lora(3), url, format=format, base=shallow.folder)
+    jaxslide.save(model.without_lora().with_lora(3), url, format=format, base=folder)
     gcs.objects["bucket", f"my models/{format}/notes.txt"] = b"mine", 1
     with pytest.raises(CheckpointError, match="--overwrite"):
         jaxslide.save(model, url, format=format)
-    options = {"format": format, "tokenizer": tokenizer, "base": shallow.folder}
+    options = {"format": format, "tokenizer": tokenizer, "base": folder}
     jaxslide.save(model, url, **options, overwrite=True)
     for source in (url, url + "/", Path(url)):  # which has lost a slash
         loaded = jaxslide.load(source, dtype="float32")
@@ -45,8 +45,7 @@ def test_checkpoints_go_in_come_out_and_are_replaced(shallow, tokenizer, format)
     assert "notes.txt" in stored and not [name for name in stored if ".partial" in name]
 
 
-def test_caches_conversations_and_states(shallow, tokenizer):
-    model = shallow.model
+def test_caches_conversations_and_states(model, tokenizer):
     chat = jaxslide.Chat(model, tokenizer, max_new_tokens=4)
     chat.send("Hi")
     chat.save("gs://bucket/chat")
@@ -58,10 +57,10 @@ def test_caches_conversations_and_states(shallow, tokenizer):
     assert jaxslide.load_state(state, "gs://bucket/state").step == 7
 
 
-def test_the_commands(shallow, capsys):
+def test_the_commands(folder, capsys):
     records = "\n".join(json.dumps({"prompt": f"{i}?", "completion": "Yes."}) for i in range(4))
     gcs.objects["bucket", "data.jsonl"] = records.encode(), 1
-    assert main(["convert", str(shallow.folder), "gs://bucket/base", "--verify"]) == 0
+    assert main(["convert", str(folder), "gs://bucket/base", "--verify"]) == 0
     flags = ["--model=gs://bucket/base", "--data=gs://bucket/data.jsonl", "--out=gs://bucket/run"]
     for _ in range(2):
         assert main(["finetune", *flags, "--steps=2", "--dtype=float32"]) == 0
@@ -72,9 +71,9 @@ def test_the_commands(shallow, capsys):
     assert main(["generate", "Hi", "--model=gs://bucket/export", "--max-new-tokens=2"]) == 0
 
 
-def test_a_killed_commit_is_finished_by_the_next_reader(shallow, monkeypatch):
-    newer = shallow.model.with_lora(2)
-    jaxslide.save(shallow.model, "gs://bucket/killed")
+def test_a_killed_commit_is_finished_by_the_next_reader(model, monkeypatch):
+    newer = model.with_lora(2)
+    jaxslide.save(model, "gs://bucket/killed")
     move = journal.move_file
 
     def move_until_the_config(source, target):
@@ -89,18 +88,18 @@ def test_a_killed_commit_is_finished_by_the_next_reader(shallow, monkeypatch):
     same_tree(jaxslide.load("gs://bucket/killed", dtype="float32"), newer)
 
 
-def test_a_lease_excludes_others_expires_and_is_missed_when_lost(shallow, monkeypatch):
+def test_a_lease_excludes_others_expires_and_is_missed_when_lost(model, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 3)
     lock = ("bucket", f"held/{journal.LOCK}")
     with folders.claim("gs://bucket/held", lambda folder: None, Hosts()) as destination:
         with pytest.raises(CheckpointError, match="Another process is writing"):
-            jaxslide.save(shallow.model, "gs://bucket/held")
+            jaxslide.save(model, "gs://bucket/held")
         with gcs.turn:
             gcs.objects[lock] = b"taken over by a process that is then killed", 10**9
         with pytest.raises(CheckpointError, match="Another process is writing"):
             destination.commit((), last="config.json")
     assert lock in gcs.objects
-    jaxslide.save(shallow.model, "gs://bucket/held")
+    jaxslide.save(model, "gs://bucket/held")
     assert lock not in gcs.objects
 
 
@@ -112,12 +111,12 @@ def test_a_lease_excludes_others_expires_and_is_missed_when_lost(shallow, monkey
         ("gs://", "name of a bucket"),
     ],
 )
-def test_a_bucket_that_cannot_be_written(shallow, url, cause):
+def test_a_bucket_that_cannot_be_written(model, url, cause):
     with pytest.raises(CheckpointError, match=cause):
-        jaxslide.save(shallow.model, url)
+        jaxslide.save(model, url)
 
 
-def test_two_hosts_write_their_own_shards(shallow):
-    on_two_hosts("tests/support/host_storage.py", shallow.folder, "gs://bucket/hosts", "round trip")
+def test_two_hosts_write_their_own_shards(model, folder):
+    on_two_hosts("tests/support/host_storage.py", folder, "gs://bucket/hosts", "round trip")
     assert any("ocdbt.process_1" in name for name in names("hosts/"))
-    same_tree(jaxslide.load("gs://bucket/hosts/model", dtype="float32"), shallow.model)
+    same_tree(jaxslide.load("gs://bucket/hosts/model", dtype="float32"), model)

@@ -64,7 +64,6 @@ def test_overwrite_replaces_the_checkpoint_and_keeps_the_rest(
     assert list(out.parent.iterdir()) == [out] and not list(out.glob(".*"))
 
 
-@pytest.mark.medium
 def test_a_kill_before_the_commit_leaves_the_old_checkpoint(folder, model, other, tmp_path):
     jaxslide.save(other, tmp_path)
     assert python("-c", KILLED, folder, tmp_path, check=False).returncode == -9
@@ -73,7 +72,6 @@ def test_a_kill_before_the_commit_leaves_the_old_checkpoint(folder, model, other
     assert not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.medium
 def test_a_mount_point_works_and_a_full_disk_is_one_message(folder, tmp_path):
     errors = run_isolated("-c", ON_A_SMALL_DISK, folder, tmp_path, kind="--mount").stderr
     said = [line for line in errors.splitlines() if line and not line.startswith(("Conv", "Wrote"))]

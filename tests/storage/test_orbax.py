@@ -14,7 +14,6 @@ from jaxslide.storage import checkpointer
 from jaxslide.storage.names import named_leaves
 from tests.support.checks import on_two_hosts, python, same_tree
 
-pytestmark = pytest.mark.medium
 SHARDED = """
 import sys, jax, numpy as np, jaxslide
 source, out, count = sys.argv[1:]
@@ -38,8 +37,10 @@ def test_a_damaged_or_newer_orbax_folder(model, tmp_path):
         jaxslide.load(tmp_path, dtype="float32")
 
 
-def test_saved_from_eight_devices_it_opens_on_two_and_on_one(folder, model, tmp_path):
-    python("-c", SHARDED, folder, tmp_path / "eight", 8)
+def test_saved_from_eight_devices_it_opens_on_two_and_on_one(model, tmp_path):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ["model"])
+    rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("model"))
+    jaxslide.save(jax.device_put(model, rows), tmp_path / "eight")
     python("-c", SHARDED, tmp_path / "eight", tmp_path / "two", 2)
     for name in ("eight", "two"):
         same_tree(jaxslide.load(tmp_path / name, dtype="float32"), model)
@@ -59,14 +60,14 @@ def flip_a_bit(data):
 @pytest.mark.parametrize("change", [flip_a_bit, lambda data: bytes(4096) + data[4096:]])
 def test_damage_to_a_checkpoint_names_the_tensor(model, tmp_path, change):
     jaxslide.save(model, tmp_path / "in")
-    damage(tmp_path / "in", model.params["layers_3"]["mlp"]["up_proj"]["weight"], change)
+    damage(tmp_path / "in", model.params["layers_1"]["mlp"]["up_proj"]["weight"], change)
     for read in (jaxslide.load, lambda source: convert(source, tmp_path / "out", verify=True)):
-        with pytest.raises(CheckpointError, match="layers.3.mlp.up_proj.weight in .* is damaged"):
+        with pytest.raises(CheckpointError, match="layers.1.mlp.up_proj.weight in .* is damaged"):
             read(tmp_path / "in")
 
 
-def test_damage_to_a_cache_a_conversation_or_a_state(shallow, tokenizer, tmp_path):
-    model, chat = shallow.model, jaxslide.Chat(shallow.model, tokenizer, max_new_tokens=4)
+def test_damage_to_a_cache_a_conversation_or_a_state(model, tokenizer, tmp_path):
+    chat = jaxslide.Chat(model, tokenizer, max_new_tokens=4)
     chat.send("Hello")
     state = jaxslide.TrainState.create(model, optax.sgd(0.1))
     jaxslide.save_cache(model, chat.cache, tmp_path / "cache")
@@ -110,25 +111,25 @@ def with_plain_orbax(folder):
 
 
 def test_plain_orbax_restores_the_weights(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxslide.storage.orbax.PART_BYTES", 100_000)
+    monkeypatch.setattr("jaxslide.storage.orbax.PART_BYTES", 50_000)
     jaxslide.save(model, tmp_path)
     same_tree(with_plain_orbax(tmp_path), named_leaves(model.params))
 
 
 @pytest.mark.long
-def test_two_hosts_save_on_one_mesh_and_load_on_another(shallow, tmp_path):
-    on_two_hosts("tests/support/host_storage.py", shallow.folder, tmp_path, "everything")
+def test_two_hosts_save_on_one_mesh_and_load_on_another(model, folder, tmp_path):
+    on_two_hosts("tests/support/host_storage.py", folder, tmp_path, "everything")
     for host in range(2):
         assert list(tmp_path.glob(f"model/arrays/00000/ocdbt.process_{host}/d/*"))
     assert not (tmp_path / "own disk 1").exists() and not (tmp_path / "diverged").exists()
     for name in ("model", "own disk 0", "hf"):
-        same_tree(jaxslide.load(tmp_path / name, dtype="float32"), shallow.model)
-    same_tree(with_plain_orbax(tmp_path / "model"), named_leaves(shallow.model.params))
+        same_tree(jaxslide.load(tmp_path / name, dtype="float32"), model)
+    same_tree(with_plain_orbax(tmp_path / "model"), named_leaves(model.params))
 
 
-def test_merging_an_adapter_reads_each_part_once(shallow, tmp_path, monkeypatch):
+def test_merging_an_adapter_reads_each_part_once(model, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxslide.storage.orbax.PART_BYTES", 50_000)
-    jaxslide.save(shallow.model.with_lora(rank=2, key=jax.random.key(0)), tmp_path / "in")
+    jaxslide.save(model.with_lora(rank=2, key=jax.random.key(0)), tmp_path / "in")
     restore, read = checkpointer.restore, []
 
     def recorded(path, placements):

@@ -1,6 +1,5 @@
 """Assertions and probes that several test files share."""
 
-import contextlib
 import copy
 import os
 import re
@@ -20,6 +19,13 @@ from jaxslide.decoding.settings import Settings
 from jaxslide.decoding.start import start
 from jaxslide.model.gemma import make_prompt
 from tests.support import tiny
+
+NUM_DEVICES = 8
+
+
+def long(*values):
+    """A case of a parametrized test that is left to the long tier."""
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def close(actual, expected, atol=1e-4):
@@ -96,26 +102,15 @@ def torch_logits(model, ids, **inputs):
         return model(input_ids=torch.tensor([ids]), use_cache=False, **inputs).logits[0].numpy()
 
 
-@contextlib.contextmanager
-def compilations():
-    """Collects the name of each program that is lowered, even if a disk cache then has it."""
-    seen, listening = [], True
-
-    def listen(event, duration, **details):
-        if listening and event.endswith("jaxpr_to_mlir_module_duration"):
-            seen.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        listening = False
-
-
 def large_copies(compiled, smallest):
     """The copies and transposes of at least `smallest` elements in a compiled program."""
     found = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
     return [shape for shape in found if np.prod([int(n) for n in shape.split(",")]) >= smallest]
+
+
+def with_our_devices():
+    """Variables for a subprocess that then finds our programs in the cache, and sums as we do."""
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(NUM_DEVICES)}
 
 
 def python(*arguments, check=True, **options):
@@ -164,5 +159,7 @@ def started(model, prompts, cache=None, **settings):
     return start(model, make_prompt(model, prompts), Settings(**settings), cache=cache)
 
 
-def lowered_loop(model, state):
+def lowered_loop(model, prompts, **settings):
+    """The loop of a request, from its shapes: no prefill is compiled or run."""
+    state = jax.eval_shape(lambda: started(model, prompts, **settings))
     return decode.lower(model, state.draft, state.replace(draft=None), 9)

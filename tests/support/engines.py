@@ -36,7 +36,7 @@ def drained(engine):
     return replies
 
 
-def play(engine, seed, count):
+def play(engine, seed, count, kinds=KINDS):
     """Prompts that share prefixes of any length arrive, and some are cancelled, at random."""
     rng, texts = np.random.default_rng(seed), [""]
     live, finished = {}, []
@@ -46,7 +46,7 @@ def play(engine, seed, count):
             base = texts[rng.integers(len(texts))]
             base = base[: rng.choice([len(base), rng.integers(len(base) + 1)])][:150]
             prompt = base + "".join(rng.choice(list("abc "), rng.integers(1, 60)))
-            options = KINDS[rng.integers(len(KINDS))] | {"key": KEYS[rng.integers(len(KEYS))]}
+            options = kinds[rng.integers(len(kinds))] | {"key": KEYS[rng.integers(len(KEYS))]}
             options["max_new_tokens"] = int(rng.integers(2, 40))
             live[engine.submit(prompt, **options)] = (prompt, options, [])
             texts.append(prompt)

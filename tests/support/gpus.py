@@ -1,10 +1,11 @@
-"""NVIDIA cards for XLA's GPU compiler, which needs `jax[cuda13]` and neither a card nor a driver.
+"""NVIDIA cards for XLA's GPU compiler, which needs JAX's plugin but no card or driver.
 
 Nothing is autotuned this way, so a real card may choose other kernels for its products.
 """
 
 from collections import namedtuple
 
+import jax
 from jax.experimental import topologies
 
 Card = namedtuple("Card", "name major minor sms lanes threads shared_kib l2_mib ghz gb_per_s gib")
@@ -25,38 +26,45 @@ def _text_proto(fields):
 
 def devices(key):
     card = CARDS[key]
+    name = f'"{card.name}"'
     capability = {"major": card.major, "minor": card.minor}
     if card.major >= 9:
         capability["feature_extension"] = "ACCELERATED_FEATURES"
     reserved = 1024 if card.major >= 8 else 0  # of each block's shared memory, from Ampere on
     info = {
-        "name": f'"{card.name}"',
         "cuda_compute_capability": capability,
         "core_count": card.sms,
         "fpus_per_core": card.lanes,
         "clock_rate_ghz": card.ghz,
-        "mem_clock_ghz": 2.6,
         "memory_bandwidth": card.gb_per_s * 10**9,
         "device_memory_size": card.gib * 2**30,
         "l2_cache_size": card.l2_mib * 2**20,
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
         "threads_per_core_limit": card.threads,
-        "max_blocks_per_multiprocessor": 32,
         "shared_memory_per_core": card.shared_kib * 1024,
         "shared_memory_per_block": 48 * 1024,
         "shared_memory_per_block_optin": card.shared_kib * 1024 - reserved,
-        "reserved_shared_memory_per_block": reserved,
         **{f"registers_per_{unit}_limit": 2**16 for unit in ("core", "block")},
         **{f"block_dim_limit_{axis}": 2**31 - 1 if axis == "x" else 65535 for axis in "xyz"},
-        **{f"thread_dim_limit_{axis}": 64 if axis == "z" else 1024 for axis in "xyz"},
-        **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
-        "dnn_version": '"9.26.0"',
-        "cub_version": '"3.1.2"',
     }
+    if jax.__version_info__ >= (0, 8):  # Colab's compiler refuses these
+        info |= {
+            "name": name,
+            "mem_clock_ghz": 2.6,
+            "max_blocks_per_multiprocessor": 32,
+            "reserved_shared_memory_per_block": reserved,
+            **{f"thread_dim_limit_{axis}": 64 if axis == "z" else 1024 for axis in "xyz"},
+            **{
+                f"{part}_version": '"13.0.0"'
+                for part in ("driver", "runtime", "compile_time_toolkit")
+            },
+            "dnn_version": '"9.26.0"',
+            "cub_version": '"3.1.2"',
+        }
     target = {
         "platform_name": '"CUDA"',
-        "device_description_str": info["name"],
+        "device_description_str": name,
         "gpu_device_info": info,
         "dnn_version_info": {"major": 9, "minor": 26},
     }

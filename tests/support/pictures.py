@@ -1,5 +1,8 @@
 """Small test images, and transformers' own preprocessing of them."""
 
+import base64
+import io
+
 import numpy as np
 from PIL import Image
 
@@ -23,3 +26,13 @@ def processor(size):
     from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
     return Gemma3ImageProcessorPil(size={"height": size, "width": size})
+
+
+def data_url(image, format="PNG"):
+    image.save(file := io.BytesIO(), format)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def showing(url):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    return [{"role": "user", "content": parts}]

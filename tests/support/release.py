@@ -1,6 +1,7 @@
 """Describes what a release promises: its public names, its flags and the demo's sampled tokens.
 
 `python -m tests.support.release > tests/releases/COMMIT.json` records the checkout as a release.
+That file then takes the place of the one before.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import enum
 import inspect
 import json
 import typing
+from pathlib import Path
 
 import jax
 
@@ -19,6 +21,7 @@ PROMPTS = [
     [{"role": "user", "content": "Tell me a story about Mira."}],
     "Once upon a time",
 ]
+LIKE_GEMMAS = {"temperature": 2.0, "top_k": 64, "top_p": 0.95}
 SAMPLERS = [
     {"temperature": 0.0},
     {"temperature": 0.0, "repetition_penalty": 1.5},
@@ -26,10 +29,23 @@ SAMPLERS = [
     {"temperature": 2.0, "top_k": 5},
     {"temperature": 2.5, "top_p": 0.9},
     {"temperature": 3.0, "min_p": 0.02},
-    {"temperature": 2.0, "top_k": 64, "top_p": 0.95},
+    LIKE_GEMMAS,
     {"temperature": 3.0, "top_k": 200, "top_p": 0.8, "min_p": 0.01, "repetition_penalty": 1.2},
 ]
-SEEDS = [0, 1, 2025]
+NUM_TOKENS = 40  # which is past the demo's window
+
+
+def recorded():
+    (path,) = (Path(__file__).parents[1] / "releases").glob("*.json")
+    return json.loads(path.read_text())
+
+
+def tokens(sampler, seed):
+    return recorded()["tokens"][json.dumps([sampler, seed])]
+
+
+def seeds_of(sampler):
+    return [0, 1, 2025] if sampler["temperature"] else [0]
 
 
 def parameters(function):
@@ -100,29 +116,27 @@ def flags():
 
 
 def sampled(model, tokenizer, sampler, seed, **options):
-    """Forty tokens for each prompt, which is past the demo's window."""
-    out = jaxslide.generate(
+    return jaxslide.generate(
         model,
         [jaxslide.encode(tokenizer, prompt) for prompt in PROMPTS],
-        max_new_tokens=40,
+        max_new_tokens=NUM_TOKENS,
         sampler=jaxslide.Sampler(**sampler),
         key=jax.random.key(seed),
         stop_tokens=(),
         **options,
     )
-    return out.tokens.tolist()
 
 
 def record():
     model, tokenizer = jaxslide.load("demo", dtype="float32"), jaxslide.load_tokenizer("demo")
-    tokens = {
-        json.dumps([sampler, seed]): sampled(model, tokenizer, sampler, seed)
+    drawn = {
+        json.dumps([sampler, seed]): sampled(model, tokenizer, sampler, seed).tokens.tolist()
         for sampler in SAMPLERS
-        for seed in (SEEDS if sampler["temperature"] else SEEDS[:1])
+        for seed in seeds_of(sampler)
     }
     parts = {"signatures": signatures(), "attributes": attributes(), "flags": flags()}
     blocks = []
-    for part, entries in (parts | {"tokens": tokens}).items():
+    for part, entries in (parts | {"tokens": drawn}).items():
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
         blocks.append(f'"{part}": {{\n' + ",\n".join(lines) + "\n}")
     print("{" + ",\n".join(blocks) + "}")

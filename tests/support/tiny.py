@@ -18,7 +18,7 @@ CONFIG = {
     "vocab_size": VOCAB,
     "hidden_size": 32,
     "intermediate_size": 48,
-    "layer_types": [LOCAL] * 5 + [GLOBAL],
+    "layer_types": [LOCAL, GLOBAL],
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
@@ -30,7 +30,7 @@ CONFIG = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "eos_token_id": EOS,
 }
-SHALLOW = [LOCAL, GLOBAL]  # compiles three times faster, for tests in which depth plays no part
+DEEP = [LOCAL] * 5 + [GLOBAL, LOCAL]  # Gemma's pattern, and a layer that reads the global one
 
 
 @dataclasses.dataclass
@@ -128,8 +128,8 @@ class Spec:
             new.append(int(self.logits([*ids, *new])[-1].argmax()))
         return new
 
-    def logprobs(self, prompt, continuation):
-        rows = log_softmax(self.logits([*prompt, *continuation]))[len(prompt) - 1 : -1]
+    def logprobs(self, prompt, continuation, stored=lambda x: x):
+        rows = log_softmax(self.logits([*prompt, *continuation], stored))[len(prompt) - 1 : -1]
         return rows[np.arange(len(continuation)), np.asarray(continuation, int)]
 
 

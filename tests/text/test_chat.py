@@ -9,7 +9,7 @@ from jaxslide import CacheError, Chat, FinishReason, ModelDraft, Sampler
 from jaxslide.decoding import prefill
 from jaxslide.decoding.loop import advance
 from tests.support.checks import is_greedy, rows, scripted
-from tests.support.tiny import BOS, END_OF_TURN, NEWLINE, SHALLOW, START_OF_TURN, Spec
+from tests.support.tiny import BOS, END_OF_TURN, NEWLINE, START_OF_TURN, Spec
 
 
 @pytest.fixture
@@ -53,7 +53,6 @@ def test_five_turns_keep_every_marker_even_when_one_is_cut_off(build, tokenizer)
         assert (held.count(BOS), held.count(END_OF_TURN)) == (1, 2 * turn + 1)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("speculate", [False, True])
 def test_a_turn_prefills_at_most_the_last_reply_and_the_message(
     model, tokenizer, spec, prefilled, speculate
@@ -91,7 +90,6 @@ def test_undo_at_any_depth_after_the_rings_have_wrapped(chat, spec, depth):
         chat.undo(9)
 
 
-@pytest.mark.medium
 def test_a_shallow_undo_rewinds(model, tokenizer, spec, prefilled):
     chat = Chat(model, tokenizer, max_new_tokens=12)
     chat.send("A first message that is long enough to wrap the rings. " * 2)
@@ -112,7 +110,6 @@ def test_forks_go_their_own_ways(chat, spec):
     assert fork.messages[:3] == chat.messages[:3] and fork.messages[3] != chat.messages[3]
 
 
-@pytest.mark.medium
 def test_regenerate_draws_again_without_prefilling(model, tokenizer, prefilled):
     options = {"max_new_tokens": 20, "sampler": Sampler(top_k=20), "key": jax.random.key(1)}
     chat = Chat(model, tokenizer, **options)
@@ -126,9 +123,8 @@ def test_regenerate_draws_again_without_prefilling(model, tokenizer, prefilled):
     assert [message["content"] for message in chat.messages] == ["Hello", replies[-1]]
 
 
-@pytest.mark.medium
 def test_the_cache_grows_up_to_the_limit_and_the_conversation_survives(build, tokenizer):
-    model, spec = build(layer_types=SHALLOW, max_position_embeddings=700)
+    model, spec = build(max_position_embeddings=700)
     chat = Chat(model, tokenizer, max_new_tokens=5)
     for expected in (512, 700):
         chat.send("x" * 280)

@@ -73,7 +73,7 @@ def test_a_turn_ends_at_its_marker_whatever_that_is(build, kind):
     tokenizer = chats.with_markers(chats.turns(end="<fin>\n"), ["<fin>"], kind)
     chain = tokenizer.encode("\na<fin>b", add_special_tokens=False)
     model = scripted(build, dict(itertools.pairwise(chain)))
-    turn, text = complete(model, tokenizer, [HELLO, "\n"], details=True)
+    turn, text, _ = complete(model, tokenizer, [HELLO, "\n", "a"], details=True)
     assert (turn.text, turn.finish_reason) == ("a", jaxslide.FinishReason.STOP)
     assert text.text.endswith("b") and jaxslide.Chat(model, tokenizer).send("Hi") == "a"
     assert complete(model, tokenizer, ["\n"], stop="<fin>") == ["a"]
@@ -85,17 +85,6 @@ def test_a_turn_ends_at_the_tokenizers_eos_and_a_replys_own_tokens_are_shown(bui
     chain = tokenizer.convert_tokens_to_ids(["\n", "<plan>", "a", "<|im_end|>", "b"])
     model = scripted(build, dict(itertools.pairwise(chain)))
     assert complete(model, tokenizer, [HELLO]) == ["<plan>a"]
-
-
-def test_a_stop_string_may_name_a_marker_that_has_no_text(build, tokenizer):
-    chain = tokenizer.convert_tokens_to_ids(["a", "b", "<end_of_turn>", "c", "d"])
-    model = scripted(build, dict(itertools.pairwise(chain)))
-    for stop, expected in [
-        ("<end_of_turn>", "b"),
-        ("b<end_of_turn>c", ""),
-        ("<end_of_turn>x", "bcd"),
-    ]:
-        assert "".join(stream(model, tokenizer, "a", stop=stop)) == expected
 
 
 def test_a_final_assistant_message_is_continued(build, tokenizer):
@@ -110,21 +99,24 @@ def test_a_prompt_with_no_room_for_a_reply_is_named(model, tokenizer, length):
         complete(model, tokenizer, ["a", "x" * length])
 
 
-@pytest.mark.medium
-def test_a_seed_stands_for_its_key(shallow, tokenizer):
-    model, options = shallow.model, {"max_new_tokens": 12, "sampler": Sampler(top_k=0)}
+def test_a_seed_stands_for_its_key(model, tokenizer):
+    options = {"max_new_tokens": 12, "sampler": Sampler(top_k=20)}
     one, two = (
         complete(model, tokenizer, [HELLO], key=jax.random.key(seed), **options)[0]
         for seed in (1, 2)
     )
     assert one != two
     assert "".join(stream(model, tokenizer, HELLO, key=1, **options)) == one
-    assert complete(model, tokenizer, [HELLO] * 2, key=[2, 1], **options) == [two, one]
+    assert complete(model, tokenizer, [HELLO] * 3, key=[2, 1, 2], **options) == [two, one, two]
 
     both = [jaxslide.Chat(model, tokenizer, key=key, **options) for key in (1, jax.random.key(1))]
     assert [chat.send(HELLO) for chat in both] == [one, one]
     assert both[0].regenerate() == both[1].regenerate() != one
 
     engine = engine_of(model, tokenizer)
-    assert [reply.text for reply in engine.run([HELLO] * 2, key=[2, 1], **options)] == [two, one]
+    assert [reply.text for reply in engine.run([HELLO] * 3, key=[2, 1, 2], **options)] == [
+        two,
+        one,
+        two,
+    ]
     assert engine.run([HELLO], key=2, **options)[0].text == two

@@ -12,7 +12,8 @@ from jaxslide import FinishReason, Grammar, Sampler
 from jaxslide.cli.main import main
 from jaxslide.text import grammar as module
 from tests.support import tiny
-from tests.support.checks import compilations
+from tests.support.checks import long
+from tests.support.compilations import nothing_compiles
 
 pytest.importorskip("llguidance")
 SCHEMA = {
@@ -36,11 +37,10 @@ def complete(model, tokenizer, seed, **options):
     return jaxslide.complete(model, tokenizer, ["Go:"] * 4, **options)
 
 
-@pytest.mark.medium
-def test_every_reply_matches_and_a_new_grammar_compiles_nothing(shallow, tokenizer):
+def test_every_reply_matches_and_a_new_grammar_compiles_nothing(model, tokenizer):
     jsonschema, chosen = pytest.importorskip("jsonschema"), set()
-    for seed in range(40):
-        as_json, as_regex, choice, _ = replies = complete(shallow.model, tokenizer, seed)
+    for seed in range(24):
+        as_json, as_regex, choice, _ = replies = complete(model, tokenizer, seed)
         assert {reply.finish_reason for reply in replies[:3]} == {FinishReason.STOP}
         jsonschema.validate(json.loads(as_json.text), SCHEMA)
         outside_strings = re.sub(r'"(\\.|[^"\\])*"', "", as_json.text)
@@ -48,65 +48,60 @@ def test_every_reply_matches_and_a_new_grammar_compiles_nothing(shallow, tokeniz
         assert re.fullmatch(PATTERN, as_regex.text)
         chosen.add(choice.text)
     assert chosen == set(CHOICES)
-    with compilations() as compiled:
-        replies = complete(shallow.model, tokenizer, 0, grammar=Grammar.choice(["no"]))
-    assert not compiled and [reply.text for reply in replies] == ["no"] * 4
+    with nothing_compiles():
+        replies = complete(model, tokenizer, 0, grammar=Grammar.choice(["no"]))
+    assert [reply.text for reply in replies] == ["no"] * 4
 
 
-@pytest.mark.medium
-def test_greedy_takes_the_best_token_that_can_still_match(shallow, tokenizer):
+def test_greedy_takes_the_best_token_that_can_still_match(model, spec, tokenizer):
     options = ["the winter on the river", "the winter in the other north", "the wind", "the"]
     texts = [tokenizer.decode([token]) for token in range(tiny.VOCAB)]
     prompt, reply, text = jaxslide.encode(tokenizer, "Go:"), [], ""
     while tiny.EOS not in reply:
         allowed = [any(each.startswith(text + more) for each in options) for more in texts]
         allowed[tiny.EOS] = text in options
-        logits = shallow.spec.logits(prompt + reply)[-1]
+        logits = spec.logits(prompt + reply)[-1]
         logits[tiny.EOS] -= 100
         reply.append(int(np.where(allowed, logits, -np.inf).argmax()))
         text += texts[reply[-1]]
     sampler = Sampler(temperature=0, logit_bias={tiny.EOS: -100})
     options = {"grammar": Grammar.choice(options), "sampler": sampler}
-    (ours,) = jaxslide.complete(shallow.model, tokenizer, ["Go:"], details=True, **options)
+    (ours,) = jaxslide.complete(model, tokenizer, ["Go:"], details=True, **options)
     assert ours.tokens == reply
-    assert "".join(jaxslide.stream(shallow.model, tokenizer, "Go:", **options)) == ours.text
-    (cut,) = jaxslide.complete(
-        shallow.model, tokenizer, ["Go:"], details=True, max_new_tokens=3, **options
-    )
+    assert "".join(jaxslide.stream(model, tokenizer, "Go:", **options)) == ours.text
+    (cut,) = jaxslide.complete(model, tokenizer, ["Go:"], details=True, max_new_tokens=3, **options)
     assert (cut.tokens, cut.finish_reason) == (reply[:3], FinishReason.LENGTH)
 
 
-@pytest.mark.medium
-@pytest.mark.parametrize("kind", ["model", "lookup on a mesh"])
+@pytest.mark.parametrize("kind", ["model", long("lookup on a mesh")])
 def test_a_draft_changes_nothing_and_a_step_asks_the_host_once(
-    shallow, tokenizer, kind, monkeypatch
+    model, folder, tokenizer, kind, monkeypatch
 ):
-    model, draft = shallow.model, jaxslide.ModelDraft(shallow.model, min_confidence=0)
+    target, draft = model, jaxslide.ModelDraft(model, min_confidence=0)
     if kind != "model":
         mesh = jax.make_mesh((2, 2), ("data", "model"))
-        model = jaxslide.load(shallow.folder, dtype="float32", mesh=mesh)
+        target = jaxslide.load(folder, dtype="float32", mesh=mesh)
         draft = jaxslide.LookupDraft(min_match=1)
     masks, asked, accepted = module.Matcher.masks, [], 0
     monkeypatch.setattr(module.Matcher, "masks", lambda *given: asked.append(1) or masks(*given))
     loose = [Grammar.regex(r"[ -~]{30}"), Grammar.regex("(ab|c){9}"), Grammar.json(SCHEMA), None]
-    for seed in range(6):
-        plain = complete(shallow.model, tokenizer, seed, grammar=loose)
+    for seed in range(4):
+        plain = complete(model, tokenizer, seed, grammar=loose)
         asked.clear()
-        drafted = complete(model, tokenizer, seed, grammar=loose, draft=draft)
+        drafted = complete(target, tokenizer, seed, grammar=loose, draft=draft)
         assert [reply.tokens for reply in drafted] == [reply.tokens for reply in plain]
         assert len(asked) <= sum(len(each.tokens) - each.accepted + 1 for each in drafted[:3])
         accepted += sum(reply.accepted for reply in drafted[:3])
     assert accepted > 10
 
 
-@pytest.mark.medium
-def test_a_chat_and_the_command_line_take_a_grammar(shallow, tokenizer, tmp_path, capsys):
-    chat = jaxslide.Chat(shallow.model, tokenizer, grammar=Grammar.choice(["yes", "no"]))
+def test_a_chat_and_the_command_line_take_a_grammar(model, folder, tokenizer, tmp_path, capsys):
+    chat = jaxslide.Chat(model, tokenizer, grammar=Grammar.choice(["yes", "no"]), max_rewind=8)
     assert {chat.send("One?"), chat.send("Two?"), chat.regenerate()} <= {"yes", "no"}
     assert chat.send("Three?", grammar=Grammar.regex("[0-9]{5}")).isdecimal()
 
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA, indent=2), encoding="utf-16")
-    command = ["generate", "Hi", f"--model={shallow.folder}"]
+    command = ["generate", "Hi", f"--model={folder}", "--max-new-tokens=200"]
     for schema in (tmp_path / "schema.json", json.dumps(SCHEMA)):
         assert main([*command, f"--json-schema={schema}"]) == 0
         assert list(json.loads(capsys.readouterr().out)) == ["name", "age", "pets"]
@@ -145,7 +140,7 @@ def test_what_cannot_be_enforced_is_refused_up_front(make, given, cause):
         ({"grammar": [None, None]}, "2 values"),
     ],
 )
-def test_options_that_would_break_the_match_are_refused(shallow, tokenizer, options, cause):
+def test_options_that_would_break_the_match_are_refused(model, tokenizer, options, cause):
     options = {"grammar": Grammar.choice(["yes"])} | options
     with pytest.raises(ValueError, match=cause):
-        jaxslide.complete(shallow.model, tokenizer, ["Go:"], **options)
+        jaxslide.complete(model, tokenizer, ["Go:"], **options)

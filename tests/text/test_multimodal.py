@@ -13,8 +13,6 @@ from tests.support import chats, tiny
 from tests.support.checks import close, image_logits
 from tests.support.pictures import PAN_AND_SCAN, A, B, C, picture, processor
 
-pytestmark = pytest.mark.medium
-
 
 def user(text, count=0):
     return {
@@ -68,9 +66,9 @@ def test_prompts_match_the_processor_however_the_images_are_given(seeing, tokeni
         close(ours[1], expected[1], atol=1e-6)
 
 
-def test_text_stays_text_and_counts_must_match(seeing, shallow, tokenizer):
-    def encode(prompt, images, model=seeing.model):
-        return jaxslide.encode_with_images(model, tokenizer, prompt, images)[0]
+def test_text_stays_text_and_counts_must_match(seeing, model, tokenizer):
+    def encode(prompt, images, reader=seeing.model):
+        return jaxslide.encode_with_images(reader, tokenizer, prompt, images)[0]
 
     for prompt in ([user("<start_of_image><image_soft_token>")], "<image_soft_token>"):
         ids = encode(prompt, A)
@@ -80,7 +78,7 @@ def test_text_stays_text_and_counts_must_match(seeing, shallow, tokenizer):
         (([user("Hi", 1)], ()), "places for 1 images, and 0"),
         (("<bos>Hi", A), "places for 0 images, and 1"),
         (("<start_of_image> Hi", A), "only text"),
-        (("Hi", A, shallow.model), "vision=True"),
+        (("Hi", A, model), "vision=True"),
     ]:
         with pytest.raises(ValueError, match=message):
             encode(*arguments)
@@ -138,10 +136,10 @@ def test_every_entry_point_gives_the_same_text(seeing, tokenizer, tmp_path, caps
 
 
 def test_openais_image_parts_are_images_in_prompts_and_histories(
-    seeing, shallow, tokenizer, tmp_path
+    seeing, model, tokenizer, tmp_path
 ):
     A.save(path := str(tmp_path / "a.png"))
-    model, question = seeing.model, {"type": "text", "text": "What?"}
+    text_only, model, question = model, seeing.model, {"type": "text", "text": "What?"}
     ids, pixels = jaxslide.encode_with_images(model, tokenizer, [chats.U("What?")], [path])
     for part in (
         {"type": "image_url", "image_url": {"url": path, "detail": "auto"}},
@@ -150,7 +148,7 @@ def test_openais_image_parts_are_images_in_prompts_and_histories(
         found = jaxslide.encode_with_images(model, tokenizer, [chats.U([part, question])])
         assert found[0] == ids and (found[1] == pixels).all()
         with pytest.raises(ValueError, match="text only"):
-            jaxslide.complete(shallow.model, tokenizer, [[chats.U([part, question])]])
+            jaxslide.complete(text_only, tokenizer, [[chats.U([part, question])]])
     begun, _ = jaxslide.encode_with_images(model, tokenizer, [chats.U("What?"), chats.A("a")], path)
     assert begun[:-1] == ids
 
@@ -159,6 +157,6 @@ def test_openais_image_parts_are_images_in_prompts_and_histories(
     assert chat.regenerate() == fresh.send("What?", images=path)
     chat.model = jaxslide.load(seeing.folder, vision=True)
     with pytest.raises(ValueError, match="another vision tower"):
-        chat.model = shallow.model
+        chat.model = text_only
     with pytest.raises(ValueError, match="places for 1 images"):
         jaxslide.Chat(model, tokenizer, messages=chat.messages)

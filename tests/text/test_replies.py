@@ -22,16 +22,14 @@ def alphabet(build, tokenizer):
     return scripted(build, dict(itertools.pairwise([NEWLINE, *letters]))), letters
 
 
-def test_details_are_the_references_tokens_and_logprobs(shallow, tokenizer):
-    prompts, options = ["Hello", HELLO], {"max_new_tokens": [12, 5], "stop_tokens": ()}
-    replies = complete(shallow.model, tokenizer, prompts, details=True, **options)
-    assert [reply.text for reply in replies] == complete(
-        shallow.model, tokenizer, prompts, **options
-    )
-    for reply, prompt, limit in zip(replies, prompts, [12, 5], strict=True):
+def test_details_are_the_references_tokens_and_logprobs(model, spec, tokenizer):
+    prompts, options = ["Hello", HELLO, "Hi"], {"max_new_tokens": [12, 5, 9], "stop_tokens": ()}
+    replies = complete(model, tokenizer, prompts, details=True, **options)
+    assert [reply.text for reply in replies] == complete(model, tokenizer, prompts, **options)
+    for reply, prompt, limit in zip(replies, prompts, [12, 5, 9], strict=True):
         context = encode(tokenizer, prompt)
-        assert reply.tokens == shallow.spec.greedy(context, limit)
-        close(reply.logprobs, shallow.spec.logprobs(context, reply.tokens))
+        assert reply.tokens == spec.greedy(context, limit)
+        close(reply.logprobs, spec.logprobs(context, reply.tokens))
         assert (reply.prompt_tokens, reply.cached_tokens) == (len(context), 0)
         assert reply.finish_reason is FinishReason.LENGTH
         assert json.loads(json.dumps(dataclasses.asdict(reply)))["text"] == reply.text
@@ -55,13 +53,12 @@ def test_a_reply_ends_with_the_token_that_stopped_it(
     assert (replies[0].accepted > 0) == speculate
 
 
-@pytest.mark.medium
-def test_a_prompt_with_its_own_key_has_the_same_reply_in_any_batch(shallow, tokenizer):
+def test_a_prompt_with_its_own_key_has_the_same_reply_in_any_batch(model, tokenizer):
     prompts, keys = ["Once", HELLO, "Twice"], jax.random.split(jax.random.key(3), 3)
     options = {"sampler": Sampler(top_k=20), "max_new_tokens": 12, "stop": "e"}
-    together = complete(shallow.model, tokenizer, prompts, key=keys, details=True, **options)
+    together = complete(model, tokenizer, prompts, key=keys, details=True, **options)
     for prompt, key, reply in zip(prompts, keys, together, strict=True):
-        (alone,) = complete(shallow.model, tokenizer, [prompt], key=key, details=True, **options)
+        (alone,) = complete(model, tokenizer, [prompt], key=key, details=True, **options)
         assert (alone.text, alone.tokens) == (reply.text, reply.tokens)
 
 
@@ -69,7 +66,7 @@ def test_the_end_of_a_turn_stops_messages_and_not_the_plain_text_beside_them(bui
     a, b = tokenizer.convert_tokens_to_ids(["a", "b"])
     model = scripted(build, {NEWLINE: a, a: END_OF_TURN, END_OF_TURN: b})
     assert complete(model, tokenizer, ["\n"]) == ["ab"]
-    assert complete(model, tokenizer, ["\n", HELLO]) == ["ab", "a"]
+    assert complete(model, tokenizer, ["\n", HELLO, "a"]) == ["ab", "a", "b"]
 
 
 def test_a_chats_reply_follows_the_conversation(alphabet, tokenizer):

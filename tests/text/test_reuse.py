@@ -3,16 +3,16 @@ import pytest
 from PIL import Image
 
 import jaxslide
-from jaxslide import CacheError, Sampler, complete, encode, generate, stream
+from jaxslide import CacheError, complete, encode, generate, stream
 
 STORY = "Once upon a time, far beyond the sliding window, there lived a very long prompt. " * 2
-OPTIONS = {"max_new_tokens": 12, "sampler": Sampler(top_k=20), "stop_tokens": ()}
+OPTIONS = {"max_new_tokens": 12, "stop_tokens": ()}
 
 
 def prefilled(model, tokenizer, texts):
     """A cache with no room to spare, whose rings have wrapped if the text is the story."""
     rows = [encode(tokenizer, text) for text in texts]
-    cache = model.init_cache(len(rows), len(encode(tokenizer, STORY)), max_rewind=0)
+    cache = model.init_cache(len(rows), len(encode(tokenizer, STORY)))
     return generate(model, rows, cache=cache, max_new_tokens=0).cache
 
 
@@ -27,8 +27,8 @@ def cached_tokens(model, tokenizer, prompts, cache, **options):
     return [reply.cached_tokens for reply in replies]
 
 
-def test_a_cache_saves_reading_the_start_of_a_prompt(shallow, tokenizer):
-    model, cache = shallow.model, prefilled(shallow.model, tokenizer, [STORY])
+def test_a_cache_saves_reading_the_start_of_a_prompt(model, tokenizer):
+    cache = prefilled(model, tokenizer, [STORY])
     length = int(cache.lengths[0])
     assert length > cache.ring_size
     assert cached_tokens(model, tokenizer, [STORY + "The end"], cache) == [length]
@@ -42,13 +42,12 @@ def test_a_cache_saves_reading_the_start_of_a_prompt(shallow, tokenizer):
     assert cached_tokens(model, tokenizer, [STORY.replace(" ", "  ", 1)], cache) == [0]
 
 
-@pytest.mark.medium
-def test_a_cache_has_one_row_for_all_prompts_or_one_for_each(shallow, tokenizer, monkeypatch):
-    model, cache = shallow.model, prefilled(shallow.model, tokenizer, [STORY, "Once"])
-    long, short = cache.lengths.tolist()
-    prompts = [STORY + "And then", STORY + "So"]
-    assert cached_tokens(model, tokenizer, prompts, cache) == [long, short]
-    with pytest.raises(CacheError, match="2 rows.*cache.take"):
+def test_a_cache_has_one_row_for_all_prompts_or_one_for_each(model, tokenizer, monkeypatch):
+    cache = prefilled(model, tokenizer, [STORY, "Once", "On"])
+    long, *short = cache.lengths.tolist()
+    prompts = [STORY + "And then", STORY + "So", STORY + "!"]
+    assert cached_tokens(model, tokenizer, prompts, cache) == [long, *short]
+    with pytest.raises(CacheError, match="3 rows.*cache.take"):
         stream(model, tokenizer, STORY, cache=cache)
     expected = complete(model, tokenizer, prompts, **OPTIONS)
     monkeypatch.setattr("jaxslide.ops.backend.batch_size", lambda: 1)
@@ -57,18 +56,18 @@ def test_a_cache_has_one_row_for_all_prompts_or_one_for_each(shallow, tokenizer,
 
 
 @pytest.mark.parametrize("prompt", ["The end", "", STORY[:20], STORY[:-3] + "!"])
-def test_a_prompt_that_leaves_out_cached_text_is_refused(shallow, tokenizer, prompt):
-    cache = prefilled(shallow.model, tokenizer, [STORY])
+def test_a_prompt_that_leaves_out_cached_text_is_refused(model, tokenizer, prompt):
+    cache = prefilled(model, tokenizer, [STORY])
     with pytest.raises(CacheError, match=r"does not begin with.*whole text.*generate\(cache="):
-        stream(shallow.model, tokenizer, prompt, cache=cache)
+        stream(model, tokenizer, prompt, cache=cache)
 
 
-def test_a_cache_of_another_architecture_is_refused(model, shallow, tokenizer):
+def test_a_cache_of_another_architecture_is_refused(model, build, tokenizer):
+    wider, _ = build(sliding_window=9)
     with pytest.raises(CacheError, match="another model"):
-        stream(model, tokenizer, STORY, cache=prefilled(shallow.model, tokenizer, [STORY]))
+        stream(wider, tokenizer, STORY, cache=prefilled(model, tokenizer, [STORY]))
 
 
-@pytest.mark.medium
 def test_the_image_in_a_cache_is_not_taken_for_the_prompts(seeing, tokenizer):
     red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
     chat = jaxslide.Chat(seeing.model, tokenizer, max_new_tokens=0)

@@ -5,10 +5,9 @@ import pytest
 
 import jaxslide
 from jaxslide import CacheError, Chat, CheckpointError
-from tests.support.checks import close, python, same_tree
+from tests.support.checks import close, python, same_tree, with_our_devices
 from tests.support.tiny import ids
 
-pytestmark = pytest.mark.medium
 RESUME = """
 import json, sys, jaxslide
 source, saved = sys.argv[1:]
@@ -28,7 +27,8 @@ def test_caches_and_conversations_resume_in_another_process(chat, model, spec, f
     chat.send("Héllo 😀")
     chat.save(tmp_path / "chat")
 
-    logprobs, reply, messages = json.loads(python("-c", RESUME, folder, tmp_path).stdout)
+    done = python("-c", RESUME, folder, tmp_path, env=with_our_devices())
+    logprobs, reply, messages = json.loads(done.stdout)
     for length, row in zip((7, 8, 21), logprobs, strict=True):
         close(row, spec.logprobs(ids(length), spec.greedy(ids(length), 12)))
     assert (reply, messages) == (chat.send("Next"), chat.messages)

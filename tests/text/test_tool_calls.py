@@ -57,7 +57,6 @@ def test_markers_that_are_only_spelled_out_are_text():
     assert calls == [call("f", a=f"x{QUOTE}y")]
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("kind", ["special", "ordinary"])
 def test_a_chat_calls_a_tool_takes_its_result_and_is_saved_with_its_tools(build, kind, tmp_path):
     added = {"ordinary": ["call:f"]}

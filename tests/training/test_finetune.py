@@ -9,7 +9,6 @@ from jaxslide.cli.main import main
 from jaxslide.training import loop
 from tests.support.checks import close, same_tree
 
-pytestmark = pytest.mark.medium
 RECORDS = [{"prompt": f"Item {i}?", "completion": "Noted."} for i in range(11)]
 
 
@@ -20,12 +19,12 @@ def logged(folder):
 
 
 def test_a_run_counts_epochs_logs_each_step_once_and_can_be_extended(
-    shallow, tokenizer, tmp_path, monkeypatch
+    model, tokenizer, tmp_path, monkeypatch
 ):
     def run(name, epochs):
         options = {"batch_size": 2, "learning_rate": 0.01, "save_every": 4, "lora_layers": [1]}
         return jaxslide.finetune(
-            shallow.model, tokenizer, RECORDS, tmp_path / name, epochs=epochs, **options
+            model, tokenizer, RECORDS, tmp_path / name, epochs=epochs, **options
         )
 
     whole = run("whole", 2)  # of the ten examples that are not held out
@@ -52,14 +51,14 @@ def test_a_run_counts_epochs_logs_each_step_once_and_can_be_extended(
         run("whole", 1)
 
 
-def test_the_command_trains_a_table_of_pairs_by_dpo(shallow, tokenizer, tmp_path, capsys):
+def test_the_command_trains_a_table_of_pairs_by_dpo(folder, tokenizer, tmp_path, capsys):
     pairs = [{"prompt": f"Item {i}?", "chosen": "Noted.", "rejected": "No!"} for i in range(12)]
     pairs.append({"prompt": "Long?", "chosen": "x" * 99 + "a", "rejected": "x" * 99 + "b"})
     with (tmp_path / "pairs.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(pairs[0]))
         writer.writeheader()
         writer.writerows(pairs)
-    command = ["finetune", f"--model={shallow.folder}", f"--data={tmp_path}/pairs.csv"]
+    command = ["finetune", f"--model={folder}", f"--data={tmp_path}/pairs.csv"]
     command += ["--epochs=3", "--learning-rate=0.01", "--max-length=64", "--dpo-beta=0.3"]
     flags = ["--lora-layers=0-1", "--lora-projections=v_proj,down_proj"]
     assert main([*command, *flags, f"--out={tmp_path}/out"]) == 0

@@ -8,7 +8,8 @@ from jax.tree_util import Partial
 
 import jaxslide
 from jaxslide import TrainState, train_step
-from tests.support.checks import close, compilations, same_tree, transformers_model
+from tests.support.checks import close, same_tree, transformers_model
+from tests.support.compilations import nothing_compiles
 from tests.support.tiny import ids
 
 SGD = optax.sgd(1.0)
@@ -23,16 +24,15 @@ def weighted(scale, model, batch):
     return -scale * logprobs * batch["weights"], batch["weights"]
 
 
-@pytest.mark.medium
-def test_microbatches_weigh_a_loss_as_the_whole_batch_does_and_nan_changes_nothing(shallow):
+def test_microbatches_weigh_a_loss_as_the_whole_batch_does_and_nan_changes_nothing(model, spec):
     weights = np.random.default_rng(0).uniform(size=(4, 5)) * np.array([[9], [0], [1], [0]])
     batch = {
         "prompts": np.reshape(ids(48), (4, 12)),
         "replies": np.reshape(ids(20, 1), (4, 5)),
         "weights": weights.astype(np.float32),
     }
-    state = TrainState.create(shallow.model.with_lora(2), SGD)
-    logprobs = map(shallow.spec.logprobs, batch["prompts"], batch["replies"])
+    state = TrainState.create(model.with_lora(2), SGD)
+    logprobs = map(spec.logprobs, batch["prompts"], batch["replies"])
     expected = -2 * (np.array(list(logprobs)) * weights).sum() / weights.sum()
 
     def whole(adapter):
@@ -45,14 +45,14 @@ def test_microbatches_weigh_a_loss_as_the_whole_batch_does_and_nan_changes_nothi
     jax.tree.map(close, stepped.weights, optax.tree.sub(state.weights, grads))
     assert optax.tree.norm(grads) > 0.1
 
-    with compilations() as compiled:
+    with nothing_compiles():
         kept, loss = train_step(state, batch, loss_fn=Partial(weighted, np.nan), microbatches=2)
-    assert np.isnan(loss) and not compiled
+    assert np.isnan(loss)
     same_tree(kept, state)
 
 
-def test_a_mistake_in_a_loss_or_its_batch_is_named(shallow):
-    state, rows = TrainState.create(shallow.model.with_lora(2), SGD), np.ones((2, 3))
+def test_a_mistake_in_a_loss_or_its_batch_is_named(model):
+    state, rows = TrainState.create(model.with_lora(2), SGD), np.ones((2, 3))
     for batch, options, cause in [
         (rows, {"loss_fn": lambda model, batch: batch.mean()}, "a total and a weight"),
         ({"a": rows, "b": rows[:1]}, {"loss_fn": weighted}, "same number of rows"),
@@ -65,14 +65,15 @@ def test_a_mistake_in_a_loss_or_its_batch_is_named(shallow):
             train_step(state, batch, **options)
 
 
-@pytest.mark.medium
-def test_dpo_has_the_loss_and_gradient_of_a_computation_in_torch(shallow, tokenizer, tmp_path):
+def test_dpo_has_the_loss_and_gradient_of_a_computation_in_torch(
+    model, folder, tokenizer, tmp_path
+):
     torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
-    model = shallow.model.with_lora(2, layers=[-1], projections=["q_proj", "down_proj"])
+    model = model.with_lora(2, layers=[-1], projections=["q_proj", "down_proj"])
     noisy = optax.tree.random_like(jax.random.key(0), model.adapter.params)
     model = model.replace(adapter=model.adapter.replace(params=optax.tree.scale(0.1, noisy)))
     jaxslide.save(model, tmp_path, format="peft")
-    base = transformers_model(shallow.folder)
+    base = transformers_model(folder)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)
 
     def logprob(prompt, reply):
@@ -102,7 +103,7 @@ def test_dpo_has_the_loss_and_gradient_of_a_computation_in_torch(shallow, tokeni
     sharper = jaxslide.loss(model, batch, loss_fn=Partial(jaxslide.dpo_loss, beta=0.5))
     close(sharper, torch.log1p(torch.exp(-0.5 * gain)).mean().item())
     with pytest.raises(ValueError, match="with_lora"):
-        jaxslide.loss(shallow.model, batch)
+        jaxslide.loss(model.without_lora(), batch)
 
 
 def say(role, content):
@@ -149,9 +150,9 @@ def test_pairs_are_never_mixed_with_or_mistaken_for_other_records(tokenizer):
         jaxslide.make_batch(tokenizer, [*PAIRS, "plain text"])
 
 
-def test_lora_takes_chosen_layers_and_projections(shallow):
-    model = shallow.model.with_lora(2, layers=range(1, 2), projections=["v_proj", "up_proj"])
-    assert model.adapter.factors().keys() == {
+def test_lora_takes_chosen_layers_and_projections(model):
+    adapted = model.with_lora(2, layers=range(1, 2), projections=["v_proj", "up_proj"])
+    assert adapted.adapter.factors().keys() == {
         ("layers_1", "self_attn", "v_proj"),
         ("layers_1", "mlp", "up_proj"),
     }
@@ -161,4 +162,4 @@ def test_lora_takes_chosen_layers_and_projections(shallow):
         ({"projections": ["query"]}, "q_proj, k_proj"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            shallow.model.with_lora(**targets)
+            model.with_lora(**targets)

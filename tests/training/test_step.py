@@ -8,28 +8,13 @@ import jaxslide
 from jaxslide import Batch, CheckpointError, TrainState, train_step
 from jaxslide.storage.names import named_leaves
 from tests.support.checks import close, same_tree, transformers_model
-from tests.support.tiny import SHALLOW, Spec, ids
+from tests.support.tiny import ids
 
 SGD, ADAM = optax.sgd(1.0), optax.adam(1e-2)
 BATCH = Batch(
     tokens=np.array([ids(30, seed) for seed in range(4)]),
     targets=np.arange(30) >= 30 - np.array([[1], [3], [9], [27]]),
 )
-
-
-@pytest.fixture(scope="module")
-def spec():
-    return Spec.create(layer_types=SHALLOW)
-
-
-@pytest.fixture(scope="module")
-def folder(spec, tmp_path_factory):
-    return spec.write(tmp_path_factory.mktemp("shallow"))
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return jaxslide.load(folder, dtype="float32")
 
 
 def test_loss_and_gradients_match_transformers(model, folder):
@@ -46,7 +31,6 @@ def test_loss_and_gradients_match_transformers(model, folder):
         close(grads[name], weight.grad, atol=1e-5)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("options", [{"microbatches": 4}, {"remat": False}], ids=str)
 def test_saving_memory_does_not_change_the_update(model, options):
     state = TrainState.create(model, SGD)
@@ -78,7 +62,6 @@ def test_lora_learns_and_leaves_the_callers_model_alone(model):
     close(jaxslide.loss(state.model.merged(), BATCH), jaxslide.loss(state.model, BATCH))
 
 
-@pytest.mark.medium
 def test_float32_masters_keep_updates_that_bfloat16_would_round_away(folder):
     model = jaxslide.load(folder, dtype="bfloat16")
     state, _ = train_step(TrainState.create(model, optax.adam(1e-6)), BATCH)
@@ -109,9 +92,8 @@ def test_saved_state_resumes_exactly_and_only_where_it_fits(model, tmp_path):
             jaxslide.load_state(TrainState.create(adapted, optimizer), tmp_path)
 
 
-@pytest.mark.medium
 def test_the_logits_of_a_whole_batch_never_exist(build):
-    model, _ = build(layer_types=SHALLOW, vocab_size=50_000)
+    model, _ = build(vocab_size=50_000)
     batch = Batch(np.zeros((2, 2048), np.int32), np.ones((2, 2048), bool))
     step = jax.jit(train_step).lower(TrainState.create(model, SGD), batch).compile()
     assert step.memory_analysis().temp_size_in_bytes < 2 * 2048 * 50_000 * 4 / 3

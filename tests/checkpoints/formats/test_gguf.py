@@ -20,7 +20,8 @@ KINDS = gguf.GGMLQuantizationType
 
 def write(path, tokenizer, kind=KINDS.F32, architecture="gemma3", more=None, others=None):
     """Write a file as llama.cpp does, with the gguf package's own names. Returns its reference."""
-    spec = Spec.create(intermediate_size=64, query_pre_attn_scalar=16)
+    layers = [LOCAL] * 5 + [GLOBAL]  # which a file implies by its count of blocks
+    spec = Spec.create(layer_types=layers, intermediate_size=64, query_pre_attn_scalar=16)
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_embedding_length(32)
     writer.add_feed_forward_length(64)
@@ -85,7 +86,6 @@ def test_q4_0_is_kept_exactly_and_never_expanded(tmp_path, tokenizer, monkeypatc
         close(model([ids(20)])[0][0], spec.logits(ids(20)))
 
 
-@pytest.mark.medium
 def test_the_other_matrices_of_a_q4_0_file_become_int8_with_a_notice(tmp_path, tokenizer):
     others = {"token_embd.weight": KINDS.F16, "blk.1.ffn_down.weight": KINDS.Q8_0}
     spec = write(tmp_path / "m.gguf", tokenizer, KINDS.Q4_0, others=others)
@@ -173,7 +173,6 @@ def test_pieces_as_ollama_types_them():
     assert backend.decode(encoded.ids).endswith("<escape><start_function_call>")
 
 
-@pytest.mark.medium
 def test_a_file_without_a_template_says_how_to_chat(tmp_path, folder, tokenizer, capsys):
     blob, hello = tmp_path / "sha256-blob", [{"role": "user", "content": "Hello"}]
     write(blob, tiny.tokenizer(template=None))

@@ -10,7 +10,7 @@ import jaxslide
 from jaxslide import CheckpointError, Sampler
 from jaxslide.checkpoints.formats.hf_config import config_json, parse_config
 from tests.support.checks import close, torch_logits, transformers_model
-from tests.support.tiny import GLOBAL, LOCAL, SHALLOW, Spec, ids
+from tests.support.tiny import GLOBAL, LOCAL, Spec, ids
 
 REAL = Path(os.environ.get("JAXSLIDE_TEST_CONFIGS", Path(__file__).parents[4] / "shared/configs"))
 LINEAR = {"rope_type": "linear", "factor": 8.0}
@@ -61,17 +61,21 @@ def test_rope_spellings(spelling):
     [
         {"sliding_window_pattern": 2},
         {"_sliding_window_pattern": 2},
-        {"layer_types": SHALLOW * 2, "sliding_window_pattern": 6, "_sliding_window_pattern": 6},
+        {
+            "layer_types": [LOCAL, GLOBAL] * 2,
+            "sliding_window_pattern": 6,
+            "_sliding_window_pattern": 6,
+        },
     ],
 )
 def test_pattern_spellings(spelling):
-    assert list(parsed(num_hidden_layers=4, **spelling).layer_types) == SHALLOW * 2
+    assert list(parsed(num_hidden_layers=4, **spelling).layer_types) == [LOCAL, GLOBAL] * 2
 
 
 def test_rare_settings_match_transformers_in_and_out(tmp_path):
     rope = NESTED | {LOCAL: {"rope_theta": 2e4, "rope_type": "linear", "factor": 2.0}}
     settings = {"rope_parameters": rope, "rope_scaling": None, "final_logit_softcapping": 2.0}
-    folder = Spec.create(layer_types=SHALLOW, rms_norm_eps=1e-2, **settings).write(tmp_path / "in")
+    folder = Spec.create(rms_norm_eps=1e-2, **settings).write(tmp_path / "in")
     model = jaxslide.load(folder, dtype="float32")
     jaxslide.save(model, tmp_path / "out", format="hf")
     for each in (folder, tmp_path / "out"):

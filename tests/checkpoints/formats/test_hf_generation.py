@@ -10,9 +10,9 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture
-def load(shallow, tmp_path):
+def load(folder, tmp_path):
     def load(**settings):
-        shutil.copytree(shallow.folder, tmp_path, dirs_exist_ok=True)
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
         (tmp_path / "generation_config.json").write_text(json.dumps(settings))
         return jaxslide.load(tmp_path)
 
@@ -48,8 +48,8 @@ def test_settings_that_change_nothing_are_not(load):
     assert load(**neutral, **notes).sampler.temperature == 0
 
 
-def test_an_adapters_own_settings_count(shallow, tmp_path):
-    model = shallow.model.with_lora(2).replace(sampler=Sampler(top_k=5), stop_tokens=(1, 9))
+def test_an_adapters_own_settings_count(model, folder, tmp_path):
+    model = model.with_lora(2).replace(sampler=Sampler(top_k=5), stop_tokens=(1, 9))
     jaxslide.save(model, tmp_path, format="peft")
-    loaded = jaxslide.load(shallow.folder, adapter=tmp_path)
+    loaded = jaxslide.load(folder, adapter=tmp_path)
     assert (loaded.sampler, loaded.stop_tokens) == (model.sampler, model.stop_tokens)

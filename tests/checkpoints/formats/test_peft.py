@@ -10,14 +10,14 @@ import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.convert import convert
 from tests.support.checks import close, multimodal, same_tree, torch_logits, transformers_model
-from tests.support.tiny import SHALLOW, Spec, ids
+from tests.support.tiny import Spec, ids
 
 peft = pytest.importorskip("peft")
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return Spec.create(layer_types=SHALLOW).write(tmp_path_factory.mktemp("base"))
+def base(spec, tmp_path_factory):
+    return spec.write(tmp_path_factory.mktemp("base"))
 
 
 def from_peft(base, folder, **options):
@@ -82,7 +82,6 @@ def train_more_than_lora(base, folder, vocab, save_embeddings="auto", **options)
     return model, resized
 
 
-@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "vocab, options, is_tied",
@@ -119,7 +118,6 @@ def test_whole_weights_and_token_rows_match_peft_in_and_out(
     )
 
 
-@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_replaced_weights_stay_with_the_adapter_through_orbax_and_on_int8(base, tmp_path):
     theirs, _ = train_more_than_lora(base, tmp_path / "in", 390, modules_to_save=BOTH)
@@ -164,7 +162,7 @@ def test_our_lora_agrees_unmerged_merged_exported_and_in_peft(base, tmp_path):
 
 
 def test_an_adapter_of_a_multimodal_model_in_and_out(tmp_path):
-    multimodal(Spec.create(layer_types=SHALLOW)).save_pretrained(tmp_path / "base")
+    multimodal(Spec.create()).save_pretrained(tmp_path / "base")
     expected = from_peft(tmp_path / "base", tmp_path / "in", target_modules=["q_proj", "v_proj"])
     assert any("vision" in name for name in load_file(tmp_path / "in/adapter_model.safetensors"))
     close(logits(jaxslide.load(tmp_path / "in", dtype="float32")), expected)

@@ -1,0 +1,41 @@
+"""Where a reply ends, and what of it is shown. No model runs here: see `stand_ins`."""
+
+import pytest
+
+from jaxslide import FinishReason
+from tests.support import stand_ins
+from tests.support.engines import engine_of
+
+PIECES = [*"abcd", "<end_of_turn>", *"efg"]
+
+
+@pytest.mark.parametrize("steps", [1, 8])
+@pytest.mark.parametrize(
+    "options, text, num_tokens, reason",
+    [
+        ({"stop": "cd"}, "b", 3, "STOP"),
+        ({"stop": ["fg", "c"]}, "b", 2, "STOP"),
+        ({"stop": ["c", "bc"]}, "", 2, "STOP"),  # the earlier of two that end together
+        ({"stop": "cX"}, "bcdefg", 8, "STOP"),  # at EOS
+        ({"stop": "cd", "max_new_tokens": 2}, "bc", 2, "LENGTH"),
+        ({"stop": ["c", "f"], "min_new_tokens": 2}, "bcde", 6, "STOP"),
+        ({"stop": "de"}, "bc", 5, "STOP"),  # across a marker, which has no text
+        ({"stop": "<end_of_turn>"}, "bcd", 4, "STOP"),
+        ({"stop": "d<end_of_turn>e"}, "bc", 5, "STOP"),
+        ({"stop": "<end_of_turn>x"}, "bcdefg", 8, "STOP"),
+    ],
+    ids=str,
+)
+def test_a_reply_ends_before_its_first_stop_string(
+    model, tokenizer, monkeypatch, steps, options, text, num_tokens, reason
+):
+    stand_ins.install(monkeypatch, stand_ins.along(tokenizer.convert_tokens_to_ids(PIECES)))
+    monkeypatch.setattr("jaxslide.ops.backend.steps_per_piece", lambda: steps)
+    engine, events = engine_of(model, tokenizer), []
+    engine.submit("a", **options)
+    while engine.busy:
+        events += engine.step()
+    reply = events[-1].reply
+    assert "".join(event.text for event in events) == reply.text == text
+    assert (len(reply.tokens), reply.finish_reason) == (num_tokens, FinishReason[reason])
+    assert engine.stats.running == 0
