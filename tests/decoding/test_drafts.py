@@ -43,6 +43,7 @@ def test_rollback_after_a_wrap_without_any_slack(model, guessers, num_tokens, qu
     out = same_as_plain(model, PROMPTS, draft, cache=model.init_cache(3, 64, max_rewind=0))
     rate = float(out.acceptance_rate)
     assert {"right": rate == 1, "wrong": rate == 0, "mixed": 0.05 < rate < 0.95}[quality]
+    assert (out.draft.cache.lengths <= out.cache.lengths).all()  # it forgot its wrong guesses
 
 
 @pytest.mark.parametrize("place", range(6))

@@ -73,14 +73,15 @@ def test_greedy_takes_the_best_token_that_can_still_match(model, spec, tokenizer
     assert (cut.tokens, cut.finish_reason) == (reply[:3], FinishReason.LENGTH)
 
 
-@pytest.mark.parametrize("kind", ["model", long("lookup on a mesh")])
+@pytest.mark.parametrize("kind", ["lookup", long("model"), long("lookup on a mesh")])
 def test_a_draft_changes_nothing_and_a_step_asks_the_host_once(
     model, folder, tokenizer, kind, monkeypatch
 ):
     target, draft = model, jaxslide.ModelDraft(model, min_confidence=0)
-    if kind != "model":
+    if "mesh" in kind:
         mesh = jax.make_mesh((2, 2), ("data", "model"))
         target = jaxslide.load(folder, dtype="float32", mesh=mesh)
+    if "lookup" in kind:
         draft = jaxslide.LookupDraft(min_match=1)
     masks, asked, accepted = module.Matcher.masks, [], 0
     monkeypatch.setattr(module.Matcher, "masks", lambda *given: asked.append(1) or masks(*given))

@@ -51,6 +51,19 @@ def test_a_run_counts_epochs_logs_each_step_once_and_can_be_extended(
         run("whole", 1)
 
 
+def test_a_full_fine_tune_is_stored_in_the_float32_that_it_was_trained_in(
+    model, tokenizer, tmp_path
+):
+    narrow, options = model.astype("bfloat16"), {"lora_rank": 0, "learning_rate": 1e-5}
+    jaxslide.finetune(narrow, tokenizer, RECORDS, tmp_path, steps=2, batch_size=2, **options)
+    before, after = (
+        np.array(each.params["layers_0"]["mlp"]["up_proj"]["weight"], np.float32)
+        for each in (narrow, jaxslide.load(tmp_path, dtype="float32"))
+    )
+    assert (before != after).mean() > 0.9  # steps that bfloat16 would round away
+    close(after, before)
+
+
 def test_the_command_trains_a_table_of_pairs_by_dpo(folder, tokenizer, tmp_path, capsys):
     pairs = [{"prompt": f"Item {i}?", "chosen": "Noted.", "rejected": "No!"} for i in range(12)]
     pairs.append({"prompt": "Long?", "chosen": "x" * 99 + "a", "rejected": "x" * 99 + "b"})
