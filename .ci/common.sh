@@ -14,6 +14,13 @@ environment() {
   source "$scratch/$1/bin/activate"
 }
 
+# The README's first command, outside the checkout and without torch.
+check_the_demo() (
+  cd "$scratch"
+  python -c "import importlib.util as u; assert not u.find_spec('torch')"
+  jaxslide generate "Tell me a story about Mira." --temperature 0 </dev/null | grep 'name is Mira'
+)
+
 # on_trained_weights FLAGS...: runs tests on the 270M model, if there is a way to get it.
 on_trained_weights() {
   if [ ! -f ../shared/real_weights.py ]; then

@@ -24,10 +24,16 @@ def test_new_values_compile_nothing(model, other):
         run(model, 1, 17, (), 1, 99, 0.1, 1, 0.5)
 
 
-@pytest.mark.colab
 @pytest.mark.parametrize(
     "draft, batch",
-    [("plain", 1), ("plain", 3), ("model", 1), ("lookup", 3), long("lookup", 1), long("model", 3)],
+    [
+        pytest.param("plain", 1, marks=pytest.mark.colab),
+        ("plain", 3),
+        ("model", 1),
+        ("lookup", 3),
+        long("lookup", 1),
+        long("model", 3),
+    ],
 )
 def test_the_compiled_loops_update_the_cache_in_place(build, draft, batch):
     # One KV head and wide rings, so that a ring is larger than any weight or activation.

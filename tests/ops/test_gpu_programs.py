@@ -32,7 +32,7 @@ pytestmark = [
         reason="needs the cuda or cuda13 extra",
     ),
 ]
-slow, colab = pytest.mark.slow, pytest.mark.colab
+slow = pytest.mark.slow
 GRID = [  # card, size (the 27B's heads are 128 wide, the 4B's 256), rows, weights, cache, draft
     ("t4", "4b", 1, "int8", None, "model"),
     ("t4", "27b", 4, None, "int8", "lookup"),
@@ -57,12 +57,21 @@ def test_the_grid_is_pairwise():
     assert is_pairwise(GRID, gpus.CARDS)
 
 
-def in_its_lanes(case):
-    """Colab has a T4 or an L4, where a model needs int8."""
-    return pytest.param(case, marks=colab if case[0] in ("t4", "l4") and case[3] else ())
+@pytest.mark.colab
+@pytest.mark.filterwarnings("ignore:Error writing persistent compilation cache")
+@pytest.mark.parametrize(("card", "quantize"), [("t4", "int8"), ("t4", "int4"), ("l4", "int8")])
+def test_colabs_cards_decode_with_no_room_for_a_copy(card, quantize):
+    """Without a card, Colab's compiler shows a program's memory, and not its text."""
+    target = Target(gpus.devices(card))
+    model = target.model(two_layers("4b"), quantize, default_dtype(card))
+    cache = cache_of(model, 1, 32_768)
+    compiled = target.decode(model, cache).lower().compile({"xla_gpu_autotune_level": 0})
+    analysis, config = compiled.memory_analysis(), model.config
+    assert analysis.alias_size_in_bytes >= cache.nbytes
+    smaller = min(config.hidden_size * config.intermediate_size, cache.layers[1].keys.size)
+    assert 0 < analysis.temp_size_in_bytes < smaller * model.dtype.itemsize
 
 
-@colab
 def test_a_copy_of_the_cache_is_found():
     """The control for the tests below: without a donation, filling a slot has to make one."""
     target = Target(gpus.devices("t4"))
@@ -72,7 +81,7 @@ def test_a_copy_of_the_cache_is_found():
     assert Module(program.lower().compile().as_text()).copies(target.shards(cache, rank=4))
 
 
-@pytest.mark.parametrize("case", [in_its_lanes(case) for case in GRID], ids=str)
+@pytest.mark.parametrize("case", GRID, ids=str)
 def test_decoding_copies_nothing_and_has_no_open_loop(case):
     card, _, rows, quantize, _, draft = case
     target = Target(gpus.devices(card))
@@ -125,7 +134,7 @@ def test_a_step_of_the_4b_is_few_kernels_at_any_length(card, rows, context):
 @pytest.mark.parametrize(
     ("card", "rows"),
     [
-        pytest.param("t4", 1, marks=colab),
+        ("t4", 1),
         ("h100", 3),
         *(pytest.param(card, rows, marks=slow) for card in gpus.CARDS for rows in (2, 8, 32)),
     ],

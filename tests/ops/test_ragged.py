@@ -41,12 +41,11 @@ def fused(folder):
     return jaxslide.load(folder, dtype="float32", attention="ragged")
 
 
-@pytest.mark.colab
 @pytest.mark.parametrize(
     ("time", "group", "quantize"),
     [
         (1, 4, False),
-        (5, 2, True),
+        pytest.param(5, 2, True, marks=pytest.mark.colab),
         (20, 2, False),
         long(1, 4, True),
         long(5, 2, False),

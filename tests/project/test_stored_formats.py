@@ -18,8 +18,7 @@ from tests.support.checks import close
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
-@pytest.mark.colab
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", pytest.param("v2", marks=pytest.mark.colab)])
 def test_every_stored_format_opens_whole(version):
     folder = SAMPLES / version
     expected = json.loads((folder / "expected.json").read_text())
