@@ -32,4 +32,5 @@ on_trained_weights() {
   # One process with XLA's optimisations on: these programs run long enough to need them.
   JAXSLIDE_TEST_CHECKPOINT="$weights/hf" JAXSLIDE_TEST_GGUF="$weights/model.gguf" XLA_FLAGS="" \
     pytest --numprocesses=0 -s "$@"
+  pip uninstall --quiet --yes accelerate  # the other tests must pass without it
 }

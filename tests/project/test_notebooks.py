@@ -57,10 +57,11 @@ def test_every_cell_runs_on_the_demo_model(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     # The benchmark checks exactness, and times nothing.
     untimed = "from jaxslide.bench import limits\nlimits.measure = lambda _: limits.Limits(1, 1)"
-    last = notebook.cells[-1]
-    last.source = last.source.replace("MINUTES = 2", f"{untimed}\nMINUTES = 1e-9")
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("MINUTES = 2", f"{untimed}\nMINUTES = 1e-9")
     nbclient.execute(notebook, cwd=tmp_path)
     check_results(path, notebook.cells)
+    assert "of the limit" not in str([cell.get("outputs") for cell in notebook.cells])
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
