@@ -20,6 +20,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(KEPT / "compiled"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["XDG_CACHE_HOME"] = str(KEPT / "home")
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The exported sample is from the oldest JAX, and checks jaxslide's types rather than JAX's format.
+os.environ["JAX_EXPORT_DESERIALIZE_EXPIRED_VERSIONS"] = "1"
 # With these, the compilers look for no GPU or TPU, and libtpu asks no metadata service.
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"

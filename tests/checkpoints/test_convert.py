@@ -43,6 +43,9 @@ def test_there_and_back_is_bit_identical_in_shards(tmp_path, monkeypatch, dtype)
 
 def test_the_scripts_convert_each_way_without_torch(folder, model, tokenizer, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    # Without this, transformers imports the module to learn its version.
+    (tmp_path / "torch-2.9.0.dist-info").mkdir()
+    (tmp_path / "torch-2.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.0\n")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(SCRIPTS.parent)])}
     done = python(SCRIPTS / "convert_hf.py", folder, tmp_path / "orbax", env=environment)
     assert "100%" in done.stderr and not done.stdout

@@ -106,6 +106,7 @@ def test_a_killed_batch_resumes_to_the_same_file(tmp_path, capsys):
 
 
 @pytest.mark.colab
+@pytest.mark.filterwarnings("ignore:Exported being deserialized seems to be older")
 def test_an_exported_function_takes_and_returns_every_pytree():
     samples = SAMPLES / "v2"
     expected = json.loads((samples / "exported/expected.json").read_text())
