@@ -27,10 +27,8 @@ on_trained_weights() {
     echo "NOT CHECKED: there are no trained weights."
     return
   fi
-  pip install --quiet accelerate
   weights=$(python ../shared/real_weights.py)
   # One process with XLA's optimisations on: these programs run long enough to need them.
   JAXSLIDE_TEST_CHECKPOINT="$weights/hf" JAXSLIDE_TEST_GGUF="$weights/model.gguf" XLA_FLAGS="" \
     pytest --numprocesses=0 -s "$@"
-  pip uninstall --quiet --yes accelerate  # the other tests must pass without it
 }
