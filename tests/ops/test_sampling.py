@@ -71,8 +71,7 @@ def test_the_repetition_penalty_matches_transformers(model, folder):
 
 @pytest.mark.parametrize("speculate", [False, long(True)])
 def test_two_sampled_tokens_follow_the_models_joint_distribution(build, speculate):
-    shape = {"vocab_size": 8}
-    (model, spec), (small, _) = build(**shape), build(seed=5, **shape)
+    (model, spec), (small, _) = build(vocab_size=8), build(seed=5, vocab_size=8)
     prompt, count = ids(11, vocab=8), 4000
 
     def probabilities(context):

@@ -29,10 +29,10 @@ def along(*chains):
     return lambda context: successors.get(context[-1], EOS)
 
 
-def continued(prompt, count, choose=by_sum):
+def continued(prompt, count):
     context = list(prompt)
     for _ in range(count):
-        context.append(choose(context))
+        context.append(by_sum(context))
     return context[len(prompt) :]
 
 

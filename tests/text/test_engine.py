@@ -44,6 +44,7 @@ def test_random_arrivals_and_cancellations(model, tokenizer, quantize_draft):
     engines.check_each_alone(model, tokenizer, finished)
     replies = [reply for _, _, reply in finished]
     assert 20 < len(replies) < 40 and sum(reply.cached_tokens > 16 for reply in replies) > 5
+    assert not draft or 0 < sum(r.accepted for r in replies) < sum(r.drafted for r in replies)
 
 
 @pytest.mark.parametrize("kind, steps", [("lookup", 8), ("model", 1)])
