@@ -22,9 +22,9 @@ _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = ["-std=c++17", "-O3", _NATIVE, "-ffp-contract=fast", "-fPIC", "-w"]
 
 
-def compiler() -> list[str] | None:
+def compiler() -> str | None:
     """The command in `CXX`, or else `c++` if there is one."""
-    return shlex.split(os.environ.get("CXX", "")) or (["c++"] if shutil.which("c++") else None)
+    return os.environ.get("CXX", "").strip() or ("c++" if shutil.which("c++") else None)
 
 
 @functools.cache
@@ -33,8 +33,8 @@ def library() -> ctypes.CDLL | None:
     if not (command := compiler()):
         return None
     try:
-        return ctypes.CDLL(str(_built([*command, *_FLAGS])))
-    except (OSError, subprocess.CalledProcessError) as error:
+        return ctypes.CDLL(str(_built([*shlex.split(command), *_FLAGS])))
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         cause = str(getattr(error, "stderr", None) or error).strip()[:500]
         warnings.warn(
             "jaxslide's CPU kernel is not available, so bfloat16, int8 and int4 run slower. It "
@@ -51,17 +51,25 @@ def _built(command: list[str]) -> Path:
     # kinds can share a home folder.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     inputs = (_SOURCE.read_bytes(), jaxlib.version.__version__, command, macros)
-    path = cache_folder("kernels") / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Processes that start together each build their own, and the name is only ever a whole one.
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            built = Path(scratch) / path.name
-            _run([*command, "-shared", "-I", jax.ffi.include_dir(), str(_SOURCE), "-o", str(built)])
-            with built.open("rb") as file:
-                os.fsync(file)
-            built.replace(path)
-    return path
+    folder, key = cache_folder("kernels"), _digest(repr(inputs).encode())
+
+    def name_for(build: Path) -> str:
+        """It ends in a digest of the contents, since loading a damaged build kills the process."""
+        return f"{key}-{_digest(build.read_bytes())}.so"
+
+    for path in folder.glob(f"{key}-*.so"):
+        if path.name == name_for(path):
+            return path
+    folder.mkdir(parents=True, exist_ok=True)
+    # Processes that start together each build their own, and the name is only ever a whole one.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch) / "kernel.so"
+        _run([*command, "-shared", "-I", jax.ffi.include_dir(), str(_SOURCE), "-o", str(built)])
+        return built.replace(folder / name_for(built))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
 
 
 def _run(command: list[str]) -> str:

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <thread>
 #include <type_traits>
 #include <utility>
@@ -138,26 +139,35 @@ Size even_width(ffi::ThreadPool& pool, Size columns, Size widest, Size multiple)
 }
 
 // Calls `work(rows, columns)` for each block. The caller works too, and waits only for blocks that
-// have begun, so a busy pool cannot stall it.
+// have begun, so a busy pool cannot stall it. It throws only when nobody uses `work` any more.
 template <class Work>
 void for_each_block(ffi::ThreadPool& pool, Size rows, Size columns, Size height, Size width,
                     const Work& work) {
   struct Progress {
     std::atomic<Size> begun{0}, done{0};
+    std::atomic<bool> is_out_of_memory{false};
   };
   Size down = divide_up(rows, height), count = down * divide_up(columns, width);
   auto progress = std::make_shared<Progress>();  // a helper may start after this has returned
   auto help = [=, &work] {
     for (Size i; (i = progress->begun++) < count; ++progress->done) {
       Size row = i % down * height, column = i / down * width;
-      work(Span{row, std::min(row + height, rows)},
-           Span{column, std::min(column + width, columns)});
+      try {
+        work(Span{row, std::min(row + height, rows)},
+             Span{column, std::min(column + width, columns)});
+      } catch (const std::bad_alloc&) {
+        progress->is_out_of_memory = true;
+      }
     }
   };
-  for (Size i = std::min(pool.num_threads(), count); i > 1; --i)
-    pool.Schedule(decltype(help)(help));  // it takes temporaries only
+  try {
+    for (Size i = std::min(pool.num_threads(), count); i > 1; --i)
+      pool.Schedule(decltype(help)(help));  // it takes temporaries only
+  } catch (const std::bad_alloc&) {       // then there are fewer helpers
+  }
   help();
   while (progress->done < count) std::this_thread::yield();
+  if (progress->is_out_of_memory) throw std::bad_alloc();
 }
 
 // Calls `tile(first row, height)`. The height is a constant, so that sums can stay in registers.
@@ -474,16 +484,26 @@ ffi::Error int4(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::AnyBu
   return ffi::Error::Success();
 }
 
+// An exception that reached XLA would abort the process.
+template <auto Product>
+auto catching = [](auto... arguments) {
+  try {
+    return Product(arguments...);
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory in the CPU kernel.");
+  }
+};
+
 using Matrix = ffi::BufferR2<ffi::F32>;
 auto with_x() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Matrix>(); }
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16, (dense<float, ffi::BF16>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16, (catching<dense<float, ffi::BF16>>),
                               with_x().Arg<ffi::BufferR2<ffi::BF16>>().Ret<Matrix>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8, int8<float>,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8, catching<int8<float>>,
                               with_x().Arg<ffi::BufferR2<ffi::S8>>().Ret<Matrix>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, int8<int16_t>,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, catching<int8<int16_t>>,
                               with_x().Arg<ffi::BufferR2<ffi::S8>>().Ret<Matrix>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jaxslide_int4, int4,
+    jaxslide_int4, catching<int4>,
     with_x().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR2<ffi::F16>>().Ret<Matrix>());

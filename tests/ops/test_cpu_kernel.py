@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxslide.ops import cpu_build, cpu_kernel
-from tests.support.checks import close, with_our_devices
+from tests.support.checks import close, python, with_our_devices
 from tests.support.kernel_sweep import SHAPES, operands, product, sweep
 
 pytestmark = pytest.mark.skipif(not cpu_build.compiler(), reason="needs a C++ compiler")
@@ -47,6 +47,39 @@ def test_builds_that_start_together_leave_one_whole_library(tmp_path, monkeypatc
         answers = pool.map(lambda _: cpu_build.library.__wrapped__().answer(), range(4))
     assert list(answers) == [42] * 4
     assert [path.suffix for path in (tmp_path / "jaxslide" / "kernels").iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_build_that_was_cut_short_is_made_again(tmp_path, monkeypatch, kept):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cpu_build, "_SOURCE", tmp_path / "quick.cc")
+    cpu_build._SOURCE.write_text('extern "C" int answer() { return 42; }')
+    path = cpu_build._built(command := ["c++", "-fPIC"])
+    whole, written = path.read_bytes(), path.stat().st_mtime_ns
+    assert cpu_build._built(command).stat().st_mtime_ns == written
+    path.write_bytes(whole[: int(kept * len(whole))])
+    assert cpu_build._built(command).read_bytes() == whole
+
+
+OUT_OF_MEMORY = """
+import re, resource, jax, numpy as np
+from tests.support.kernel_sweep import product
+x, weight = jax.numpy.ones((128, 2**19)), jax.numpy.ones((16, 2**19), "int8")  # x is 256 MiB
+run = jax.jit(product)
+run(x, weight, None).block_until_ready()
+used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + 2**26,) * 2)
+try:
+    run(x, weight, None).block_until_ready()
+except Exception as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits memory as Linux does")
+def test_a_failed_allocation_is_an_error_and_no_abort():
+    done = python("-c", OUT_OF_MEMORY, cwd=Path(__file__).parents[2])
+    assert "RESOURCE_EXHAUSTED: Out of memory in the CPU kernel" in done.stdout
 
 
 @pytest.mark.slow
@@ -99,10 +132,10 @@ def test_without_a_compiler_xla_runs_in_silence(unbuilt, monkeypatch, recwarn):
     assert cpu_kernel.why_unused(1) == "there is no C++ compiler" and not recwarn
 
 
-@pytest.mark.parametrize("command", ["c++ --no-such-flag", "no-such-compiler"])
+@pytest.mark.parametrize("command", ["c++ --no-such-flag", "no-such-compiler", "c++ '-O2"])
 def test_a_failed_build_warns_with_its_cause(unbuilt, monkeypatch, command):
     monkeypatch.setenv("CXX", command)
-    with pytest.warns(UserWarning, match="(?s)JAXSLIDE_CPU_KERNEL=0.*no-such-"):
+    with pytest.warns(UserWarning, match="(?s)JAXSLIDE_CPU_KERNEL=0.*(no-such-|quotation)"):
         assert cpu_kernel.why_unused(1) == "it could not be built"
 
 
