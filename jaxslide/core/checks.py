@@ -7,7 +7,8 @@ only module that asks which is the case.
 
 import functools
 import numbers
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +64,18 @@ def _without_donation(jitted: Callable[..., Any], static: tuple[str, ...]) -> Ca
     return jax.jit(jitted, static_argnames=static)  # only the outermost jit donates
 
 
+def map_in_turn(function: Callable[[PyTree], PyTree], xs: PyTree, closure: PyTree) -> PyTree:
+    """`lax.map` of a function that also reads `closure`, for which one item's memory is enough.
+
+    Outside a trace it is a Python loop, so that the number of items compiles nothing.
+    """
+    count = len(jax.tree.leaves(xs)[0])
+    if count > 1 and _is_traced(xs, closure):
+        return jax.lax.map(function, xs)
+    results = [function(jax.tree.map(operator.itemgetter(i), xs)) for i in range(count)]
+    return jax.tree.map(lambda *parts: as_array(parts), *results)
+
+
 def require(
     ok: Bool[Array | np.ndarray, "*rows"], error: Callable[[int], Exception]
 ) -> Bool[Array | np.ndarray, "*rows"]:
@@ -84,6 +97,14 @@ def check_count(name: str, value: object, minimum: int, maximum: int | None = No
     if maximum is not None and int(value) > maximum:
         raise ValueError(f"{name} is {int(value):,}, and the limit is {maximum:,}. Lower it.")
     return int(value)
+
+
+def check_assignment(owner: object, name: str, options: Iterable[str]) -> None:
+    """Refuse to set one of the `options` that `owner` was made with, which would do nothing."""
+    attribute = getattr(type(owner), name, None)
+    if name in options and getattr(attribute, "fset", None) is None:
+        kind = type(owner).__name__
+        raise AttributeError(f"`{name}` cannot be assigned. Give it as an argument of {kind}.")
 
 
 def as_pytree(function: Any, name: str) -> Any:

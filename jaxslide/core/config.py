@@ -51,6 +51,9 @@ class Config:
     tie_word_embeddings: bool = True
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if hasattr(value, "item") and not value.shape:  # NumPy's numbers cannot be saved
+                object.__setattr__(self, name, value.item())
         object.__setattr__(self, "layer_types", tuple(self.layer_types))
         if not self.layer_types or not set(self.layer_types) <= {LOCAL, GLOBAL}:
             raise ValueError(f"layer_types must list {LOCAL!r} or {GLOBAL!r} for each layer.")
@@ -75,11 +78,23 @@ class SourceSettings:
     """The config.json and generation_config.json that a model came with, for `save` to keep.
 
     Nothing is computed from them, so all are equal: they never cause a compilation, and two models
-    that differ only in them have one tree structure.
+    that differ only in them have one tree structure. `origin` describes the base model as it was
+    loaded, so that an adapter is not exported without a change that it depends on.
     """
 
     config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     generation: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    origin: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def with_origin(self, **facts: Any) -> "SourceSettings":
+        return replace(self, origin=self.origin | facts)
+
+    @property
+    def image_token(self) -> int | None:
+        """The id that stands for part of an image, even if the tower was not loaded."""
+        if self.config.get("model_type") != "gemma3":
+            return None
+        return self.config.get("image_token_index", VisionConfig.image_token_index)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
@@ -75,6 +76,20 @@ def constrain(tree: PyTree, mesh: Mesh | None) -> Any:
 def place(tree: PyTree, mesh: Mesh | None) -> Any:
     """`constrain`, for arrays that exist already."""
     return tree if mesh is None else jax.device_put(tree, shardings(tree, mesh))
+
+
+def place_like(tree: PyTree, like: PyTree) -> Any:
+    """`tree`, with each leaf where that of `like` is, so that `like`'s programs take it."""
+
+    def placed(leaf: Any, old: Any) -> Any:
+        if not isinstance(old, jax.Array):
+            return leaf
+        if old.committed:
+            return jax.device_put(leaf, old.sharding)
+        # A program is compiled anew for an array that is bound to its device.
+        return jax.device_put(np.asarray(leaf) if getattr(leaf, "committed", False) else leaf)
+
+    return jax.tree.map(placed, tree, like)
 
 
 def by_rows(x: Float[Array, "batch ..."], mesh: Mesh | None) -> Float[Array, "batch ..."]:

@@ -1,6 +1,5 @@
 """The log-probabilities of given tokens, without ever holding the logits of a whole sequence."""
 
-import operator
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -13,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.core.buckets import bucket, pad_axis, resize_columns, round_up
-from jaxslide.core.checks import as_array, known_max, require
+from jaxslide.core.checks import as_array, known_max, map_in_turn, require
 from jaxslide.core.sharding import constrain
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible, forward, to_logits
@@ -24,6 +23,7 @@ from jaxslide.ops.sampling import log_probability
 
 _LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096
+_MAX_COPIES, _MAX_COPIED_BYTES = 8, 2**28  # each row of a pass needs its own row of the cache
 
 
 class Scores(struct.PyTreeNode):
@@ -96,21 +96,30 @@ def score(  # type: ignore[misc]
     targets = np.arange(rows.width) >= before.lengths[:, None]
 
     rows_per_pass = min(bucket(rows.batch_size), max(_TOKENS_PER_PASS // rows.width, 1))
-    passes = []
-    for first in range(0, rows.batch_size, rows_per_pass):
-        # The last pass repeats its last row, so that every pass has the same shape.
-        index = np.minimum(np.arange(first, first + rows_per_pass), rows.batch_size - 1)
-        past = None
-        if cache is not None:
-            past = cache.take(index % cache.batch_size).rewind(num_reread[index])
-        these = jax.tree.map(operator.itemgetter(index), rows)
-        passes.append(score_targets(model, these, targets[index], past, details=details))
+    if cache is not None:
+        affordable = _MAX_COPIED_BYTES * cache.batch_size // cache.nbytes
+        rows_per_pass = min(rows_per_pass, _MAX_COPIES, max(affordable, 1))
+    # The last pass repeats its last row, so that every pass has the same shape.
+    index = np.arange(round_up(rows.batch_size, rows_per_pass)).reshape(-1, rows_per_pass)
+    index = np.minimum(index, rows.batch_size - 1)
+    passes = jax.tree.map(lambda x: x[index], (rows, targets, num_reread))
 
-    def joined(*parts: Array) -> Array:
-        whole = as_array(parts).reshape(-1, rows.width)[: rows.batch_size]
+    def score_pass(inputs: Any) -> Any:
+        (these, wanted, reread), numbers = inputs
+        past = None if cache is None else _rows_of(cache, numbers).rewind(reread)
+        scores = score_targets(model, these, wanted, past, details=details)
+        return jax.tree.map(as_array, scores)  # waits, or the next passes' copies would pile up
+
+    def joined(parts: Any) -> Array:
+        whole = parts.reshape(-1, rows.width)[: rows.batch_size]
         return jax.device_put(resize_columns(whole, after.width))
 
-    return jax.tree.map(joined, *passes)
+    return jax.tree.map(joined, map_in_turn(score_pass, (passes, index), (model, cache)))
+
+
+def _rows_of(cache: KVCache, numbers: Int[Array | np.ndarray, " rows"]) -> KVCache:
+    is_enough = cache.batch_size == len(numbers) == 1
+    return cache if is_enough else cache.take(numbers % cache.batch_size)
 
 
 def _last_cached_token(cache: KVCache, prompt: Prompt) -> Prompt:
@@ -123,11 +132,8 @@ def _last_cached_token(cache: KVCache, prompt: Prompt) -> Prompt:
 def _join(model: Gemma, before: Prompt, after: Prompt, cached: Any) -> Prompt:
     """Each prompt followed by its continuation, checked for coming after `cached` tokens."""
     rows = before.followed_by(after)
-    has_no_image = require(
-        ~(rows.mask & (rows.ids == (model.image_token or -1))).any(axis=1),
-        lambda _: ValueError(
-            "score takes no images. Read them into a cache first, and pass cache=."
-        ),
+    rows = rows.refusing_images(
+        model.image_token, "score takes no images. Read them into a cache first, and pass cache=."
     )
     has_prompt = require(
         before.lengths > 0,
@@ -137,7 +143,7 @@ def _join(model: Gemma, before: Prompt, after: Prompt, cached: Any) -> Prompt:
     )
     for lengths in (rows.lengths, cached + rows.lengths):  # under a trace, only one may be known
         check_max_length(model.config, known_max(lengths, default=1))
-    return Prompt(rows.ids, rows.mask, rows.valid & has_no_image & has_prompt)
+    return Prompt(rows.ids, rows.mask, rows.valid & has_prompt)
 
 
 @partial(jax.jit, static_argnames=("remat", "details"))

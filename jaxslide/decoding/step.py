@@ -41,12 +41,26 @@ def step(model: Gemma, draft: Draft | None, state: DecodeState) -> DecodeState:
         return _accept(state, guess, _verify(model, state, guess))
 
     room = jnp.clip(state.ends - cache.lengths - 1, 0, draft.num_tokens)
-    choose = partial(state.settings.choose, state.starts)
+    choose = partial(_choose_for_draft, state, model.config.vocab_size)
     guess, draft_cache = draft.guess(state.draft_cache, cache, room, choose)
     state = _accept(state, guess, _verify(model, state, guess, not draft.always_guesses))
     if draft_cache is not None:  # the draft forgets its rejected guesses
         draft_cache = truncate(draft_cache, jnp.minimum(draft_cache.lengths, state.cache.lengths))
     return state.replace(draft_cache=draft_cache)
+
+
+def _choose_for_draft(
+    state: DecodeState,
+    vocab_size: int,
+    logits: Float[Array, "batch time draft_vocab"],
+    positions: Int[Array, "batch time"],
+    history: Int[Array, "batch capacity"],
+) -> Int[Array, "batch time"]:
+    if state.settings.processes:  # they are written for the model's vocabulary
+        missing = max(vocab_size - logits.shape[2], 0)
+        padding = ((0, 0), (0, 0), (0, missing))
+        logits = jnp.pad(logits[:, :, :vocab_size], padding, constant_values=-jnp.inf)
+    return state.settings.choose(state.starts, logits, positions, history)
 
 
 def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool = False) -> _Choices:

@@ -82,6 +82,13 @@ class Prompt(struct.PyTreeNode):
         valid = self.valid & other.valid
         return Prompt(_padding_last(ids, mask), _padding_last(mask, mask), valid)
 
+    def refusing_images(self, image_token: int | None, message: str) -> "Prompt":
+        """For a caller that takes no pixels, and would read an image's tokens as text."""
+        if image_token is None:
+            return self
+        has_image = (self.mask & (self.ids == image_token)).any(axis=1)
+        return self.replace(valid=self.valid & require(~has_image, lambda _: ValueError(message)))
+
     def packed_ids(self) -> Int[Array, "batch time"]:
         return pack(self.ids, self.mask)
 

@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxslide.core.buckets import resize_columns
-from jaxslide.core.config import Config
 from jaxslide.decoding.score import score_targets
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
@@ -42,7 +41,7 @@ class Batch(struct.PyTreeNode):
 def default_loss(model: Gemma, batch: Batch, remat: bool = True) -> tuple[Array, Array]:
     if batch.rejected is not None:
         return dpo_loss(model, batch, remat=remat)
-    rows, targets = _rows(model.config, batch)
+    rows, targets = _rows(model, batch)
     return -score_targets(model, rows, targets, remat=remat), _count_targets(rows, targets)
 
 
@@ -68,7 +67,7 @@ def dpo_loss(
             "DPO's reference is the model without its adapter, and this model has none. Use "
             "model.with_lora(), or a --lora-rank above 0."
         )
-    sides = [_rows(model.config, each) for each in (batch, batch.rejected)]
+    sides = [_rows(model, each) for each in (batch, batch.rejected)]
     width = max(rows.width for rows, _ in sides)
     padded = [(rows.resized(width), resize_columns(targets, width)) for rows, targets in sides]
     rows, targets = jax.tree.map(lambda *parts: jnp.concatenate(parts), *padded)
@@ -80,24 +79,27 @@ def dpo_loss(
     return is_real * -jax.nn.log_sigmoid(beta * (chosen - rejected)), is_real
 
 
-def check_batch(config: Config, batch: Batch) -> Batch:
+def check_batch(model: Gemma, batch: Batch) -> Batch:
     """The batch as arrays, with a mask. An id outside the vocabulary raises before any trace."""
     if not isinstance(batch, Batch):
         raise ValueError(
             f"Expected a Batch, as from make_batch, not a {type(batch).__name__}. Other data needs "
             "a loss_fn."
         )
-    rows, targets = _rows(config, batch)
-    rejected = None if batch.rejected is None else check_batch(config, batch.rejected)
+    rows, targets = _rows(model, batch)
+    rejected = None if batch.rejected is None else check_batch(model, batch.rejected)
     return Batch(rows.ids, targets, rows.mask, rejected)  # type: ignore[arg-type]
 
 
-def _rows(config: Config, batch: Batch) -> tuple[Prompt, Bool[Array, "batch time"]]:
-    rows = Prompt.create(batch.tokens, batch.mask, config.vocab_size)
+def _rows(model: Gemma, batch: Batch) -> tuple[Prompt, Bool[Array, "batch time"]]:
+    rows = Prompt.create(batch.tokens, batch.mask, model.config.vocab_size).refusing_images(
+        model.image_token or model.source_settings.image_token,
+        "The batch has image tokens, and training takes no pixels. Leave out those rows.",
+    )
     targets = jnp.asarray(batch.targets)
     if targets.shape != rows.ids.shape or targets.dtype != bool:
         raise ValueError(f"targets must be boolean, with the tokens' shape {rows.ids.shape}.")
-    check_max_length(config, targets.shape[1])
+    check_max_length(model.config, targets.shape[1])
     return rows, targets
 
 

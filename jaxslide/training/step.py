@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.checks import as_pytree, check_count
-from jaxslide.core.config import Config
 from jaxslide.core.limits import when_out_of_memory
 from jaxslide.core.sharding import constrain
 from jaxslide.model.gemma import Gemma
@@ -35,7 +34,7 @@ def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Fl
 def total_and_weight(
     model: Gemma, batch: Any, loss_fn: LossFunction | None
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    return _sums(model, *_checked(model.config, batch, loss_fn, remat=True))
+    return _sums(model, *_checked(model, batch, loss_fn, remat=True))
 
 
 @when_out_of_memory("Raise microbatches, or use fewer or shorter rows, or LoRA.")
@@ -63,7 +62,7 @@ def train_step(
             is the sum of all totals over the sum of all weights, which take no gradient. None is
             the cross-entropy, or `dpo_loss` for a batch of pairs.
     """
-    batch, loss_fn = _checked(state.frozen.config, batch, loss_fn, remat)
+    batch, loss_fn = _checked(state.frozen, batch, loss_fn, remat)
     num_rows = len(jax.tree.leaves(batch)[0])
     if num_rows % check_count("microbatches", microbatches, 1):
         raise ValueError(f"{microbatches} microbatches do not divide {num_rows} rows evenly.")
@@ -74,10 +73,10 @@ def train_step(
 
 
 def _checked(
-    config: Config, batch: Any, loss_fn: LossFunction | None, remat: bool
+    model: Gemma, batch: Any, loss_fn: LossFunction | None, remat: bool
 ) -> tuple[Any, LossFunction]:
     if loss_fn is None:
-        batch, loss_fn = check_batch(config, batch), default_loss if remat else _without_remat
+        batch, loss_fn = check_batch(model, batch), default_loss if remat else _without_remat
     elif not remat:
         raise ValueError("remat=False is for the built-in losses. With loss_fn, leave it out.")
     shapes = {

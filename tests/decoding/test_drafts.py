@@ -196,3 +196,11 @@ def test_any_pytree_with_the_protocol_is_a_draft(model, spec):
 def test_bad_settings_are_named(model, make, cause):
     with pytest.raises(ValueError, match=cause):
         make(model)
+
+
+@pytest.mark.parametrize("vocab_size", [VOCAB - 64, long(VOCAB + 64)])
+def test_process_is_given_the_models_vocabulary_whatever_the_drafts(model, build, vocab_size):
+    biases = np.random.default_rng(0).normal(0, 3, VOCAB).astype(np.float32)
+    process = jax.tree_util.Partial(lambda biases, logits, *_: logits + biases, biases)
+    draft = ModelDraft(build(vocab_size=vocab_size)[0], min_confidence=0)
+    assert same_as_plain(model, PROMPTS, draft, process=process).accepted.sum() > 0

@@ -4,6 +4,7 @@ import pytest
 
 import jaxslide
 from jaxslide import Sampler
+from jaxslide.decoding import score
 from tests.support.checks import close, rows
 from tests.support.tiny import ids, log_softmax
 
@@ -64,3 +65,27 @@ def test_details_and_empty_prompts_after_a_wrapped_cache(model, spec):
     close(slope, (above - below) / 0.02, atol=0.02)
     with pytest.raises(ValueError, match="needs a token"):
         jaxslide.score(model, [[]], [[5]], cache=model.init_cache(1, 16))
+
+
+@pytest.mark.parametrize(("budget", "most_rows"), [(2**28, 8), (1, 1)])
+def test_many_choices_after_a_cache_need_few_copies_of_it(
+    model, spec, monkeypatch, budget, most_rows
+):
+    cache = jaxslide.generate(model, [ids(30)], max_new_tokens=0).cache
+    choices, sizes = [ids(3, seed) for seed in range(20)], []
+
+    def counting(model, rows, targets, past, real=score.score_targets, **options):
+        sizes.append(past.batch_size)
+        return real(model, rows, targets, past, **options)
+
+    def scores(cache):
+        return jaxslide.score(model, [[], [7]] * 10, choices, cache=cache)
+
+    monkeypatch.setattr(score, "_MAX_COPIED_BYTES", budget)
+    monkeypatch.setattr(score, "score_targets", counting)
+    expected = [spec.logprobs(ids(30) + [7] * (i % 2), each) for i, each in enumerate(choices)]
+    close(scores(cache), expected)
+    assert set(sizes) == {most_rows}
+    sizes.clear()
+    close(jax.jit(scores)(cache), expected)
+    assert sizes == [most_rows]  # one pass in a loop, whose memory the others use too

@@ -8,6 +8,7 @@ from jax.tree_util import Partial
 
 import jaxslide
 from jaxslide import TrainState, train_step
+from tests.support import tiny
 from tests.support.checks import close, same_tree, transformers_model
 from tests.support.compilations import nothing_compiles
 from tests.support.tiny import ids
@@ -163,3 +164,13 @@ def test_lora_takes_chosen_layers_and_projections(model):
     ]:
         with pytest.raises(ValueError, match=cause):
             model.with_lora(**targets)
+
+
+@pytest.mark.parametrize("vision", [True, False])
+def test_image_tokens_without_pixels_are_refused(seeing, vision):
+    model = jaxslide.load(seeing.folder, vision=vision)
+    tokens = np.array([[2, tiny.BOI, *[tiny.SOFT] * 4, tiny.EOI, 9]])
+    text = jaxslide.Batch(np.minimum(tokens, 9), tokens > 2)
+    for batch in (text.replace(tokens=tokens), text.replace(rejected=text.replace(tokens=tokens))):
+        with pytest.raises(ValueError, match="image tokens"):
+            jaxslide.loss(model.with_lora(), batch)
