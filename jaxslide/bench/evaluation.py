@@ -10,6 +10,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 
+from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.decoding.score import score
 from jaxslide.model.sampler import GREEDY
 from jaxslide.text.encoding import encode, render
@@ -34,8 +35,13 @@ class EvalModel(TemplateLM):
 
     def __init__(self, engine: Engine, *, seed: int = 0) -> None:
         super().__init__()
-        self.engine, self.tokenizer = engine, engine.tokenizer
+        self.engine = engine
         self._defaults = TextSettings(sampler=GREEDY, key=key_of(seed))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The engine's tokenizer."""
+        return self.engine.tokenizer
 
     @property
     def eot_token_id(self) -> int:

@@ -28,10 +28,6 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
     if checkpoint.adapter:
         raise CheckpointError(f"The model has an adapter already, so it cannot take {where} too.")
     own = {name: each for name, each in adapter.tensors.items() if not name.startswith(VISION)}
-    if vision := checkpoint.vision:  # the tower has no adapter of its own
-        rest = {name: each for name, each in adapter.tensors.items() if name not in own}
-        tower = vision._replace(tensors=merged(vision.tensors, rest, adapter.alpha))
-        checkpoint = dataclasses.replace(checkpoint, vision=tower)
     expected = {}
     for module, (outputs, inputs) in adaptable(checkpoint.config).items():
         rank = _rank(adapter.tensors, module)
@@ -41,7 +37,26 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
     if not expected:
         raise CheckpointError(f"{where} adapts no part of the text decoder. Leave it out.")
     tensors = checked_tensors(own, expected, where)
+    if checkpoint.vision:
+        tensors = adapter.tensors | tensors
     return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
+
+
+def with_tower_merged(checkpoint: Checkpoint) -> Checkpoint:
+    """With the tower's share of the adapter in its weights, since a loaded tower has no LoRA."""
+    adapter, vision = checkpoint.adapter, checkpoint.vision
+    if adapter is None or vision is None:
+        return checkpoint
+    factors = {name: each for name, each in adapter.tensors.items() if name.startswith(VISION)}
+    if not factors:
+        return checkpoint
+    rest = {name: each for name, each in adapter.tensors.items() if name not in factors}
+    return dataclasses.replace(
+        checkpoint,
+        adapter=adapter._replace(tensors=rest),
+        vision=vision._replace(tensors=merged(vision.tensors, factors, adapter.alpha)),
+        source_settings=checkpoint.source_settings.with_origin(tower_is_changed=True),
+    )
 
 
 def _rank(factors: Tensors, module: str) -> int | None:

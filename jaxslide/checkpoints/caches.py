@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxslide.checkpoints.identity import identity, mismatch
+from jaxslide.checkpoints.cache_migration import identity_from_version_2
+from jaxslide.checkpoints.identity import identity_of, identity_of_tower
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.quantization import CACHE_SCHEMES
 from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
@@ -15,11 +16,17 @@ from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.vision.encoder import Features
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, full_path
+from jaxslide.storage.identity import Identity, first_difference
 from jaxslide.storage.manifest import MANIFEST, read_manifest
 from jaxslide.storage.trees import load_tree, save_tree
 
-KIND, VERSION = "cache", 2
+KIND, VERSION = "cache", 3
 _SHAPE = ("batch_size", "max_length", "ring_size")
+_DIFFERENCES = {
+    "model": "its weights differ",
+    "hooks": "its hooks differ",
+    "vision tower": "its vision tower differs",
+}
 
 
 def save_cache(model: Gemma, cache: KVCache, path: PathLike, *, overwrite: bool = False) -> None:
@@ -63,8 +70,28 @@ def write_with_cache(
     check_compatible(cache, model)
     shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
     has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
-    details |= {"model": identity(model, cache.batch_size), "has_images": has_images, **shape}
+    identity = _identity(model, cache.batch_size, cache.max_length, has_images or bool(images))
+    details |= {"model": identity, "has_images": has_images, **shape}
     save_tree(_tree(without_spare_slots(cache), images), path, kind, version, overwrite, **details)
+
+
+def _identity(model: Gemma, batch_size: int, max_length: int, with_tower: bool) -> Identity:
+    tower = identity_of_tower(model.vision) if with_tower and model.vision else {}
+    return identity_of(model, batch_size, max_length) | tower
+
+
+def _mismatch(model: Gemma, manifest: dict[str, Any]) -> str | None:
+    """How `model` differs from the one that the cache was saved with, if it does."""
+    try:
+        rows, saved = manifest["batch_size"], manifest["model"]
+        if manifest["version"] < 3:
+            saved = identity_from_version_2(saved, model, rows)
+    except (KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{MANIFEST} is damaged: it does not describe a model.") from None
+    ours = _identity(model, rows, manifest["max_length"], "vision tower" in saved)
+    if (name := first_difference(saved, ours)) is None:
+        return None
+    return _DIFFERENCES.get(name) or f"its {name} was {saved[name]}, not {ours[name]}"
 
 
 def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
@@ -83,7 +110,7 @@ def read_with_cache(
     if not has_shape or quantize not in (None, *CACHE_SCHEMES):
         raise CheckpointError(f"{folder / MANIFEST} is damaged: it does not describe a cache.")
     rows, max_length, ring_size = shape
-    if difference := mismatch(model, rows, manifest.get("model")):
+    if difference := _mismatch(model, manifest):
         raise CacheError(
             f"{folder} was saved with a different model: {difference}. Load the model, in the "
             "dtype, that it was saved with."

@@ -14,6 +14,7 @@ import numpy as np
 from jaxslide.core.config import Config, SourceSettings, VisionConfig
 from jaxslide.core.quantization import INT4
 from jaxslide.model.sampler import Sampler
+from jaxslide.storage.identity import Identity
 from jaxslide.storage.tensors import Tensor, Tensors
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -25,16 +26,18 @@ class StoredAdapter(NamedTuple):
     """LoRA weights.
 
     Attributes:
-        tensors: Such as `layers.0.mlp.up_proj.lora_A`.
+        tensors: Such as `layers.0.mlp.up_proj.lora_A`. Some may be the vision tower's.
         alpha: Divided by a module's rank, the scale of its product.
         base: The name of the base model, if it is known.
         replaced: The checkpoint's weights that belong to the adapter, and not to its base.
+        base_identity: The weights that it was trained on, if they are known and to be checked.
     """
 
     tensors: Tensors
     alpha: float
     base: str | None = None
     replaced: tuple[str, ...] = ()
+    base_identity: Identity | None = None
 
 
 class TrainedRows(NamedTuple):

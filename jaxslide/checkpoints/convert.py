@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints import extras
+from jaxslide.checkpoints.adapter_base import checking_base
 from jaxslide.checkpoints.adapters import adaptable
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import peft
@@ -41,6 +42,7 @@ def convert(
     *,
     format: Format = "orbax",
     adapter: PathLike | None = None,
+    force_adapter: bool = False,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
     tokenizer: Tokenizer | None = None,
@@ -54,10 +56,10 @@ def convert(
     with claim(path, check, Hosts()) as destination:
         check_sources_are_outside(destination.folder, source, adapter)
         location = locate(source)
-        checkpoint = for_format(open_checkpoint(location, adapter, vision=None), format)
+        checkpoint = for_format(open_checkpoint(location, adapter, None, force_adapter), format)
         if quantize:
             warn_of_int8(checkpoint, quantize, str(source))
-            checkpoint = quantized(checkpoint, quantize)
+            checkpoint = checking_base(quantized(checkpoint, quantize), str(source))
         if dtype is not None:
             checkpoint = checkpoint.astype(resolve_dtype(dtype))
         if tokenizer is not None:

@@ -120,6 +120,12 @@ def _write_added_tokens(vocabulary: dict[str, Any], folder: Path) -> None:
         write_json(folder / _ADDED_TOKENS, beyond)
 
 
+def end_of_text(tokenizer: Tokenizer) -> list[int]:
+    """The token that training ends a plain text with, if there is one."""
+    token = tokenizer.get_added_vocab().get("<eos>", tokenizer.eos_token_id)
+    return [] if token is None else [token]
+
+
 def end_of_turn(tokenizer: Tokenizer) -> list[int]:
     """The token with which the chat template ends a reply, if there is one."""
     reply = "739104826"

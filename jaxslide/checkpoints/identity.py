@@ -1,9 +1,7 @@
-"""Telling one model from another, so that what was saved beside it opens only beside it."""
+"""The `Identity` of a model, so that what was saved beside it opens only beside it."""
 
 import dataclasses
-import hashlib
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,42 +9,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.dtypes import prng_key
-from jax.extend.core import Literal
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, Float, UInt32
 
-from jaxslide.checkpoints.formats import hf_config
-from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.hooks import TRIAL_TIMES, HookFunction, input_of
-from jaxslide.storage.manifest import MANIFEST
+from jaxslide.model.hooks import Sites, input_of
+from jaxslide.model.vision.encoder import Vision
+from jaxslide.storage.identity import Identity, behaviour, digest
 from jaxslide.storage.names import named_leaves
 
+_CHUNK = 256
+_SCALES = (1e2, 1e4)  # Gemma's residual stream grows this large, and a hook may have a threshold
 
-def identity(model: Gemma, batch_size: int) -> dict[str, Any]:
-    """What tells this model from another, in a form that can be stored."""
-    return {
-        "config": hf_config.config_json(model.config, model.dtype.name, ()),
-        "fingerprint": fingerprint(model),
-        "hooks": hooks_fingerprint(model, batch_size),
+
+def identity_of(model: Gemma, batch_size: int, length: int) -> Identity:
+    """All that decides its logits for text, in batches of this shape."""
+    return dataclasses.asdict(model.config) | {
+        "dtype": model.dtype.name,
+        "model": fingerprint(model),
+        "hooks": _behaviour_of_hooks(model, batch_size, length) if model.hooks else None,
     }
 
 
-def mismatch(model: Gemma, batch_size: int, saved: Any) -> str | None:
-    """How `model` differs from the one whose `identity` was saved, if it does."""
-    try:
-        theirs = dataclasses.asdict(hf_config.parse_config(saved["config"]))
-        theirs["dtype"], their_fingerprint = saved["config"]["dtype"], saved["fingerprint"]
-    except (KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{MANIFEST} is damaged: it does not describe a model.") from None
-    for name, ours in {**dataclasses.asdict(model.config), "dtype": model.dtype.name}.items():
-        if theirs[name] != ours:
-            return f"its {name} was {theirs[name]}, not {ours}"
-    if their_fingerprint != fingerprint(model):
-        return "its weights differ"
-    if saved.get("hooks") != hooks_fingerprint(model, batch_size):
-        return "its hooks differ, or were traced by another version of JAX"
-    return None
+def identity_of_tower(vision: Vision) -> Identity:
+    settings = json.dumps(dataclasses.asdict(vision.config))
+    return {"vision tower": digest(settings + _fingerprint(named_leaves(vision.params)))}
 
 
 def fingerprint(model: Gemma) -> str:
@@ -54,39 +40,13 @@ def fingerprint(model: Gemma) -> str:
     weights = named_leaves(model.params)
     if model.adapter is not None:
         weights |= named_leaves(model.adapter.params) | {"alpha": np.float32(model.adapter.alpha)}
+    return _fingerprint(weights)
+
+
+def _fingerprint(weights: dict[str, Any]) -> str:
     # One at a time: many all-reduces in flight can deadlock a mesh of virtual CPU devices.
     sums = {name: int(_checksum(leaf)) for name, leaf in weights.items()}
-    return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
-
-
-def hooks_fingerprint(model: Gemma, batch_size: int) -> str | None:
-    """A hash of each hook's site, jaxpr and constants, or None if there are no hooks."""
-    digest = hashlib.sha256()
-    at_sites = [(site, hook.function) for hook in model.hooks for site in hook.sites]
-    for site, function in sorted(at_sites, key=lambda pair: pair[0]):
-        for time in TRIAL_TIMES:
-            jaxpr = _traced(function, input_of(model.config, site, batch_size, time))
-            digest.update(re.sub(r" at 0x[0-9a-f]+", "", f"{site} {jaxpr}").encode())
-            for constant in _constants(jaxpr):
-                if isinstance(constant, Array) and jnp.issubdtype(constant.dtype, prng_key):
-                    constant = jax.random.key_data(constant)
-                digest.update(np.asarray(constant).tobytes())
-    return digest.hexdigest() if at_sites else None
-
-
-def _traced(function: HookFunction, inputs: tuple[Any, Any]) -> Any:
-    """With the arrays of a pytree as constants, just like those of a closure."""
-    return jax.make_jaxpr(lambda x, positions: function(x, positions))(*inputs)
-
-
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    """The values that a jaxpr's text leaves out, also in the jaxprs inside it."""
-    yield from getattr(jaxpr, "consts", ())
-    for equation in getattr(jaxpr, "eqns", ()):
-        yield from (each.val for each in equation.invars if isinstance(each, Literal))
-        for parameter in equation.params.values():
-            for inner in parameter if isinstance(parameter, tuple | list) else [parameter]:
-                yield from _constants(inner)
+    return digest(json.dumps(sums, sort_keys=True))
 
 
 @jax.jit
@@ -97,3 +57,44 @@ def _checksum(weight: Array) -> UInt32[Array, ""]:
         bits = (bits + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
         bits ^= bits >> 15
     return bits.sum(dtype=jnp.uint32)
+
+
+def _behaviour_of_hooks(model: Gemma, batch_size: int, length: int) -> dict[str, Any]:
+    """What they add to fixed random activations at each site, in a few numbers for each trial."""
+    values, tolerances = [], []
+    for site in sorted({site for hook in model.hooks for site in hook.sites}):
+        # This generator's numbers never change. With the site as its seed, each has its own.
+        random = np.random.RandomState(list(site.encode()))
+        for time, scale, starts in _trials(length):
+            shape = input_of(model.config, site, batch_size, time)[0].shape
+            x, weights = (jnp.asarray(random.standard_normal(shape), "f") for _ in range(2))
+            sums = np.array([_effect(model, site, scale * x, weights, start) for start in starts])
+            projections, squares, rounding = sums.T
+            size = float(np.sqrt(squares.sum()))
+            values += [float(projections @ random.standard_normal(len(starts))), size]
+            tolerances += [2e-5 * size + 5e-7 * float(np.sqrt(rounding.sum()))] * 2
+    return behaviour(values, tolerances)
+
+
+def _trials(length: int) -> Iterator[tuple[int, float, range]]:
+    """The length, the scale and the first positions of chunks. One trial meets every position."""
+    time = min(length, _CHUNK)
+    yield time, 1.0, range(0, length, time)
+    yield 1, 1.0, range(min(length, 4))  # as in decoding
+    for scale in _SCALES:
+        yield time, scale, range(1)
+
+
+def _effect(
+    model: Gemma,
+    site: str,
+    x: Float[Array, "batch time width"],
+    weights: Float[Array, "batch time width"],
+    start: int,
+) -> list[float]:
+    """The change's projection on `weights`, its square, and the square of what it changes."""
+    positions = jnp.broadcast_to(start + jnp.arange(x.shape[1], dtype=jnp.int32), x.shape[:2])
+    with jax.default_matmul_precision("highest"):
+        change = Sites(model.hooks).visit(site, x, positions, {}) - x
+    terms = (change * weights, change * change, (change != 0) * x * x)
+    return [float(np.asarray(each.sum(axis=-1)).sum(dtype=np.float64)) for each in terms]

@@ -4,6 +4,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxslide.checkpoints.adapter_base import checking_base
+from jaxslide.checkpoints.adapters import with_tower_merged
 from jaxslide.checkpoints.fit import check_fit
 from jaxslide.checkpoints.formats import hf_generation
 from jaxslide.checkpoints.quantization import in_precision, warn_of_int8
@@ -28,6 +30,7 @@ def load(
     mesh: Mesh | None = None,
     quantize: str | None = None,
     adapter: PathLike | None = None,
+    force_adapter: bool = False,
     vision: bool = False,
     attention: str = "portable",
 ) -> Gemma:
@@ -42,21 +45,26 @@ def load(
         quantize: "int8" or "int4" rounds the decoder's matrices as they are read, and "int4" keeps
             a Q4_0 GGUF's values. What was saved quantized loads so without the option.
         adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
+        force_adapter: Apply an adapter even if it records that it was trained on other weights.
         vision: Also load the tower and the projector, so that the model takes images.
         attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training, and
             "ragged" (TPU) reads the cache with a kernel that skips each row's empty slots.
 
     Raises:
-        CheckpointError: The source cannot be read, or its weights do not fit the accelerator.
+        CheckpointError: The source cannot be read, its weights do not fit the accelerator, or they
+            are not those that the adapter was trained on.
     """
     dtype, quantize = resolve_dtype(dtype), check_quantize(quantize)
     mesh, attention = check_mesh(mesh), check_kernel(attention)
-    checkpoint = open_checkpoint(locate(source), adapter, bool(vision))
+    checkpoint = open_checkpoint(locate(source), adapter, bool(vision), force_adapter)
+    checkpoint = with_tower_merged(checkpoint)
     check_fit(checkpoint, dtype, quantize, mesh, str(source))
     settings = checkpoint.source_settings
     hf_generation.warn_of_unused(settings.generation, checkpoint.config, str(source))
     warn_of_int8(checkpoint, quantize, str(source))
     checkpoint = in_precision(checkpoint, dtype, quantize)
+    if quantize:  # the scales can be compared only now
+        checkpoint = checking_base(checkpoint, str(source))
     params = as_tree(on_devices(checkpoint.tensors, mesh))
     model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)
     if stored := checkpoint.adapter:

@@ -8,6 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxslide.checkpoints import extras
+from jaxslide.checkpoints.adapter_base import (
+    check_is_all_in_adapter,
+    checking_base,
+    identity_of_base,
+)
 from jaxslide.checkpoints.adapters import adaptable, with_adapter
 from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
 from jaxslide.checkpoints.formats import (
@@ -34,7 +39,10 @@ KIND, VERSION = "checkpoint", 2
 
 
 def open_checkpoint(
-    source: Source, adapter: PathLike | None = None, vision: bool | None = False
+    source: Source,
+    adapter: PathLike | None = None,
+    vision: bool | None = False,
+    force_adapter: bool = False,
 ) -> Checkpoint:
     """Read and check all but the tensors' values. `vision=None` takes a tower if there is one."""
     base = peft.base_of(source)
@@ -48,21 +56,26 @@ def open_checkpoint(
     if not source.gguf and source.file(peft.CONFIG):
         adapters.insert(0, source)
     for location in adapters:
-        checkpoint = _adapted(checkpoint, base, location)
-    return checkpoint
+        checkpoint = _adapted(checkpoint, base, location, force_adapter)
+    return checking_base(checkpoint, base.name)
 
 
-def _adapted(checkpoint: Checkpoint, base: Source, location: Source) -> Checkpoint:
+def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool) -> Checkpoint:
     """With the adapter at `location`, and with all else that its training changed."""
     if location.file(MANIFEST):
-        whole = _open_folder(location)
+        whole = _open_folder(location, None if checkpoint.vision else False)
         if whole.adapter is None:
             raise CheckpointError(f"{location.name} is a whole model without an adapter.")
         stored, weights, rows = peft.Contents(whole.adapter, replaced_weights(whole), {})
+        if not force:
+            check_is_all_in_adapter(whole, checkpoint, location.name)
+            stored = stored._replace(base_identity=identity_of_base(whole))
     else:
         stored, weights, rows = peft.read(location, list(adaptable(checkpoint.config)))
     checkpoint, replaced = with_replacements(checkpoint, weights, rows, location.name)
-    checkpoint = with_adapter(checkpoint, stored._replace(replaced=replaced), location.name)
+    identity = None if force else stored.base_identity
+    stored = stored._replace(replaced=replaced, base_identity=identity)
+    checkpoint = with_adapter(checkpoint, stored, location.name)
 
     if path := location.file(hf_generation.FILE):
         own = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
@@ -83,6 +96,17 @@ def _adapted(checkpoint: Checkpoint, base: Source, location: Source) -> Checkpoi
 
         checkpoint = dataclasses.replace(checkpoint, write_extras=write_extras)
     return checkpoint
+
+
+def base_beneath(name: str) -> str | None:
+    """The name of the model under the adapter that `name` holds. Without an adapter, `name`."""
+    with contextlib.suppress(CheckpointError):
+        source = locate(name)
+        if (base := peft.base_of(source)) is not source:
+            return base.name
+        if not source.gguf and (lora := (_read_settings(source)[1] or {}).get("lora")):
+            return lora["base"]
+    return name
 
 
 def read_architecture(source: Source) -> tuple[Config, str | None]:
@@ -123,6 +147,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         tensors = orbax.read(source.folder(orbax.ARRAYS), manifest)
     else:
         config, tensors = hf.resolve_tying(config, hf.read_weights(source))
+    origin = (lora or {}).get("origin") or {"config": dataclasses.asdict(config)}
     factor_names = [name for name in tensors if lora and ".lora_" in name]
     tensors = {name: tensor for name, tensor in tensors.items() if name not in factor_names}
     tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VISION)}
@@ -132,7 +157,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         sampler,
         tensors,
         write_extras=partial(extras.copy_files, source, extras.FILES),
-        source_settings=SourceSettings(top, generation),
+        source_settings=SourceSettings(top, generation, origin),
     )
     checkpoint = validated(checkpoint, source.name)
     if tower and vision is not False:
@@ -169,7 +194,8 @@ def _open_gguf(source: Source) -> Checkpoint:
         if "tokenizer.ggml.tokens" in metadata:
             extras.write_tokenizer(read_tokenizer(source), folder)
 
-    stop_tokens, settings = gguf.parse_stop_tokens(metadata), SourceSettings({}, generation)
+    origin = {"config": dataclasses.asdict(config), "gguf": str(metadata.get("general.file_type"))}
+    stop_tokens, settings = gguf.parse_stop_tokens(metadata), SourceSettings({}, generation, origin)
     checkpoint = Checkpoint(
         config, stop_tokens, sampler, tensors, write_tokenizer, source_settings=settings
     )

@@ -36,7 +36,8 @@ def with_replacements(
     if (vision := checkpoint.vision) and len(new) < len(weights):
         tower = vision.tensors | {name: weights[name] for name in weights if name not in new}
         vision = hf_vision.validated(vision.config, checkpoint.config.hidden_size, tower, where)
-        checkpoint = dataclasses.replace(checkpoint, vision=vision)
+        settings = checkpoint.source_settings.with_origin(tower_is_changed=True)
+        checkpoint = dataclasses.replace(checkpoint, vision=vision, source_settings=settings)
     if not new and not rows:
         return checkpoint, ()
 

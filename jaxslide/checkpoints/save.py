@@ -1,6 +1,7 @@
 """`save`: from a model to a folder."""
 
 import dataclasses
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from jaxslide.checkpoints.writing import (
     destination_check,
     for_format,
     stage_checkpoint,
+    write_settings,
 )
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
@@ -61,6 +63,12 @@ def write_model(
     commit_checkpoint(destination, format, keep_extras=tokenizer is None)
 
 
+def check_can_be_saved(model: Gemma, tokenizer: Tokenizer, base: PathLike | None) -> None:
+    """Raise what `write_model` would raise for anything but the weights' values."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_settings(_checkpoint_of(model, tokenizer, base), "orbax", Path(scratch))
+
+
 def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | None) -> Checkpoint:
     if model.hooks:
         raise CheckpointError(
@@ -69,7 +77,7 @@ def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | N
         )
     checkpoint = Checkpoint(
         model.config,
-        model.stop_tokens,
+        tuple(map(int, model.stop_tokens)),
         model.sampler,
         tensors_of(model.params),
         write_extras=(lambda _: None) if tokenizer is None else partial(write_tokenizer, tokenizer),

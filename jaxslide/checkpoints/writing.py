@@ -7,24 +7,27 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from jaxslide.checkpoints import extras
-from jaxslide.checkpoints.adapters import merged
+from jaxslide.checkpoints.adapter_base import check_peft_keeps_all, identity_of_base
+from jaxslide.checkpoints.adapters import merged, with_tower_merged
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import hf, hf_config, hf_generation, hf_vision, peft
 from jaxslide.checkpoints.quantization import expanded
-from jaxslide.checkpoints.reading import KIND, VERSION
+from jaxslide.checkpoints.reading import KIND, VERSION, read_architecture
 from jaxslide.checkpoints.replacements import replaced_weights
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import read_tokenizer
+from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, StoredPath, read_json, stored_path, write_json
 from jaxslide.storage.folders import Check, Destination, check_replaceable
+from jaxslide.storage.identity import first_difference
 from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
 
 Format = Literal["orbax", "hf", "peft"]
 """jaxslide's own format, Hugging Face's, or an adapter alone in PEFT's."""
 _WEIGHTS = (MANIFEST, orbax.ARRAYS, hf.SINGLE, hf.INDEX, "model-*-of-*.safetensors")
-_OWNED = (*_WEIGHTS, "config.json", peft.CONFIG, peft.WEIGHTS)
+MODEL_FILES = (*_WEIGHTS, "config.json", peft.CONFIG, peft.WEIGHTS)
 
 
 def destination_check(format: Format, overwrite: bool) -> Check:
@@ -62,20 +65,33 @@ def _is_adapter(folder: StoredPath) -> bool:
 
 def for_format(checkpoint: Checkpoint, format: Format) -> Checkpoint:
     """The tensors that `format` stores."""
-    if format == "peft" and not checkpoint.adapter:
-        raise CheckpointError("This model has no adapter to write for PEFT. Use the hf format.")
     if format == "peft":
-        return dataclasses.replace(checkpoint, tensors=replaced_weights(checkpoint), vision=None)
+        return _adapter_alone(checkpoint)
     if format == "hf":
-        checkpoint = expanded(checkpoint)
+        checkpoint = expanded(with_tower_merged(checkpoint))
     if format == "orbax" or not (adapter := checkpoint.adapter):
         return checkpoint
     tensors = merged(checkpoint.tensors, adapter.tensors, adapter.alpha)
     return dataclasses.replace(checkpoint, tensors=tensors, adapter=None)
 
 
+def _adapter_alone(checkpoint: Checkpoint) -> Checkpoint:
+    if not (adapter := checkpoint.adapter):
+        raise CheckpointError("This model has no adapter to write for PEFT. Use the hf format.")
+    base = None
+    with contextlib.suppress(CheckpointError):  # it may be out of reach
+        base = read_architecture(locate(adapter.base))[0] if adapter.base else None
+    check_peft_keeps_all(checkpoint, base)
+    return dataclasses.replace(
+        checkpoint,
+        tensors=replaced_weights(checkpoint),
+        adapter=adapter._replace(base_identity=identity_of_base(checkpoint)),
+        vision=None,
+    )
+
+
 def stage_checkpoint(checkpoint: Checkpoint, destination: Destination, format: Format) -> None:
-    destination.add(partial(_write_settings, checkpoint, format))
+    destination.add(partial(write_settings, checkpoint, format))
     adapter = checkpoint.adapter
     if adapter and format == "peft":
         multimodal = _is_multimodal(adapter.base, checkpoint)
@@ -83,17 +99,20 @@ def stage_checkpoint(checkpoint: Checkpoint, destination: Destination, format: F
     elif format == "hf":
         hf.write_weights(destination, checkpoint.weights)
     else:
-        lora = adapter and {name: getattr(adapter, name) for name in ("alpha", "base", "replaced")}
+        lora = adapter and {
+            **{name: getattr(adapter, name) for name in ("alpha", "base", "replaced")},
+            "origin": checkpoint.source_settings.origin,
+        }
         details = {"lora": lora} | orbax.write(destination, checkpoint.all_tensors)
         destination.add(lambda folder: write_manifest(folder, KIND, VERSION, details))
 
 
 def commit_checkpoint(destination: Destination, format: Format, keep_extras: bool = False) -> None:
-    owned = _OWNED if keep_extras else _OWNED + extras.FILES
+    owned = MODEL_FILES if keep_extras else MODEL_FILES + extras.FILES
     destination.commit(owned, last=peft.CONFIG if format == "peft" else "config.json")
 
 
-def _write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None:
+def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None:
     """Everything but the weights."""
     source, vision = checkpoint.source_settings, checkpoint.vision
     if vision:
@@ -102,12 +121,12 @@ def _write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> Non
     extras.make_portable(folder)
 
     stop_tokens, ids = checkpoint.stop_tokens, {}
-    if format != "orbax" and (folder / "tokenizer.json").is_file():
-        # jaxslide finds the end of a turn in the template, but other programs have to be told.
-        tokenizer = read_tokenizer(Source(str(folder)))
-        stop_tokens = tuple(dict.fromkeys([*stop_tokens, *extras.end_of_turn(tokenizer)]))
+    if (format != "orbax" or not stop_tokens) and (folder / "tokenizer.json").is_file():
+        # The text functions find these in the tokenizer, but other programs have to be told.
+        tokenizer, size = read_tokenizer(Source(str(folder))), checkpoint.config.vocab_size
+        ends = [*extras.end_of_text(tokenizer), *extras.end_of_turn(tokenizer)]
+        stop_tokens = tuple(dict.fromkeys([*stop_tokens, *(end for end in ends if end < size)]))
         named = {name: getattr(tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
-        size = checkpoint.config.vocab_size
         ids = {name: each for name, each in named.items() if each is not None and each < size}
 
     generation = hf_generation.generation_json(stop_tokens, checkpoint.sampler, source.generation)
@@ -117,6 +136,22 @@ def _write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> Non
         config = hf_config.config_json(checkpoint.config, dtype, stop_tokens) | ids
         config = hf_vision.config_json(config, vision.config) if vision else config
         write_json(folder / "config.json", hf_config.with_source_keys(config, source.config))
+        _check_reads_back(folder, checkpoint.config)
+
+
+def _check_reads_back(folder: Path, config: Config) -> None:
+    """A `Config` takes values that `load` does not, and that would strand the weights."""
+    try:
+        written = hf_config.parse_config(read_json(folder / "config.json"))
+    except ValueError as error:
+        raise CheckpointError(
+            f"This config cannot be saved, since it would not load. {error}"
+        ) from None
+    if name := first_difference(dataclasses.asdict(written), dataclasses.asdict(config)):
+        raise CheckpointError(
+            f"This config cannot be saved: its {name} would load as {getattr(written, name)}. "
+            "Give it that value."
+        )
 
 
 def _is_multimodal(base: str | None, checkpoint: Checkpoint) -> bool:

@@ -2,63 +2,53 @@
 
 import argparse
 import dataclasses
-from typing import Any
+import json
+from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.checkpoints.identity import identity_of, identity_of_tower
 from jaxslide.cli.setup import make_engine, prepare_decoding
 from jaxslide.core.terminal import notice
-from jaxslide.model.sampler import OPTIONS
+from jaxslide.model.sampler import OPTIONS, Sampler
 from jaxslide.storage.files import expand_path
-from jaxslide.text.batch_files import Prompter, check_record, open_output
+from jaxslide.storage.identity import Identity, digest
+from jaxslide.text.batch_files import open_output
+from jaxslide.text.batch_records import Prompter, Record, check_record, from_cells, passed_through
+from jaxslide.text.engine import Engine
 from jaxslide.text.settings import TextSettings
-from jaxslide.training.files import read_records
+from jaxslide.training.files import PROMPTS, read_records
+from jaxslide.training.tables import Row
 
-# The flags that can change a reply, which a resumed run must repeat. The model and the schema are
-# compared by their contents instead.
-_FLAGS = [
-    "raw",
-    "system",
-    "max_new_tokens",
-    "min_new_tokens",
-    "stop",
-    "logit_bias",
-    "seed",
-    "tokenizer",
-    "chat_template",
-    "quantize_cache",
-    "image",
-    "pan_and_scan",
-    *OPTIONS,
-]
+# Those that can change a reply, and say in themselves how. The others name files, or have defaults
+# that come from files.
+_FLAGS = (
+    *("raw", "system", "max_new_tokens", "min_new_tokens", "stop", "seed"),
+    *("quantize_cache", "pan_and_scan"),
+)
+_MOST_NAMED = 12
 
 
 def run(args: argparse.Namespace) -> None:
     source, target = expand_path(args.input), expand_path(args.output)
-    records = [check_record(f"{source}, {place}", each) for place, each in read_records(source)]
-    if not any(record.keys() & {"prompt", "messages"} for record in records):
-        raise ValueError(f"{source} has no record with a `prompt` or `messages`.")
+    records = _read(source)
     if target.exists() and target.samefile(source):
         raise ValueError("The output would replace the input. Name another file.")
     if args.raw and args.system:
         raise ValueError("--system needs the chat template, so it cannot go with --raw.")
 
     with open_output(target, records, args.overwrite) as output:
-        settings: dict[str, Any] = {name: getattr(args, name) for name in _FLAGS}
+        flags = dict(vars(args))
         args.vision |= any(record.get("images") or record.get("image") for record in records)
         model, tokenizer, options = prepare_decoding(args, args.batch_size)
         engine = make_engine(args, model, tokenizer, options["draft"])
         defaults = dataclasses.replace(TextSettings().with_options(options), draft=None)
-        settings["model"], settings["max_length"] = fingerprint(model), engine.max_length
-        settings["json_schema"] = getattr(options["grammar"], "lark", None)
+        output.begin(_identity(args, engine, defaults), flags)
         if not (args.raw or tokenizer.chat_template):
             notice("This model has no chat template, so it continues each prompt, as with --raw.")
         is_raw = args.raw or not tokenizer.chat_template
 
-        replies = output.write(
-            Prompter(engine, defaults, args.system, is_raw, args.image), settings
-        )
+        replies = output.write(Prompter(engine, defaults, args.system, is_raw, args.image))
         with tqdm(total=len(records), initial=output.num_done, unit="record", smoothing=0) as bar:
             for _ in replies:
                 bar.set_postfix(tokens=engine.stats.generated_tokens, refresh=False)
@@ -69,3 +59,38 @@ def run(args: argparse.Namespace) -> None:
             "each has the `error`. The others are answered."
         )
     notice(f"{target} has the replies to all {len(records)} records.")
+
+
+def _read(source: Path) -> list[Record]:
+    records = [
+        check_record(f"{source}, {place}", from_cells(each) if isinstance(each, Row) else each)
+        for place, each in read_records(source, PROMPTS)
+    ]
+    if not any(record.keys() & {"prompt", "messages"} for record in records):
+        raise ValueError(f"{source} has no record with a `prompt` or `messages`.")
+    if names := list(dict.fromkeys(name for record in records for name in passed_through(record))):
+        listed = ", ".join(f"`{name:.40}`" for name in names[:_MOST_NAMED])
+        more = " and others" * (len(names) > _MOST_NAMED)
+        notice(f"These fields are only copied to the output: {listed}{more}.")
+    return records
+
+
+def _identity(args: argparse.Namespace, engine: Engine, defaults: TextSettings) -> Identity:
+    """All that decides a reply, apart from its record."""
+    model, tokenizer, sampler = engine.model, engine.tokenizer, defaults.sampler
+    assert isinstance(sampler, Sampler)
+    pictures = [f"{image.size} {digest(image.tobytes())}" for image in args.image]
+    return {
+        **identity_of(model, engine.batch_size, engine.max_length),
+        **(identity_of_tower(model.vision) if model.vision else {}),
+        **{name: getattr(args, name) for name in _FLAGS},
+        **{f"{name} in the sampler": getattr(sampler, name) for name in OPTIONS},
+        "logit_bias in the sampler": sorted((sampler.logit_bias or {}).items()),
+        "list of stop tokens": model.stop_tokens,
+        "vocabulary": digest(tokenizer.backend_tokenizer.to_str()),
+        "set of special tokens": sorted(map(str, tokenizer.special_tokens_map.items())),
+        "chat template": digest(json.dumps(tokenizer.chat_template)),
+        "picture for --image": pictures,
+        "max_length": engine.max_length,
+        "json_schema": getattr(defaults.grammar, "lark", None),
+    }

@@ -14,6 +14,7 @@ def run(args: argparse.Namespace) -> None:
         args.destination,
         format=args.to,
         adapter=args.adapter,
+        force_adapter=args.force_adapter,
         dtype=args.dtype,
         quantize=args.quantize,
         tokenizer=chosen_tokenizer(args, args.source) if is_chosen else None,

@@ -65,10 +65,14 @@ def _chat(parser: argparse.ArgumentParser) -> None:
 
 def _batch(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="IN", help="JSON Lines to read, each with a `prompt` or `messages`")
+    add(
+        "input",
+        metavar="IN",
+        help="records with a `prompt` or `messages`, or a prompt on each line",
+    )
     add("output", metavar="OUT", help="JSON Lines to write: the same records, each with a `reply`")
     add("--raw", action="store_true", help="continue each prompt, without the chat template")
-    add("--overwrite", action="store_true", help="start afresh, replacing OUT")
+    add("--overwrite", action="store_true", help="replace a finished or different run in OUT")
     _model(parser)
     _engine(parser)
     _decoding(parser, seed=0)
@@ -78,8 +82,12 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     _count(add, "--port", 8000, "the port to listen on; 0 takes a free one")
-    api_key = "the key that clients must send (default: $JAXSLIDE_API_KEY, or none)"
-    add("--api-key", metavar="KEY", help=api_key)
+    api_key = "a key that lets clients in; repeatable (default: each line of $JAXSLIDE_API_KEY)"
+    add("--api-key", action="append", metavar="KEY", help=api_key)
+    origin = "a web page that may call the server, such as https://chat.example.com; repeatable"
+    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=origin)
+    host = "another name under which a server on loopback is reached, as by a proxy; repeatable"
+    add("--allow-host", action="append", default=[], metavar="NAME", help=host)
     add("--name", help="the model's name in the API (default: that of --model)")
     _count(add, "--max-queue", 256, "how many requests may wait for a slot")
     _model(parser)
@@ -94,7 +102,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("destination", metavar="DST", help="the folder to write, or gs://bucket/folder")
     formats = "the format: ours, transformers', or the adapter alone (default: %(default)s)"
     add("--to", choices=["orbax", "hf", "peft"], default="orbax", help=formats)
-    add("--adapter", metavar="SRC", help="a LoRA adapter to include")
+    _adapter(add, "include")
     _dtype(add, "as stored")
     add("--quantize", choices=_SCHEMES, help="store the decoder's matrices in 8 or 4 bits")
     add("--verify", action="store_true", help="read the result back and compare every tensor")
@@ -110,7 +118,7 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", required=True, help=out)
     validation = "the validation data (default: a tenth of the data, up to 64 examples)"
     add("--validation", metavar="FILE", help=validation)
-    add("--overwrite", action="store_true", help="start afresh, replacing the run in DIR")
+    add("--overwrite", action="store_true", help="replace a finished or different run in DIR")
     _hosts(add)
     _model(parser)
 
@@ -163,7 +171,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="SRC", help=f"{_SOURCE} (default: the bundled demo)")
-    add("--adapter", metavar="SRC", help="a LoRA adapter to apply")
+    _adapter(add, "apply")
     _tokenizer(add)
     _dtype(add)
     add("--quantize", choices=_SCHEMES, help="round the weights to 8 or 4 bits while loading")
@@ -222,6 +230,11 @@ def _speed(add: Add) -> None:
 def _vision(add: Add) -> None:
     add("--vision", action="store_true", help="load the vision tower, to take images")
     add("--pan-and-scan", action="store_true", help="also show crops of a long or tall image")
+
+
+def _adapter(add: Add, verb: str) -> None:
+    add("--adapter", metavar="SRC", help=f"a LoRA adapter to {verb}")
+    add("--force-adapter", action="store_true", help="even if it was trained on other weights")
 
 
 def _tokenizer(add: Add) -> None:

@@ -42,7 +42,8 @@ def load_model(
     # Before the threads start, so that they do not both import and parse the same things.
     config, _ = read_architecture(locate(source))
     mesh = choose_mesh(args.mesh, config, rows)
-    options = {name: getattr(args, name) for name in ("dtype", "quantize", "adapter", "attention")}
+    names = ("dtype", "quantize", "adapter", "force_adapter", "attention")
+    options = {name: getattr(args, name) for name in names}
     with ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(chosen_tokenizer, args, source)
         model = load(source, mesh=mesh, vision=vision, **options)

@@ -9,14 +9,13 @@ import dataclasses
 import itertools
 
 import jax
-import numpy as np
 
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import size
 from jaxslide.decoding.job_prefill import JobPrefill, copied
 from jaxslide.decoding.jobs import Job
 from jaxslide.decoding.prefill import FREE_TOKENS
-from jaxslide.decoding.prefixes import PrefixStore, shared_length
+from jaxslide.decoding.prefixes import PrefixStore, usable_length
 from jaxslide.decoding.settings import Settings
 from jaxslide.decoding.slot_settings import Caps
 from jaxslide.decoding.slots import Progress, RowCaches, Slots
@@ -68,18 +67,11 @@ class Scheduler:
         max_rewind: int,
         prefix_bytes: int | None,
     ) -> None:
-        def make_slots() -> Slots:
-            cache = model.init_cache(
-                batch_size, max_length, max_rewind=max_rewind, quantize=shared.quantize_cache
-            )
-            return Slots(model, cache, shared, caps)
-
-        self._model, self._draft, self._make_slots = model, shared.draft, make_slots
+        self._shared, self._caps, self._prefix_bytes = shared, caps, prefix_bytes
+        self._batch_size, self._max_length, self._max_rewind = batch_size, max_length, max_rewind
         self._num_top = min(caps.top_logprobs, model.config.vocab_size)
-        self._slots: Slots | None = make_slots()
-        self._empty = self._slots.take(0)
+        self.use(model)
         self.max_length = self._empty.cache.max_length
-        self._prefixes = _prefix_store(self._empty, prefix_bytes)
 
         self._waiting: collections.deque[Job] = collections.deque()
         self._prefilling: JobPrefill | None = None
@@ -96,6 +88,14 @@ class Scheduler:
             **self._totals,
         )
 
+    def use(self, model: Gemma) -> None:
+        """Decode with `model` from now on, with no prefix of another. No job may be under way."""
+        self._slots: Slots | None = None  # first, so that two sets never take memory together
+        slots = self._new_slots(model)
+        empty = slots.take(0)
+        self._prefixes = _prefix_store(empty, self._prefix_bytes)
+        self._model, self._slots, self._empty = model, slots, empty
+
     def add(self, job: Job) -> None:
         self._waiting.append(job)
 
@@ -110,7 +110,7 @@ class Scheduler:
 
     def step(self) -> list[Job]:
         """Returns the jobs that were in a slot. Those with a finish reason have left it."""
-        self._slots = self._slots or self._make_slots()
+        self._slots = self._slots or self._new_slots(self._model)
         self._admit(self._slots)
         running = {slot: job for slot, job in enumerate(self._running) if job is not None}
         if not running:
@@ -134,6 +134,15 @@ class Scheduler:
         self._prefixes.clear()
         self._totals.clear()
 
+    def _new_slots(self, model: Gemma) -> Slots:
+        cache = model.init_cache(
+            self._batch_size,
+            self._max_length,
+            max_rewind=self._max_rewind,
+            quantize=self._shared.quantize_cache,
+        )
+        return Slots(model, cache, self._shared, self._caps)
+
     def _admit(self, slots: Slots) -> None:
         budget = backend.prefill_chunk()
         while self._prefilling or self._waiting:
@@ -144,29 +153,35 @@ class Scheduler:
                 limit = self._branch if is_before_branch else len(job.ids) - 1
                 budget -= max(prefilling.read_piece(limit), FREE_TOKENS)
                 if prefilling.position == self._branch:
-                    self._prefixes.add(copied(prefilling.row), job.keys)
+                    self._prefixes.add(copied(prefilling.row), job.context)
             if not prefilling.is_done or None not in self._running:
                 return
             slot = self._running.index(None)
             slots.fill(slot, prefilling.row, len(job.ids), job.settings)
             # A reply's text can encode to other ids than were generated, beyond a rewind's reach.
-            self._prefixes.add(prefilling.row, job.keys)
+            self._prefixes.add(prefilling.row, job.context)
             self._running[slot], self._prefilling = job, None
 
     def _begin(self, job: Job) -> JobPrefill:
-        source, reused = (None, 0) if job.scores_prompt else self._prefixes.find(job.keys[:-1])
+        source, reused = (None, 0) if job.scores_prompt else self._prefixes.find(job.context)
         job.cached_tokens = reused
         self._totals.update(prompt_tokens=len(job.ids), cached_tokens=reused)
+        job.context = job.context.with_ends(self._known_message_ends(job))
         self._branch = self._find_branch(job) if self._prefixes.capacity else 0
         return JobPrefill(
-            self._model, self._draft, job, source or self._empty, reused, self._num_top
+            self._model, self._shared.draft, job, source or self._empty, reused, self._num_top
         )
+
+    def _known_message_ends(self, job: Job) -> set[int]:
+        """Those of stored texts that the job repeats, such as the replies of its earlier turns."""
+        lengths = [(each, usable_length(each, job.context)) for each in self._prefixes.contexts]
+        return {end for stored, length in lengths for end in stored.message_ends if end <= length}
 
     def _find_branch(self, job: Job) -> int:
         """The longest prefix that other prompts share, and that no other snapshot would reach."""
-        upcoming = itertools.islice(self._waiting, LOOK_AHEAD)
-        lengths = [job.shared_length, *self._prefixes.shared_lengths(job.keys)]
-        lengths += [shared_length(job.keys, other.keys) for other in upcoming]
+        upcoming = [other.context for other in itertools.islice(self._waiting, LOOK_AHEAD)]
+        lengths = [usable_length(stored, job.context) for stored in self._prefixes.contexts]
+        lengths += [job.shared_length, *(usable_length(job.context, each) for each in upcoming)]
         first = job.cached_tokens + FREE_TOKENS
         last = earliest_length(self._empty.cache, len(job.ids) - 1)
         return max((length for length in lengths if first <= length < last), default=0)
@@ -182,8 +197,7 @@ class Scheduler:
         job, slots = self._running[slot], self._slots
         assert job is not None and slots is not None
         if self._prefixes.capacity:
-            reply = np.array([token.id for token in job.tokens], np.int64)
-            self._prefixes.add(slots.take(slot), np.concatenate([job.keys, reply]))
+            self._prefixes.add(slots.take(slot), job.context_with_reply())
         slots.vacate(slot)
         self._running[slot] = None
 

@@ -174,7 +174,7 @@ class Gemma(struct.PyTreeNode):
 
     def without_lora(self) -> "Gemma":
         """The same model with its adapter switched off: the reference for DPO or a KL penalty."""
-        return self.replace(adapter=None)
+        return self.replace(adapter=self.adapter and self.adapter.beneath)
 
     def merged(self) -> "Gemma":
         """The same model with its adapter added into the weights, rounded to its dtype.

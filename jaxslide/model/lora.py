@@ -87,9 +87,46 @@ class Adapter(struct.PyTreeNode):
             if path[-1] == "lora_A"
         }
 
+    @property
+    def beneath(self) -> "Adapter | None":
+        """What is left when it is switched off."""
+        return None
+
+    def flattened(self) -> "Adapter":
+        """The same function, as one plain adapter."""
+        return self
+
     def variables(self) -> PyTree:
         """The Flax collection that `Linear` looks in."""
         return unflatten_dict({(*path, "factors"): pair for path, pair in self.factors().items()})
+
+
+class StackedAdapter(Adapter):
+    """An adapter that is trained on top of an `earlier` one, which stays frozen.
+
+    Merging that one into the weights would round it, and leave it out of an export of the adapter.
+    """
+
+    earlier: Adapter | None = None
+
+    def factors(self) -> dict[Path, tuple[Array, Array]]:
+        """Side by side, two pairs of factors give the sum of their products."""
+        factors = self.earlier.factors() if self.earlier else {}
+        for path, (a, b) in super().factors().items():
+            first_a, first_b = factors.get(path, (a[:0], b[:, :0]))
+            factors[path] = jnp.concatenate([first_a, a]), jnp.concatenate([first_b, b], axis=1)
+        return factors
+
+    @property
+    def beneath(self) -> Adapter | None:
+        return self.earlier
+
+    def flattened(self) -> Adapter:
+        weights = {
+            path: {"lora_A": a, "lora_B": b * (len(a) / self.alpha)}
+            for path, (a, b) in self.factors().items()
+        }
+        return Adapter(unflatten_dict(weights), self.alpha, self.replaced)
 
 
 def projections(params: PyTree) -> Iterator[tuple[Path, tuple[int, int]]]:

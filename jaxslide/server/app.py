@@ -1,42 +1,50 @@
-"""The routes, the API key, and errors in OpenAI's form."""
+"""The routes, and a call's way from its body to the engine."""
 
 import asyncio
 import contextlib
 import json
-import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from jaxslide.core.limits import MAX_BODY_BYTES
-from jaxslide.server.calls import Call
-from jaxslide.server.choices import ChatChoice, Json, TextChoice, joined, usage
+from jaxslide.core.limits import MAX_BODIES_BYTES, MAX_BODY_BYTES
+from jaxslide.server.access import Access, client_of
+from jaxslide.server.calls import Call, Form
+from jaxslide.server.errors import client_has_left, error_json, refusing_bad_input, server_failed
+from jaxslide.server.responses import Writer
 from jaxslide.server.worker import Ticket, Worker
 from jaxslide.text.engine import Engine
-from jaxslide.text.replies import Reply
-from jaxslide.text.requests import Event
 from jaxslide.text.vocabulary import vocabulary_of
 
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+Result = TypeVar("Result")
 
 
 def create_app(
     engine: Engine,
     name: str,
     *,
-    api_key: str | None = None,
+    api_key: str | Collection[str] = (),
+    allow_origins: Collection[str] = (),
+    allow_hosts: Collection[str] = (),
+    is_on_loopback: bool = True,
     max_queue: int = 256,
     pan_and_scan: bool = False,
 ) -> FastAPI:
     """An ASGI app that serves `engine` as the model `name`. Nothing else may use the engine."""
-    worker, watchers = Worker(engine, max_queue), set()
+    keys = [api_key] if isinstance(api_key, str) else api_key or ()
+    access, worker = (
+        Access(keys, allow_origins, allow_hosts, is_on_loopback),
+        Worker(engine, max_queue),
+    )
+    intake, vocabulary = _Intake(engine, worker, pan_and_scan), vocabulary_of(engine.tokenizer)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxslide"}
     card["max_model_len"] = engine.max_length
 
@@ -45,42 +53,24 @@ def create_app(
         with worker.running():
             yield
 
-    async def check_key(http: Request) -> None:
-        scheme, _, given = http.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(given.encode("latin-1"), (api_key or "").encode())
-        if api_key is not None and not (is_right and scheme.lower() == "bearer"):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-
-    async def close_when_gone(http: Request, ticket: Ticket) -> None:
-        await http.receive()  # after the body, this returns when the response or the client ends
-        worker.close(ticket)
-
     async def answer(http: Request, is_chat: bool) -> Response:
-        call = await run_in_threadpool(Call.read, await _body(http), is_chat)
-        ticket = worker.reserve(call.num_choices)
-        try:
-            worker.submit(ticket, await run_in_threadpool(call.requests, engine, pan_and_scan))
-        except BaseException:
-            worker.close(ticket)
-            raise
-        watchers.add(watcher := asyncio.create_task(close_when_gone(http, ticket)))
-        watcher.add_done_callback(watchers.discard)  # the loop itself keeps no hold on a task
-        writer = _Writer(call, ticket, engine, name)
-        if call.fields.get("stream"):
-            return StreamingResponse(writer.stream(), media_type="text/event-stream")
-        return await writer.whole()
+        form, ticket = await intake.submit(http, is_chat)
+        return await Writer(form, ticket, vocabulary, name).response()
 
     async def refuse(http: Request, error: Exception) -> Response:
-        refusal = _as_refusal(error)
-        worker.metrics.errors.labels(refusal.status_code).inc()
-        return _json(_error(refusal), status_code=refusal.status_code, headers=refusal.headers)
+        if not isinstance(error, HTTPException):  # Starlette raises ours again, for the log
+            error = client_has_left() if isinstance(error, ClientDisconnect) else server_failed()
+        worker.metrics.errors.labels(error.status_code).inc()
+        return _json(error_json(error), status_code=error.status_code, headers=error.headers)
 
     # No pages of documentation, which would load their scripts from another host.
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    for kind in (HTTPException, ValueError, ClientDisconnect, Exception):
+    app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_site)])
+    if allow_origins:
+        anything: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=list(allow_origins), **anything)
+    for kind in (HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
-    guarded = APIRouter(dependencies=[Depends(check_key)])
+    guarded = APIRouter(dependencies=[Depends(access.check_key)])
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
@@ -107,89 +97,73 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
+        worker.check_health()
         return _json({"status": "ok"})
 
     app.include_router(guarded)
     return app
 
 
-class _Writer:
-    """Writes the response to one call."""
+class _Intake:
+    """Reads calls and makes their requests, in a few threads and a bounded amount of memory."""
 
-    def __init__(self, call: Call, ticket: Ticket, engine: Engine, name: str) -> None:
-        self._call, self._ticket = call, ticket
-        kind, vocabulary = (
-            ChatChoice if call.is_chat else TextChoice,
-            vocabulary_of(engine.tokenizer),
-        )
-        self._choices = [kind(call, vocabulary, index) for index in range(call.num_choices)]
-        chat = "chat.completion.chunk" if call.fields.get("stream") else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat if call.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": name,
-        }
+    def __init__(self, engine: Engine, worker: Worker, pan_and_scan: bool) -> None:
+        self._engine, self._worker, self._pan_and_scan = engine, worker, pan_and_scan
+        # Images and grammars have their own threads, so that plain calls never wait for them.
+        self._quick, self._slow = ThreadPoolExecutor(2), ThreadPoolExecutor(2)
+        self._num_bytes = 0  # of the bodies that are not requests yet
+        self._watchers: set[asyncio.Task[None]] = set()
 
-    async def whole(self) -> Response:
-        events: list[list[Event]] = [[] for _ in self._choices]
-        async for index, event in self._ticket.events():
-            events[index].append(event)
+    async def submit(self, http: Request, is_chat: bool) -> tuple[Form, Ticket]:
+        async with self._body(http) as body:
+            call = await _run(self._quick, partial(Call.read, body, is_chat, self._engine))
+            ticket = self._worker.reserve(call.num_choices, call.num_images)
+            self._close_when_gone(http, ticket)
+            requests = call.requests(self._engine, client_of(http), self._pan_and_scan)
+            try:
+                threads = self._slow if call.may_take_long else self._quick
+                self._worker.submit(ticket, await _run(threads, partial(ticket.collect, requests)))
+            except BaseException:
+                self._worker.close(ticket)
+                raise
+        return call.form, ticket
 
-        def write() -> Response:
-            wholes = [joined(each) for each in events]
-            choices = [choice.piece(wholes[choice.index]) for choice in self._choices]
-            used = usage([event.reply for event in wholes if event.reply], self._call.n)
-            return _json(self._head | {"choices": choices, "usage": used})
-
-        return await run_in_threadpool(write)  # a long echo would hold up the other clients
-
-    async def stream(self) -> AsyncIterator[str]:
-        replies: dict[int, Reply] = {}
+    @contextlib.asynccontextmanager
+    async def _body(self, http: Request) -> AsyncIterator[bytearray]:
+        body, declared = bytearray(), int(http.headers.get("content-length", 0))
+        _check_body_size(declared)
         try:
-            async for index, event in self._ticket.events():
-                yield _data(self._head | {"choices": [self._choices[index].piece(event)]})
-                if event.reply is not None:
-                    replies[index] = event.reply
-        except HTTPException as error:  # the status has been sent already
-            yield _data(_error(error))
-            return
-        if self._call.wants_usage_in_stream:
-            used = usage([replies[index] for index in sorted(replies)], self._call.n)
-            yield _data(self._head | {"choices": [], "usage": used})
-        yield "data: [DONE]\n\n"
+            async for chunk in http.stream():
+                body += chunk
+                self._num_bytes += len(chunk)
+                _check_body_size(len(body))
+                if self._num_bytes > MAX_BODIES_BYTES and len(body) > 2**16:
+                    message = "Too many large calls are being read. Try again soon."
+                    raise HTTPException(429, message, {"Retry-After": "1"})
+            yield body
+        finally:
+            self._num_bytes -= len(body)
+
+    def _close_when_gone(self, http: Request, ticket: Ticket) -> None:
+        async def watch() -> None:
+            await (
+                http.receive()
+            )  # after the body, this returns when the response or the client ends
+            self._worker.close(ticket)
+
+        self._watchers.add(watcher := asyncio.create_task(watch()))
+        watcher.add_done_callback(self._watchers.discard)  # the loop keeps no hold on a task
 
 
-async def _body(http: Request) -> bytes:
-    body, declared = bytearray(), int(http.headers.get("content-length", 0))
-    if declared <= MAX_BODY_BYTES:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                break
-    if max(declared, len(body)) > MAX_BODY_BYTES:
+async def _run(threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    with refusing_bad_input():
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+
+def _check_body_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
         raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    return bytes(body)
 
 
-def _as_refusal(error: Exception) -> HTTPException:
-    if isinstance(error, HTTPException):
-        return error
-    if isinstance(error, ValueError):
-        return HTTPException(400, str(error))
-    if isinstance(error, ClientDisconnect):
-        return HTTPException(499, "The client has left.")
-    return HTTPException(500, "The server failed. Its log says why.")
-
-
-def _error(error: HTTPException) -> Json:
-    kind = _ERROR_TYPES.get(error.status_code, "invalid_request_error")
-    return {"error": {"message": error.detail, "type": kind, "param": None, "code": None}}
-
-
-def _json(content: Json, **options: Any) -> Response:
+def _json(content: dict[str, Any], **options: Any) -> Response:
     return Response(json.dumps(content), media_type="application/json", **options)
-
-
-def _data(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"

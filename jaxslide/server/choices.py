@@ -1,18 +1,18 @@
 """An engine's events as OpenAI's choices. A whole reply is written as a stream's only piece."""
 
 import json
-import re
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from jaxslide.decoding.jobs import Token
 from jaxslide.decoding.state import FinishReason
-from jaxslide.server.calls import Call
+from jaxslide.server.calls import Form
+from jaxslide.server.transcript import Listed, Spelling, Transcript, spelling_of
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.replies import Reply
 from jaxslide.text.requests import Event
-from jaxslide.text.tool_calls import split_tool_calls
+from jaxslide.text.tool_calls import text_around_calls
 from jaxslide.text.vocabulary import CALL_MARKERS, Vocabulary
 
 Json = dict[str, Any]
@@ -22,112 +22,110 @@ _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 class Choice:
     """Writes the pieces of one choice, in order."""
 
-    def __init__(self, call: Call, vocabulary: Vocabulary, index: int) -> None:
-        self.call, self.vocabulary, self.index = call, vocabulary, index
-        self.is_first = True
+    def __init__(self, form: Form, vocabulary: Vocabulary, index: int) -> None:
+        self.form, self.vocabulary, self.index = form, vocabulary, index
+        self.transcript, self.is_first = Transcript(vocabulary), True
 
-    def piece(self, event: Event) -> Json:
-        reason = None
-        if event.reply is not None:
-            reason = "stop" if event.reply.finish_reason == FinishReason.STOP else "length"
-        logprobs = None if self.call.top_logprobs is None else self.logprobs(event)
+    def piece(self, events: Sequence[Event]) -> Json:
+        last, reason = events[-1], None
+        if last.reply is not None:
+            reason = "stop" if last.reply.finish_reason == FinishReason.STOP else "length"
+        logprobs = None if self.form.top_logprobs is None else self.logprobs(events)
         written = {"index": self.index, "logprobs": logprobs, "finish_reason": reason}
-        written |= self.content(event)
+        written |= self.content("".join(event.text for event in events), last)
         self.is_first = False
         return written
 
-    def content(self, event: Event) -> Json:
+    def content(self, text: str, last: Event) -> Json:
         raise NotImplementedError
 
-    def logprobs(self, event: Event) -> Json:
+    def logprobs(self, events: Sequence[Event]) -> Json:
         raise NotImplementedError
 
-    def spell(self, token: int) -> tuple[str, bytes]:
-        """A token's name and bytes. Part of a character is named as OpenAI names it."""
-        byte = re.fullmatch(r"<0x([89A-F][0-9A-F])>", self.vocabulary.piece(token))
-        if byte:
-            return f"bytes:\\x{byte[1].lower()}", bytes.fromhex(byte[1])
-        text = self.vocabulary.spell([token])
-        return text, text.encode()
+    def listed(self, events: Sequence[Event]) -> Listed:
+        return [each for event in events for each in self.transcript.add(event)]
+
+    def spelling(self, token: int) -> Spelling:
+        return spelling_of(self.vocabulary, token)
 
 
 class ChatChoice(Choice):
     _text, _num_sent = "", 0
 
-    def content(self, event: Event) -> Json:
-        reply, is_stream = event.reply, self.call.fields.get("stream")
+    def content(self, text: str, last: Event) -> Json:
         message: Json = {"role": "assistant"} if self.is_first else {}
-        written: Json = {"delta" if is_stream else "message": message}
-        self._text += event.text
-        text = self._text
-        if self.call.fields.get("tools") and reply is None:
-            text = _before_any_call(text)
-        elif self.call.fields.get("tools") and reply is not None and reply.tool_calls:
-            text = split_tool_calls(self.vocabulary, reply.tokens)[0]
+        written: Json = {"delta" if self.form.streams else "message": message}
+        self._text += text
+        shown, reply = self._text, last.reply
+        if self.form.has_tools and reply is None:
+            shown = _before_any_call(shown)
+        elif self.form.has_tools and reply is not None and reply.tool_calls:
+            shown = text_around_calls(self.vocabulary, reply.tokens, reply.text)
             message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
             if reply.finish_reason == FinishReason.STOP:
                 written["finish_reason"] = "tool_calls"
-        new, self._num_sent = text[self._num_sent :], len(text)
+        new, self._num_sent = shown[self._num_sent :], len(shown)
         message["content"] = new or (None if "tool_calls" in message else "")
         return written
 
-    def logprobs(self, event: Event) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            name, raw = self.spell(token)
-            return {"token": name, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(raw)}
+    def logprobs(self, events: Sequence[Event]) -> Json:
+        def entry(spelling: Spelling, logprob: float) -> Json:
+            logprob = max(logprob, _LEAST_LOGPROB)
+            return {"token": spelling.name, "logprob": logprob, "bytes": tuple(spelling.data)}
 
-        tokens = event.tokens
-        if event.reply is not None and tokens and tokens[-1].id in self.vocabulary.stop_tokens:
-            tokens = tokens[:-1]  # it is no part of the content
-        content = [
-            entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
-            for token, logprob, top in tokens
-        ]
-        return {"content": content, "refusal": None}
+        def with_top(token: Token, spelling: Spelling) -> Json:
+            top = [entry(self.spelling(each), logprob) for each, logprob in token.top.items()]
+            return entry(spelling, token.logprob) | {"top_logprobs": top}
+
+        return {"content": [with_top(*each) for each in self.listed(events)], "refusal": None}
 
 
 class TextChoice(Choice):
-    def __init__(self, call: Call, vocabulary: Vocabulary, index: int) -> None:
-        super().__init__(call, vocabulary, index)
+    def __init__(self, form: Form, vocabulary: Vocabulary, index: int) -> None:
+        super().__init__(form, vocabulary, index)
         self._detokenizer, self._length = Detokenizer(vocabulary), 0
 
     @property
     def _echoes(self) -> bool:
-        return self.is_first and "echo" in self.call.fields
+        return self.is_first and self.form.echoes
 
-    def content(self, event: Event) -> Json:
-        prompt = self.vocabulary.decode(event.request.job.ids) if self._echoes else ""
-        return {"text": prompt + event.text}
+    def content(self, text: str, last: Event) -> Json:
+        prompt = self.vocabulary.decode(last.request.job.ids) if self._echoes else ""
+        return {"text": prompt + text}
 
-    def logprobs(self, event: Event) -> Json:
-        job = event.request.job
+    def logprobs(self, events: Sequence[Event]) -> Json:
+        job = events[0].request.job
+        if self.form.echoes and not self.form.has_stop_strings:
+            # Every token, since lm-eval finds a prompt's end by dropping the one that follows.
+            listed = self._as_they_are([token for event in events for token in event.tokens])
+        else:
+            listed = self.listed(events)
         unscored = job.ids[:1] if self._echoes else []  # nothing predicts a first token
-        scored = job.prompt_scores + event.tokens if self._echoes else event.tokens
-        ids, nulls = unscored + [token.id for token in scored], [None for _ in unscored]
+        listed = self._as_they_are(job.prompt_scores if self._echoes else []) + listed
+        tokens, nulls = [token for token, _ in listed], [None for _ in unscored]
+        spellings = [*map(self.spelling, unscored), *(spelling for _, spelling in listed)]
         return {
-            "tokens": [self.spell(token)[0] for token in ids],
-            "token_logprobs": [*nulls, *(max(token.logprob, _LEAST_LOGPROB) for token in scored)],
-            "top_logprobs": [*nulls, *map(self._top, scored)],
-            "text_offset": [self._offset(token) for token in ids],
+            "tokens": [spelling.name for spelling in spellings],
+            "token_logprobs": [*nulls, *(max(token.logprob, _LEAST_LOGPROB) for token in tokens)],
+            "top_logprobs": [*nulls, *(self._top(*each) for each in listed)],
+            "text_offset": [self._offset(each) for each in (*unscored, *(t.id for t in tokens))],
         }
 
-    def _top(self, token: Token) -> dict[str, float]:
+    def _as_they_are(self, tokens: list[Token]) -> Listed:
+        return [(token, self.spelling(token.id)) for token in tokens]
+
+    def _top(self, token: Token, spelling: Spelling) -> dict[str, float]:
         """With the token itself. Where two ids have one name, the likelier has it."""
         named: dict[str, float] = {}
         for each, logprob in (token.top | {token.id: token.logprob}).items():
-            named.setdefault(self.spell(each)[0], max(logprob, _LEAST_LOGPROB))
+            name = spelling.name if each == token.id else self.spelling(each).name
+            named.setdefault(name, max(logprob, _LEAST_LOGPROB))
         return named
 
     def _offset(self, token: int) -> int:
         settled = self._detokenizer.add([token])
         self._length += len(settled)
         return self._length - min(len(self.vocabulary.decode([token])), len(settled))
-
-
-def joined(events: Sequence[Event]) -> Event:
-    text = "".join(event.text for event in events)
-    tokens = [token for event in events for token in event.tokens]
-    return Event(events[-1].request, text, tokens, events[-1].reply)
 
 
 def usage(replies: Sequence[Reply], n: int) -> Json:

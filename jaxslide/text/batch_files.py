@@ -1,82 +1,25 @@
 """A file of records, answered line by line into another, so that a run can be resumed.
 
 The output has the records in their order, each with a `reply` added. So its finished lines are the
-whole state of a run. A small file beside it holds the settings that a resumed run must repeat.
+whole state of a run. A small file beside it holds the `Identity` that a resumed run must have.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxslide.storage.files import read_json, write_json
+from jaxslide.storage.identity import Identity, as_stored, first_difference
 from jaxslide.storage.locks import BusyError, locked
-from jaxslide.text.engine import Engine, prepare_request, replies_in_order
-from jaxslide.text.json_settings import with_fields
-from jaxslide.text.replies import Reply, failed_reply
-from jaxslide.text.requests import Request
-from jaxslide.text.settings import TextSettings
-from jaxslide.text.values import check_json
+from jaxslide.text.batch_records import Prompter, Record, digest_of_images
+from jaxslide.text.engine import replies_in_order
+from jaxslide.text.replies import Reply
 
-VERSION = 1
+VERSION = 2
 _START_AFRESH = "Choose another file, or start afresh with --overwrite."
-Record = dict[str, Any]
-
-
-def check_record(place: str, value: Any) -> Record:
-    record = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(record, dict):
-        raise ValueError(f'{place} is not a record like {{"prompt": "Hi"}}.')
-    if "reply" in record:
-        raise ValueError(f"{place} has a field `reply`, which the result would replace. Rename it.")
-    return check_json(record, place)
-
-
-@dataclasses.dataclass(frozen=True)
-class Prompter:
-    """Makes requests of records.
-
-    Attributes:
-        engine: The engine.
-        defaults: The settings for whatever a record leaves out.
-        system: The system prompt for whichever record has none.
-        raw: Whether a `prompt` is text to continue, and not a user's message.
-        images: For whichever record has none.
-    """
-
-    engine: Engine
-    defaults: TextSettings
-    system: str | None = None
-    raw: bool = False
-    images: Sequence[Any] = ()
-
-    def request(self, row: int, record: Record) -> Request | Reply:
-        """Record `row` has the noise of that row, wherever the run began. A bad one fails alone."""
-        try:
-            settings = with_fields(dataclasses.replace(self.defaults, first_row=row), record)
-            images = record.get("images") or record.get("image") or self.images
-            return prepare_request(self.engine, self._prompt(record), images, settings)
-        except ValueError as error:
-            return failed_reply(str(error))
-
-    def _prompt(self, record: Record) -> Any:
-        given = [record[name] for name in ("prompt", "messages") if record.get(name) is not None]
-        if len(given) != 1 or not given[0] or not isinstance(given[0], str | list):
-            raise ValueError("A record needs either a `prompt`, as text or ids, or `messages`.")
-        prompt, system = given[0], record.get("system") or self.system
-        if isinstance(prompt, str) and not self.raw:
-            prompt = [{"role": "user", "content": prompt}]
-        if not system:
-            return prompt
-        if not isinstance(prompt[0], dict):
-            raise ValueError("A system prompt needs the chat template, which this prompt skips.")
-        has_own = prompt[0].get("role") in ("system", "developer")
-        if has_own and record.get("system"):
-            raise ValueError("The record has both `system` and a system message. Keep one.")
-        return prompt if has_own else [{"role": "system", "content": system}, *prompt]
 
 
 class Output:
@@ -88,11 +31,22 @@ class Output:
     """
 
     def __init__(self, path: Path, records: Sequence[Record], overwrite: bool) -> None:
-        self._path, self._records = path, records
+        self._path, self._records, self._overwrite = path, records, overwrite
         self._settings_path = path.with_name(f"{path.name}.settings.json")
         self.num_done = self.num_failed = self._size = 0
-        if path.exists() and not overwrite:
-            self._read_finished_lines()
+        if path.exists():
+            with self._or_starting_afresh():
+                self._read_finished_lines()
+
+    @contextlib.contextmanager
+    def _or_starting_afresh(self) -> Iterator[None]:
+        """With `overwrite`, what cannot be resumed is replaced."""
+        try:
+            yield
+        except ValueError:
+            if not self._overwrite:
+                raise
+            self.num_done = self.num_failed = self._size = 0
 
     def _read_finished_lines(self) -> None:
         if self._path.stat().st_size and not self._settings_path.exists():
@@ -122,16 +76,35 @@ class Output:
         self.num_failed += "error" in reply
         self._size += size
 
-    def write(self, prompter: Prompter, settings: dict[str, Any]) -> Iterator[Reply]:
-        """Answer the remaining records, and yield after each line. `settings` go by their flags."""
+    def begin(self, identity: Identity, flags: dict[str, Any]) -> None:
+        """Keep the finished lines, if they were made from the same.
+
+        Args:
+            identity: What decides the replies, apart from the records.
+            flags: The command's, for a message to name. Version 1 knew some parts only by these.
+        """
+        digests = [digest_of_images(record) for record in self._records]
+
+        def images(count: int) -> Identity:
+            return {
+                f"image in record {n}": each for n, each in enumerate(digests[:count], 1) if each
+            }
+
         if self.num_done:
-            self._check_same(settings)
+            with self._or_starting_afresh():
+                self._check_same(flags | identity | images(self.num_done), flags)
+        with self._path.open("ab") as file:
+            file.truncate(self._size)
+        settings = as_stored(identity | images(len(digests)))
+        draft = self._settings_path.with_name(f".{self._settings_path.name}.draft")
+        write_json(draft, {"version": VERSION, "records": len(self._records), "settings": settings})
+        draft.replace(self._settings_path)
+
+    def write(self, prompter: Prompter) -> Iterator[Reply]:
+        """After `begin`, answer the remaining records, and yield after each line."""
         rows = range(self.num_done, len(self._records))
         requests = (prompter.request(row, self._records[row]) for row in rows)
         with self._path.open("ab") as file:
-            file.truncate(self._size)
-            if not self.num_done:
-                write_json(self._settings_path, {"version": VERSION, "settings": settings})
             for row, reply in zip(rows, replies_in_order(prompter.engine, requests), strict=True):
                 stored = _as_json(reply)
                 text = json.dumps(self._records[row] | {"reply": stored}, ensure_ascii=False)
@@ -141,21 +114,23 @@ class Output:
                 yield reply
             os.fsync(file.fileno())
 
-    def _check_same(self, settings: dict[str, Any]) -> None:
+    def _check_same(self, identity: Identity, flags: Collection[str]) -> None:
         saved = read_json(self._settings_path)
-        if saved.get("version") != VERSION or not isinstance(saved.get("settings"), dict):
+        if saved.get("version") not in (1, VERSION) or not isinstance(saved.get("settings"), dict):
             raise ValueError(f"{self._settings_path} is damaged, or from a later jaxslide.")
-        for name, value in json.loads(json.dumps(settings)).items():
-            if saved["settings"].get(name) != value:
-                raise ValueError(
-                    f"{self._path} was begun with a different --{name.replace('_', '-')}. Repeat "
-                    f"its settings to resume it. Or else: {_START_AFRESH.lower()}"
-                )
+        if name := first_difference(saved["settings"], identity):
+            spelled = f"--{name.replace('_', '-')}" if name in flags else name
+            raise ValueError(
+                f"{self._path} was begun with a different {spelled}. Repeat its settings to resume "
+                f"it. Or else: {_START_AFRESH.lower()}"
+            )
+        if self._overwrite and self.num_done >= saved.get("records", len(self._records)):
+            self.num_done = self.num_failed = self._size = 0  # it was finished
 
 
 @contextlib.contextmanager
 def open_output(path: Path, records: Sequence[Record], overwrite: bool) -> Iterator[Output]:
-    """Hold `path` for one run. Nothing in it changes before `write`."""
+    """Hold `path` for one run. Nothing in it changes before `begin`."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file, so a run could not be resumed from it.")
     lock = path.with_name(f".{path.name}.lock")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Unpack
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_count, is_deleted
+from jaxslide.core.checks import check_assignment, check_count, is_deleted
 from jaxslide.core.errors import CacheError
 from jaxslide.decoding.generate import Generation
 from jaxslide.decoding.start import capacity_for, start
@@ -50,7 +50,6 @@ class Chat:
 
     Attributes:
         tokenizer: The tokenizer.
-        last: The `Generation` behind the latest finished reply. `reply` is easier to read.
     """
 
     def __init__(
@@ -64,7 +63,7 @@ class Chat:
         **options: Unpack[Options],
     ) -> None:
         self._model, self.tokenizer = model, tokenizer
-        self.last: Generation | None = None
+        self._last: Generation | None = None
         self._settings = settings = TextSettings().with_options(options)
         self._max_rewind, self._regenerations, self._lock = max_rewind, 0, StreamLock()
 
@@ -77,6 +76,10 @@ class Chat:
         # The latest snapshot comes last. The one from before the latest reply is kept as well: a
         # reply's text can encode to other ids than were generated, further back than a rewind goes.
         self._snapshots: tuple[Snapshot, ...] = (self._empty(model, settings.quantize_cache),)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        check_assignment(self, name, ("system", "max_rewind", *Options.__annotations__))
+        super().__setattr__(name, value)
 
     @property
     def model(self) -> Gemma:
@@ -92,7 +95,7 @@ class Chat:
                     "new one with Chat(model, tokenizer, messages=...), and give the images again."
                 )
             self._snapshots = (self._empty(model, self.cache.quantize),)
-            self._model, self.last = model, None
+            self._model, self._last = model, None
 
     @property
     def messages(self) -> list[Message]:
@@ -103,6 +106,11 @@ class Chat:
     def reply(self) -> Reply | None:
         """The details of the latest reply. None if it was not read to its end, or was loaded."""
         return self._turns[-1].reply if self._turns else None
+
+    @property
+    def last(self) -> Generation | None:
+        """The `Generation` behind the latest finished reply. `reply` is easier to read."""
+        return self._last
 
     @property
     def cache(self) -> KVCache:
@@ -266,10 +274,10 @@ class Chat:
                     self._turns = expected_turns = (*turns, so_far)
                     yield piece
             check_still_current()
-            (reply,), self.last = replies.finish()
+            (reply,), self._last = replies.finish()
             self._turns = (*turns, reply_turn(vocabulary, reply))
-            draft = self.last.draft if uses_own_draft else prefilled.draft
-            self._snapshots = (prefilled, Snapshot(self.last.cache, draft, prefilled.images))
+            draft = self._last.draft if uses_own_draft else prefilled.draft
+            self._snapshots = (prefilled, Snapshot(self._last.cache, draft, prefilled.images))
 
         return self._lock.held_for(pieces(self._turns))
 
@@ -283,7 +291,7 @@ class Chat:
                 "or start a new one."
             )
         best = max(self._live_snapshots(), key=lambda each: each.reusable_length(ids, images))
-        self._snapshots, self.last = (best,), None  # frees the other cache before a copy is made
+        self._snapshots, self._last = (best,), None  # frees the other cache before a copy is made
         reused = best.reusable_length(ids, images)
         self._snapshots = (best.prefilled(self._model, ids, images, reused, room),)
         return self._snapshots[0], reused

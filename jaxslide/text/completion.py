@@ -20,7 +20,7 @@ from jaxslide.text.engine import Engine, replies_in_order
 from jaxslide.text.messages import TextPrompt
 from jaxslide.text.multimodal import Pictures, images_for_each_prompt
 from jaxslide.text.replies import Reply, ReplyStream
-from jaxslide.text.requests import Request
+from jaxslide.text.requests import Request, encode_prompt
 from jaxslide.text.reuse import cache_for_prompts, count_reusable, resume
 from jaxslide.text.settings import Options, TextSettings, check_prompts
 from jaxslide.text.vocabulary import vocabulary_of
@@ -173,11 +173,11 @@ def _complete_with_engine(
     may_fail: bool,
 ) -> list[Reply]:
     def requests() -> Iterator[Request]:
-        for row, given in enumerate(
-            zip(prompts, images, settings.split(len(prompts)), strict=True)
-        ):
+        rows = zip(prompts, images, settings.split(len(prompts)), strict=True)
+        for row, (prompt, pictures, own) in enumerate(rows):
             with _naming_the_prompt(row, len(prompts)):
-                request = Request(model, tokenizer, *given)
+                encoded = encode_prompt(model, tokenizer, prompt, pictures, own)
+                request = Request(model, tokenizer, encoded, own)
             _check_length(model, request.job.ids, row)
             yield request
 

@@ -1,10 +1,12 @@
 """Ids to text as they arrive, in pieces that join to exactly the text of all the ids at once."""
 
+import bisect
+import functools
 import re
 from collections.abc import Sequence
 
 from jaxslide.core.limits import MAX_STOP_STRINGS
-from jaxslide.text.vocabulary import Vocabulary
+from jaxslide.text.vocabulary import Vocabulary, any_of
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # A marker has no text, and a stop string may still name it. For the search, it is written as a lone
@@ -16,10 +18,50 @@ _WITHOUT_SURROGATES = dict.fromkeys(_SURROGATES)
 def check_stop_strings(stop: str | Sequence[str]) -> list[str]:
     strings = [stop] if isinstance(stop, str) else list(stop or ())
     if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"stop must be non-empty strings, not {stop!r}.")
+        raise ValueError(f"stop must be non-empty strings, not {stop!r:.200}.")
     if len(strings) > MAX_STOP_STRINGS:
         raise ValueError(f"stop has {len(strings)} strings, and the limit is {MAX_STOP_STRINGS}.")
     return strings
+
+
+class _StopStrings:
+    """Searches in a time that does not grow with the number of strings.
+
+    Attributes:
+        markers: The surrogate for each marker that some string names.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, strings: tuple[str, ...]) -> None:
+        surrogates = dict(zip(vocabulary.unseen.values(), map(chr, _SURROGATES), strict=False))
+        pattern = any_of(surrogates)
+        named = {marker for string in strings for marker in pattern.findall(string)}
+        self.markers = {vocabulary.controls[marker]: surrogates[marker] for marker in named}
+        hidden = (pattern.sub(lambda match: surrogates[match[0]], string) for string in strings)
+        self._strings = {*strings, *hidden}
+        self._in_order = sorted(self._strings)
+
+    def search(self, text: str, known: int) -> tuple[int | None, int]:
+        """Where the first string that ends after `known` characters begins, if there is one.
+
+        Also returns where the end of `text` that could yet become one begins.
+        """
+        found, possible = None, len(text)
+        for start in reversed(range(len(text))):
+            for end in range(max(known, start) + 1, len(text) + 1):
+                if not self._is_start_of_one(text[start:end]):
+                    break
+                if text[start:end] in self._strings:
+                    found = start
+                if end == len(text):
+                    possible = start
+        return found, possible
+
+    def _is_start_of_one(self, text: str) -> bool:
+        place = bisect.bisect_left(self._in_order, text)
+        return place < len(self._in_order) and self._in_order[place].startswith(text)
+
+
+_stop_strings = functools.lru_cache(maxsize=8)(_StopStrings)  # the choices of a call share one
 
 
 class Detokenizer:
@@ -35,12 +77,7 @@ class Detokenizer:
         self, vocabulary: Vocabulary, stop: Sequence[str] = (), min_tokens: int = 0
     ) -> None:
         self._vocabulary, self._min_tokens = vocabulary, min_tokens
-        self._named_markers: dict[int, str] = {}
-        self.stop = list(stop)
-        for surrogate, (token, marker) in zip(_SURROGATES, vocabulary.unseen.items(), strict=False):
-            if naming := [string for string in self.stop if marker in string]:
-                self._named_markers[token] = chr(surrogate)
-                self.stop += [string.replace(marker, chr(surrogate)) for string in naming]
+        self.stop, self._stop = stop, _stop_strings(vocabulary, tuple(stop))
         self.stopped = False
         self.num_tokens = 0
         self._context: list[int] = []  # some tokenizers drop a space at the very start
@@ -55,8 +92,8 @@ class Detokenizer:
                 break
             self.num_tokens += 1
             self._waiting.append(token)
-            if token in self._named_markers:
-                text += self._release(final=False, marker=self._named_markers[token])
+            if token in self._stop.markers:
+                text += self._release(final=False, marker=self._stop.markers[token])
             elif self._ends_a_character(token):
                 text += self._release(final=False)
         if final and not self.stopped:
@@ -73,18 +110,13 @@ class Detokenizer:
         settled = decode(self._context + self._waiting)[len(decode(self._context)) :]
         self._context, self._waiting = self._waiting[-1:], []
         text = self._held + settled + marker
+        if text == self._held and not final:
+            return ""
         # One that lies wholly in the held text came too early.
-        places = [text.find(each, max(len(self._held) - len(each) + 1, 0)) for each in self.stop]
-        found = [place for place in places if place >= 0]
-        if found and self.num_tokens > self._min_tokens:
+        found, possible = self._stop.search(text, known=len(self._held))
+        if found is not None and self.num_tokens > self._min_tokens:
             self.stopped = True
-            return text[: min(found)]
-        cut = len(text) if final else self._start_of_possible_stop(text)
+            return text[:found]
+        cut = len(text) if final else possible
         self._held = text[cut:]
         return text[:cut]
-
-    def _start_of_possible_stop(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(string.startswith(text[start:]) for string in self.stop):
-                return start
-        return len(text)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.text.messages import TextPrompt, read_messages
+from jaxslide.text.messages import TextPrompt, image_parts, read_messages
 from jaxslide.text.rendering import render_messages
 from jaxslide.text.templates import Ending
 from jaxslide.text.tools import Tools
 from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
+
+_MOST_NAMED = 8
 
 
 def encode(
@@ -31,6 +33,13 @@ def encode(
         chat_template_kwargs: Other arguments of the template, such as `documents`.
     """
     vocabulary = vocabulary_of(tokenizer)
+    if not isinstance(prompt, str) and any(
+        "image" in p for p in image_parts(read_messages(prompt))
+    ):
+        raise ValueError(
+            "A message has an image, and `encode` has no model to make its tokens and pixels. Use "
+            "encode_with_images."
+        )
     return encode_rendered(vocabulary, render(vocabulary, prompt, tools, chat_template_kwargs))
 
 
@@ -66,11 +75,13 @@ def render_prompt(
     tools: Tools | None,
     arguments: Mapping[str, Any] | None,
 ) -> Rendered:
-    """`render_messages`, with a warning for each field that plays no part."""
+    """`render_messages`, with a warning that names the fields that play no part."""
     rendering = render_messages(vocabulary, messages, ending, tools, arguments)
-    for name in sorted(rendering.unused_fields):
+    if names := sorted(rendering.unused_fields):
+        shown = [f"`{name[:40].encode('unicode_escape').decode()}`" for name in names[:_MOST_NAMED]]
+        listed = ", ".join(shown) + " and others" * (len(names) > _MOST_NAMED)
         warnings.warn(
-            f"The chat template has no use for the field `{name}` of a message, so the model does "
+            f"The chat template has no use for the field {listed} of a message, so the model does "
             "not see it.",
             stacklevel=2,
         )

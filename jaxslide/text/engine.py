@@ -5,12 +5,16 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
+
+import jax
+import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_count
+from jaxslide.core.checks import check_assignment, check_count, is_deleted
 from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import when_out_of_memory
+from jaxslide.core.sharding import place_like
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.jobs import Job
 from jaxslide.decoding.row_settings import Process
@@ -20,11 +24,15 @@ from jaxslide.decoding.slot_settings import Caps
 from jaxslide.model.gemma import Gemma
 from jaxslide.text.multimodal import Pictures, images_for_each_prompt
 from jaxslide.text.replies import Reply, failed_reply
-from jaxslide.text.requests import AnyPrompt, Event, Request
+from jaxslide.text.requests import AnyPrompt, EncodedPrompt, Event, Request, encode_prompt
 from jaxslide.text.settings import Options, TextSettings, check_prompts
 from jaxslide.text.warm_up import trial_requests
 
 _SHARED = ("draft", "quantize_cache", "process")
+_FIXED = (
+    *("batch_size", "max_length", "prefix_bytes", "max_rewind"),
+    *("max_top_k", "max_logit_bias", "max_stop_tokens", "max_top_logprobs"),
+)
 _TO_SAVE_MEMORY = "Lower batch_size, max_length or prefix_bytes, or quantize the cache."
 
 
@@ -50,6 +58,9 @@ class Engine:
         max_logit_bias: The most entries in a request's `logit_bias`.
         max_stop_tokens: The most `stop_tokens` of a request.
         max_top_logprobs: The largest `top_logprobs` of a request.
+
+    Attributes:
+        tokenizer: The tokenizer.
     """
 
     @when_out_of_memory(_TO_SAVE_MEMORY)
@@ -72,7 +83,7 @@ class Engine:
     ) -> None:
         if is_list(process):
             raise ValueError("An Engine takes one process for all requests, not a list.")
-        self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
+        self._model, self.tokenizer, self._batch_size = model, tokenizer, batch_size
         self._caps = Caps(
             top_k=check_count("max_top_k", max_top_k, 0),
             logit_bias=check_count("max_logit_bias", max_logit_bias, 0),
@@ -88,9 +99,48 @@ class Engine:
             max_rewind=max_rewind,
             prefix_bytes=prefix_bytes,
         )
-        self.max_length, self._process = self._scheduler.max_length, process
+        self._process = process
         self._requests: dict[Job, Request] = {}
         self._failures: list[Event] = []
+
+    def __setattr__(self, name: str, value: object) -> None:
+        check_assignment(self, name, (*_FIXED, *Options.__annotations__))
+        super().__setattr__(name, value)
+
+    @property
+    def model(self) -> Gemma:
+        """The model. While not `busy`, assign another of the same config, as after a training step.
+
+        The stored prefixes are then dropped. Weights of the same tree and dtypes compile nothing,
+        and are placed as the old ones were.
+        """
+        return self._model
+
+    @model.setter
+    @when_out_of_memory(_TO_SAVE_MEMORY)
+    def model(self, model: Gemma) -> None:
+        if self.busy:
+            raise ValueError(
+                "The engine has requests under way, whose replies would mix two models. Step until "
+                "it is not busy, or cancel them."
+            )
+        if not isinstance(model, Gemma) or model.config != self._model.config:
+            raise ValueError("An engine takes only a Gemma of its own config. Make a new Engine.")
+        _check_weights(model)
+        if _layout(moved := model.replace(mesh=self._model.mesh)) == _layout(self._model):
+            model = place_like(moved, self._model).replace(source_settings=model.source_settings)
+        self._scheduler.use(model)
+        self._model = model
+
+    @property
+    def batch_size(self) -> int:
+        """How many requests are decoded at once."""
+        return self._batch_size
+
+    @property
+    def max_length(self) -> int:
+        """How many tokens a prompt and its reply can have."""
+        return self._scheduler.max_length
 
     @property
     def busy(self) -> bool:
@@ -201,19 +251,29 @@ def prepare_request(
     engine: Engine, prompt: AnyPrompt, images: Pictures, settings: TextSettings
 ) -> Request:
     """Encode and check `prompt` with its `images` and `settings`, in any thread."""
+    encoded = encode_prompt(engine.model, engine.tokenizer, prompt, images, settings)
+    return request_for(engine, encoded, settings)
+
+
+def request_for(engine: Engine, prompt: EncodedPrompt, settings: TextSettings) -> Request:
+    check_prompt_length(engine, len(prompt.ids))
     settings = dataclasses.replace(settings, process=engine._process)
-    request = Request(engine.model, engine.tokenizer, prompt, images, settings)
+    request = Request(engine.model, engine.tokenizer, prompt, settings)
     engine._caps.check(request.job.settings, engine.model.config.vocab_size)
-    if (length := len(request.job.ids)) >= engine.max_length:
+    return request
+
+
+def check_prompt_length(engine: Engine, length: int) -> None:
+    if length >= engine.max_length:
         raise CacheError(
             f"The prompt is {length} tokens, and the limit is {engine.max_length} for a prompt "
             "and its reply together. Shorten it, or raise max_length (--max-length)."
         )
-    return request
 
 
 def enqueue(engine: Engine, request: Request) -> Request:
     """Queue a `request` that `prepare_request` made."""
+    _check_weights(engine.model)
     engine._requests[request.job] = request
     engine._scheduler.add(request.job)
     return request
@@ -241,6 +301,20 @@ def replies_in_order(engine: Engine, requests: Iterable[Request | Reply]) -> Ite
         for request in queue:
             if isinstance(request, Request):
                 engine.cancel(request)
+
+
+def _check_weights(model: Gemma) -> None:
+    if is_deleted(model):
+        raise ValueError(
+            "The model's weights were consumed by a call with donate=True. Assign the model of the "
+            "state that it returned: engine.model = state.model."
+        )
+
+
+def _layout(model: Gemma) -> tuple[Any, ...]:
+    """What decides a program, apart from where the weights are."""
+    leaves, tree = jax.tree.flatten(model)
+    return tree, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
 
 
 def _settings_of(options: Options) -> TextSettings:

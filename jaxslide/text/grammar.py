@@ -1,18 +1,27 @@
 """`Grammar`: the form that a reply must have. llguidance works out which tokens keep to it."""
 
 import dataclasses
+import decimal
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
 
 from jaxslide.core.checks import check_count
-from jaxslide.core.limits import MAX_GRAMMAR_CHARACTERS
+from jaxslide.core.limits import (
+    MAX_GRAMMAR_BYTES,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_GRAMMAR_SECONDS,
+    MAX_MULTIPLE_DIGITS,
+)
 from jaxslide.decoding.constraints import Constraint
+from jaxslide.text import grammar_trial
 from jaxslide.text.values import check_json, from_json, to_plain
 from jaxslide.text.vocabulary import Vocabulary, check_text
 
@@ -45,8 +54,15 @@ class Grammar:
             raise ValueError(f'A schema is like {{"type": "integer"}}, not {schema!r:.60}.')
         if "x-guidance" in schema:
             raise ValueError("The schema has x-guidance, which could loosen it. Remove that.")
-        styled = check_json(to_plain(schema), "The schema") | {"x-guidance": _JSON_STYLE}
-        return cls._checked(f"%json {json.dumps(styled)}", "JSON schema")
+        schema = check_json(to_plain(schema), "The schema")
+        objects = list(_objects_in(schema))
+        for each in objects:
+            _check_multiple(each.get("multipleOf"))
+        grammar = cls._checked(_json_rule(schema), "JSON schema")
+        if outlines := _outlines(objects):
+            in_turn = {"type": "array", "prefixItems": outlines, "minItems": len(outlines)}
+            cls._checked(_json_rule(in_turn | {"items": False}), "JSON schema")
+        return grammar
 
     @classmethod
     def regex(cls, pattern: str) -> "Grammar":
@@ -71,19 +87,86 @@ class Grammar:
         if not given or not all(isinstance(each, str) and each for each in given):
             raise ValueError(f"choice takes a list of non-empty strings, not {options!r:.60}.")
         escaped = ["".join(map(_escaped, check_text(each))) for each in given]
-        return cls._checked(f"/{'|'.join(escaped)}/", "choice")
+        return cls._checked(f"/{'|'.join(escaped)}/", "choice", needs_trial=False)
 
     @classmethod
-    def _checked(cls, rule: str, kind: str) -> "Grammar":
+    def _checked(cls, rule: str, kind: str, needs_trial: bool = True) -> "Grammar":
         check_count(f"The length of the {kind}", len(rule), 1, MAX_GRAMMAR_CHARACTERS)
         lark = f"{_OPTIONS}start: {rule}\n"
-        # A warning says that a part is ignored, so a reply might not match.
-        _, problems = _llguidance().LLMatcher.validate_grammar_with_warnings(lark)
-        if problems:
+        _llguidance()
+        problem = _tried_apart(lark) if needs_trial else grammar_trial.problem_of(lark, 0, 0)
+        if problem := _cause(problem):
             raise ValueError(
-                f"This {kind} is not supported: {_cause(problems[0])}. Change or remove that part."
+                f"This {kind} is not supported: {problem}. Change or remove that part."
             )
         return cls(lark)
+
+
+@functools.lru_cache(maxsize=64)
+def _tried_apart(lark: str) -> str:
+    """What a trial in a process of its own finds wrong with the grammar, if anything."""
+    arguments = {
+        "lark": lark,
+        "num_bytes": 30_000 if "patternProperties" in lark else 500,
+        "max_seconds": MAX_GRAMMAR_SECONDS,
+        "max_bytes": MAX_GRAMMAR_BYTES,
+        "path": list(map(str, sys.path)),
+    }
+    too_much = (
+        f"building it takes over {MAX_GRAMMAR_SECONDS} seconds or {MAX_GRAMMAR_BYTES >> 30} GiB, "
+        "as with very many properties, patterns or multipleOf"
+    )
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-I", "-S", grammar_trial.__file__],
+            input=json.dumps(arguments).encode(),
+            capture_output=True,
+            timeout=5 * MAX_GRAMMAR_SECONDS,  # the machine may be busy
+        )
+    except subprocess.TimeoutExpired:
+        return too_much
+    if trial.returncode > 0:
+        raise RuntimeError(f"A grammar could not be tried: {trial.stderr.decode(errors='replace')}")
+    return too_much if trial.returncode else json.loads(trial.stdout)
+
+
+def _json_rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
+def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _objects_in(item)
+
+
+def _check_multiple(step: Any) -> None:
+    """llguidance may visit every remainder of a `multipleOf`."""
+    if type(step) not in (int, float):
+        return
+    if len(decimal.Decimal(str(step)).normalize().as_tuple().digits) > MAX_MULTIPLE_DIGITS:
+        raise ValueError(
+            f"This JSON schema is not supported: multipleOf is {step!r:.40}, and the limit is "
+            f"{MAX_MULTIPLE_DIGITS} significant digits. Remove it, and check the reply."
+        )
+
+
+def _outlines(objects: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each closed object with patterns, with its names alone. A trial may not get that deep."""
+    outlines = []
+    for each in objects:
+        names, patterns = each.get("properties"), each.get("patternProperties")
+        is_closed = each.get("additionalProperties") is False
+        if is_closed and isinstance(names, dict) and isinstance(patterns, dict):
+            outline = {
+                "properties": {name: {"const": 0} for name in names},
+                "patternProperties": {key: own and {"const": 0} for key, own in patterns.items()},
+                "required": list(names),
+            }
+            outlines.append({"type": "object", "additionalProperties": False, **outline})
+    return outlines
 
 
 def _escaped(character: str) -> str:
@@ -105,8 +188,7 @@ class Matcher(Constraint):
         self, grammar: Grammar, vocabulary: Vocabulary, stop_tokens: Sequence[int], vocab_size: int
     ) -> None:
         super().__init__()
-        tokenizer = _tokenizer(vocabulary, vocab_size)
-        self._matcher = _llguidance().LLMatcher(tokenizer, grammar.lark, log_level=0)
+        self._matcher = _built(grammar, vocabulary, vocab_size).deep_copy()
         if self.error:
             raise ValueError(f"The grammar cannot be used: {self.error}")
         num_bits = 8 * len(self._matcher.compute_bitmask())
@@ -144,6 +226,12 @@ def _bits(ids: Iterable[int], size: int) -> UInt8[np.ndarray, " bytes"]:
     is_set = np.zeros(size, bool)
     is_set[list(ids)] = True
     return np.packbits(is_set, bitorder="little")
+
+
+@functools.lru_cache(maxsize=4)
+def _built(grammar: Grammar, vocabulary: Vocabulary, vocab_size: int) -> Any:
+    """A matcher that is only ever copied, so that many replies need one build."""
+    return _llguidance().LLMatcher(_tokenizer(vocabulary, vocab_size), grammar.lark, log_level=0)
 
 
 @functools.lru_cache(maxsize=2)

@@ -6,14 +6,17 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Sequence
 from typing import BinaryIO
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
 from jaxtyping import Float, Shaped, UInt8
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
+from jaxslide.core import limits
+from jaxslide.core.checks import check_count
 from jaxslide.core.config import VisionConfig
 from jaxslide.storage.files import expand_path
 
@@ -21,6 +24,7 @@ Picture = str | os.PathLike[str] | Image.Image
 """The path of an image file, a data URL, or an image from Pillow."""
 
 MAX_PIXELS = 2**27
+_STRIP = 256  # rows
 _DATA_URL = re.compile(r"data:[\w/+.;=-]*;base64,")
 _WEB_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MIN_CROP, _MAX_CROPS, _MIN_RATIO = 256, 4, 1.2  # pan-and-scan's published settings
@@ -69,19 +73,44 @@ def read_image(picture: Picture) -> Image.Image:
         ) from None
 
 
-def check_sent_image(picture: object) -> None:
-    """For an image from the network, which may name no file, and reach no exotic decoder."""
+def check_sent_images(pictures: Sequence[object]) -> None:
+    """For images from the network, which may name no file, and reach no exotic decoder."""
+    check_count("The number of images", len(pictures), 0, limits.MAX_REQUEST_IMAGES)
+    sizes = [_size_of_sent(picture) for picture in pictures]
+    for size in sizes:
+        if math.prod(size) > limits.MAX_SENT_IMAGE_PIXELS or max(size) > limits.MAX_SENT_IMAGE_SIDE:
+            raise _too_large_to_send()
+    if sum(map(math.prod, sizes)) > limits.MAX_REQUEST_PIXELS:
+        raise _too_large_to_send()
+
+
+def _size_of_sent(picture: object) -> tuple[int, int]:
     if not isinstance(picture, str) or not _DATA_URL.match(picture):
         raise ValueError(
             "An image must be a data URL, like data:image/png;base64,... No path is opened, and no "
             "URL is fetched."
         )
     try:
-        Image.open(_open(picture), formats=_WEB_FORMATS).close()
-    except Image.DecompressionBombError:
-        raise ValueError(f"An image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+        with Image.open(_open(picture), formats=_WEB_FORMATS) as image:
+            return image.size
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large_to_send() from None
     except (OSError, ValueError):
         raise ValueError(f"An image must be the base64 of {', '.join(_WEB_FORMATS)}.") from None
+
+
+def _too_large_to_send() -> ValueError:
+    return ValueError(
+        f"The limit is {limits.MAX_SENT_IMAGE_PIXELS:,} pixels in an image, "
+        f"{limits.MAX_SENT_IMAGE_SIDE:,} on a side, and {limits.MAX_REQUEST_PIXELS:,} in all of a "
+        "call's images. Scale them down."
+    )
+
+
+def bytes_of(location: str) -> bytes:
+    """The contents of a file or a data URL."""
+    with _open(location) as file:
+        return file.read()
 
 
 def _open(location: str) -> BinaryIO:
@@ -98,15 +127,24 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if not image.width * image.height:
         raise ValueError("it has no pixels")
     has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # it would copy any image
+        image = ImageOps.exif_transpose(image)
     if has_16_bits:  # Pillow would clip these to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         image = Image.fromarray(_as_bytes(np.asarray(image)))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    return _on_white(image) if image.has_transparency_data else image.convert("RGB")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Strip by strip, since this takes three more copies."""
+    result = Image.new("RGB", image.size)
+    for top in range(0, image.height, _STRIP):
+        strip = image.crop((0, top, image.width, min(top + _STRIP, image.height))).convert("RGBA")
+        white = Image.new("RGBA", strip.size, "white")
+        result.paste(Image.alpha_composite(white, strip).convert("RGB"), (0, top))
+    return result
 
 
 def _as_bytes(grey: Shaped[np.ndarray, "height width"]) -> UInt8[np.ndarray, "height width"]:

@@ -36,9 +36,19 @@ FIELDS: dict[str, tuple[type, ...]] = {
     "tools": (list,),
     "tool_choice": (str, dict),
 }
+# These are not supported, but clients spell out the value that changes nothing.
+NEUTRAL: dict[str, Any] = {
+    "best_of": 1,
+    "suffix": "",
+    "parallel_tool_calls": True,
+    "modalities": ["text"],
+}
 
 
 def check_type(name: str, value: Any, types: tuple[type, ...]) -> Any:
+    """`value`, if it has one of the `types`. In JSON, 8.0 is an integer too."""
+    if type(value) is float and int in types and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
     if type(value) not in types:
         kinds = " or ".join(_KINDS[each] for each in types)
         raise ValueError(f"`{name}` must be {kinds}, not {value!r:.60}.")
@@ -67,7 +77,10 @@ def with_fields(defaults: TextSettings, record: Mapping[str, Any]) -> TextSettin
         changes["stop_tokens"] = ()
     if "response_format" in given:
         changes["grammar"] = _grammar(given["response_format"])
-    return dataclasses.replace(defaults, **changes, tools=_tools(given) or defaults.tools)
+    tools = _tools(given) or defaults.tools
+    if given.get("tool_choice") == "none":
+        changes["may_call"], tools = False, None
+    return dataclasses.replace(defaults, **changes, tools=tools)
 
 
 def key_of(seed: int) -> Key[Array, ""]:
@@ -100,4 +113,4 @@ def _tools(given: dict[str, Any]) -> list[dict[str, Any]]:
         raise ValueError('`tool_choice` can be "auto" or "none". A call cannot be forced.')
     if any(signature_of(tool).get("strict") for tool in tools):
         raise ValueError("A tool has `strict`, and calls are not held to a schema. Leave it out.")
-    return tools if choice == "auto" else []
+    return tools

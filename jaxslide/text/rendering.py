@@ -7,6 +7,7 @@ from jaxslide.text.fields import meaningful_fields, unused_fields
 from jaxslide.text.guard import guard
 from jaxslide.text.messages import parts_of
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending
+from jaxslide.text.tool_schemas import with_whole_tools
 from jaxslide.text.tools import Tools, read_tools
 from jaxslide.text.tracing import Trace, trace
 from jaxslide.text.values import check_json, to_plain
@@ -53,6 +54,7 @@ def render_messages(
         read_template_arguments(arguments),
     )
     unused = unused_fields(template, conversation)
+    conversation = with_whole_tools(template, conversation, ending)
     try:
         text = check_text(template.render(conversation, ending))
     except ValueError as error:

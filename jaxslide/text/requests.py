@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.decoding.jobs import Job, Token
+from jaxslide.decoding.jobs import Context, Job, Owner, Token, keys_of
 from jaxslide.decoding.prefixes import shared_length
 from jaxslide.decoding.state import FinishReason
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import check_sequence
+from jaxslide.model.vision.encoder import Pixels
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.encoding import encode
 from jaxslide.text.messages import TextPrompt, image_parts, read_messages
@@ -43,36 +44,68 @@ class Event:
     reply: Reply | None
 
 
+class EncodedPrompt(NamedTuple):
+    """A checked prompt, which any number of requests can share. `Job` describes most fields.
+
+    Attributes:
+        is_turn: Whether it came as messages.
+    """
+
+    ids: list[int]
+    context: Context
+    pixels: Pixels | None = None
+    shared_length: int = 0
+    is_turn: bool = False
+
+
+def encode_prompt(
+    model: Gemma,
+    tokenizer: Tokenizer,
+    prompt: AnyPrompt,
+    images: Pictures,
+    settings: TextSettings,
+    owner: Owner | None = None,
+) -> EncodedPrompt:
+    """A prompt without an `owner` is the program's own, and shares prefixes to the token."""
+    given: Any = prompt
+    pixels, is_turn = None, not isinstance(prompt, str) and not _is_ids(prompt)
+    if not _is_ids(prompt):
+        given, pixels = settings.encode(model, tokenizer, given, images)
+    elif as_list(images) or settings.tools or settings.chat_template_kwargs:
+        raise ValueError("A prompt of ids takes no images, tools or chat_template_kwargs.")
+    vision = None if model.vision is None else model.vision.config
+    ids = check_sequence(
+        given, model.config.vocab_size, vision, 0 if pixels is None else len(pixels)
+    )
+    shared = _length_of_instructions(tokenizer, prompt, settings, ids) if is_turn else 0
+
+    context = Context(keys_of(ids, pixels, model.image_token))
+    if owner is not None:
+        is_end = np.isin(ids, list(vocabulary_of(tokenizer).stop_tokens))
+        ends = {shared, len(ids), *(np.flatnonzero(is_end) + 1).tolist()}
+        context = Context(context.keys, owner, frozenset(ends))
+    return EncodedPrompt(ids, context, pixels, shared, is_turn)
+
+
 class Request:
     """A checked prompt with its settings. `Engine.submit` returns one, to know its events by."""
 
     def __init__(
-        self,
-        model: Gemma,
-        tokenizer: Tokenizer,
-        prompt: AnyPrompt,
-        images: Pictures,
-        settings: TextSettings,
+        self, model: Gemma, tokenizer: Tokenizer, prompt: EncodedPrompt, settings: TextSettings
     ) -> None:
         self._vocabulary = vocabulary = vocabulary_of(tokenizer)
-        given: Any = prompt
-        is_turn = not isinstance(prompt, str) and not _is_ids(prompt)
-        self._settings, (stop_strings,) = settings.for_replies(model, vocabulary, [is_turn])
+        self._settings, (stop_strings,) = settings.for_replies(model, vocabulary, [prompt.is_turn])
         row = self._settings.for_rows(model, 1)
-
-        pixels = None
-        if not _is_ids(prompt):
-            given, pixels = settings.encode(model, tokenizer, given, images)
-        elif as_list(images) or settings.tools or settings.chat_template_kwargs:
-            raise ValueError("A prompt of ids takes no images, tools or chat_template_kwargs.")
-        vision = None if model.vision is None else model.vision.config
-        num_images = 0 if pixels is None else len(pixels)
-        ids = check_sequence(given, model.config.vocab_size, vision, num_images)
-        self.job = Job(ids, row, pixels, model.image_token)
-        if is_turn:
-            self.job.shared_length = _length_of_instructions(tokenizer, prompt, settings, ids)
-
-        self._stop_tokens = set(row.stop_tokens[0].tolist())
+        self._stop_tokens = stop_tokens = set(row.stop_tokens[0].tolist())
+        self.job = Job(
+            prompt.ids,
+            prompt.context,
+            row,
+            prompt.pixels,
+            model.image_token,
+            prompt.shared_length,
+            is_blank=lambda token: token in stop_tokens or not vocabulary.decode([token]).strip(),
+        )
         self._detokenizer = Detokenizer(
             vocabulary, stop_strings, *settings.counts("min_new_tokens")
         )
@@ -93,6 +126,8 @@ class Request:
         if detokenizer.stopped:  # the device may have been a few tokens ahead
             reason, self._num_taken = FinishReason.STOP, detokenizer.num_tokens
         reply = None if reason is None else self._reply(reason)
+        if reply is not None:  # a grammar's matcher may have grown large
+            self._settings = dataclasses.replace(self._settings, constraints=())
         return Event(self, text, job.tokens[first : self._num_taken], reply)
 
     def fail(self, error: str) -> Event:
@@ -110,7 +145,9 @@ class Request:
             cached_tokens=job.cached_tokens,
             drafted=job.drafted,
             accepted=job.accepted,
-            tool_calls=split_tool_calls(self._vocabulary, ids)[1],
+            tool_calls=split_tool_calls(self._vocabulary, ids)[1]
+            if self._settings.may_call
+            else [],
             top_tokens=[list(token.top) for token in tokens] if job.num_top else None,
             top_logprobs=[list(token.top.values()) for token in tokens] if job.num_top else None,
         )

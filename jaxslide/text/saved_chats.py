@@ -11,7 +11,7 @@ from jaxslide.text.messages import read_messages
 from jaxslide.text.snapshots import Snapshot
 from jaxslide.text.turns import Turn, features_of
 
-KIND, VERSION = "conversation", 2
+KIND, VERSION = "conversation", 3
 
 
 class SavedChat(NamedTuple):

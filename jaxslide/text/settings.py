@@ -1,7 +1,8 @@
 """`TextSettings`: what the keywords of the text functions become."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
@@ -23,14 +24,14 @@ from jaxslide.decoding.settings import (
     stop_tokens_for_rows,
 )
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.sampler import OPTIONS
+from jaxslide.model.sampler import OPTIONS, Sampler, overridden
 from jaxslide.text.detokenizer import check_stop_strings
 from jaxslide.text.grammar import Grammar, Matcher
 from jaxslide.text.messages import TextPrompt
 from jaxslide.text.multimodal import Pictures, encode_with_images
 from jaxslide.text.rendering import read_template_arguments
 from jaxslide.text.tools import Tools, read_tools
-from jaxslide.text.vocabulary import Vocabulary
+from jaxslide.text.vocabulary import CALL_MARKERS, Vocabulary
 
 Grammars = Grammar | None | Sequence[Grammar | None]
 """One grammar for all prompts, or one for each."""
@@ -61,13 +62,18 @@ class Options(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextSettings(Settings):
-    """`Settings`, with those that concern only text. `complete` describes each field."""
+    """`Settings`, with those that concern only text. `complete` describes most fields.
+
+    Attributes:
+        may_call: Whether the reply may call a tool.
+    """
 
     stop: str | Sequence[str] = ()
     grammar: Grammars = None
     pan_and_scan: bool = False
     tools: Tools | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    may_call: bool = True
 
     PER_ROW: ClassVar = (*Settings.PER_ROW, "grammar")
 
@@ -109,11 +115,20 @@ class TextSettings(Settings):
         Also returns each row's stop strings. A row with a grammar has none: they could cut it.
         """
         settings, strings = self._ending_turns(model, vocabulary, is_turn)
+        if not self.may_call and (start := vocabulary.controls.get(CALL_MARKERS[0])) is not None:
+            assert isinstance(self.sampler, Sampler)
+            sampler = overridden(self.sampler, {"logit_bias": {start: -math.inf}})
+            settings = dataclasses.replace(settings, sampler=sampler)
         grammars = self._grammars(len(is_turn))
         if not any(grammars):
             return settings, strings
         if self.stop:
             raise ValueError("stop could cut a grammar's text short. Give only one of the two.")
+        if self.tools:
+            raise ValueError(
+                "A grammar (response_format) leaves the model no way to call one of the tools. "
+                "Give only one of the two: first the tools, and the grammar for the last reply."
+            )
         matchers: list[Matcher | None] = [None] * len(grammars)
         all_stops = stop_tokens_for_rows(settings.stop_tokens, model, len(grammars)).tolist()
         for row, grammar in enumerate(grammars):
@@ -141,13 +156,17 @@ class TextSettings(Settings):
     ) -> tuple[Self, list[list[str]]]:
         """Settings that stop each row that is a turn at its end, and each row's stop strings.
 
-        A checkpoint's list of stop tokens often lacks the template's. A caller's list is final.
+        A checkpoint's list of stop tokens often lacks the tokenizer's. A caller's list is final.
         """
         if self.stop_tokens is not None:
             return self, [list(self.stop) for _ in is_turn]
-        for_text = default_stop_tokens(model)
-        ends = [token for token in vocabulary.stop_tokens if token < model.config.vocab_size]
-        for_turns = list(dict.fromkeys(for_text + ends))
+
+        def with_those_in_the_model(tokens: list[int], more: Iterable[int | None]) -> list[int]:
+            known = [each for each in more if each is not None and each < model.config.vocab_size]
+            return list(dict.fromkeys(tokens + known))
+
+        for_text = with_those_in_the_model(default_stop_tokens(model), [vocabulary.end_of_text])
+        for_turns = with_those_in_the_model(for_text, vocabulary.stop_tokens)
         tokens = [for_turns if turn else for_text for turn in is_turn]
         strings = [[*self.stop, *(vocabulary.stop_strings if turn else ())] for turn in is_turn]
         return dataclasses.replace(self, stop_tokens=tokens), strings

@@ -13,6 +13,11 @@ Ending = Literal["prompted", "continued", "closed"]
 """After the last message: the start of a reply, nothing at all, or only that message's end."""
 
 _FIRST, _SECOND, _THIRD, _UNREAD = (f"739104826{n}" for n in range(4))  # the texts of the trials
+_CALL = {"id": "123456789", "function": {"name": "f", "arguments": {}}}
+_BEFORE_A_RESULT: list[dict[str, Any]] = [
+    {"role": "user", "content": _FIRST},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+]
 
 
 class Conversation(NamedTuple):
@@ -79,6 +84,13 @@ class ChatTemplate:
         return self._trial(user=_FIRST, assistant=_SECOND).partition(_SECOND)[2]
 
     @functools.cached_property
+    def start_of_reply(self) -> str:
+        """What it adds to a conversation to prompt for a reply."""
+        question = Conversation([{"role": "user", "content": _FIRST}], [], {})
+        prompted, closed = self.try_render(question, "prompted") or "", self._trial(user=_FIRST)
+        return prompted.removeprefix(closed) if closed and prompted.startswith(closed) else ""
+
+    @functools.cached_property
     def end_of_reply(self) -> str:
         """The marker that follows every reply, which may be plain text. "" if there is none."""
         return shared_start(self.after_last_reply, self.between_turns).strip().partition("\n")[0]
@@ -89,20 +101,25 @@ class ChatTemplate:
         turns = {"user": _FIRST, "assistant": _SECOND, "last": _THIRD}
         return self._trial(system=_FIRST, **turns) or self._trial(**turns)
 
+    @functools.cached_property
+    def skips_empty(self) -> bool:
+        """Whether it writes nothing at all for a tool's result that is empty."""
+        result = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": _SECOND}
+        texts = [
+            self.try_render(Conversation([*_BEFORE_A_RESULT, result, *more], [], {}), "closed")
+            for more in ([], [result | {"content": ""}], [result | {"content": {}}])
+        ]
+        return texts[0] is not None and texts[0] in texts[1:]
+
     def _takes_parts(self, role: str) -> bool:
         """Whether it writes out every part of a message with this role, and not as a list."""
         parts = [{"type": "text", "text": text, "id": _UNREAD} for text in (_SECOND, _THIRD)]
-        call = {"id": "123456789", "function": {"name": "f", "arguments": {}}}
         user = {"role": "user", "content": _FIRST}
         message = {"role": role, "content": parts}
         trials: dict[str, list[Any]] = {
             "user": [message],
             "assistant": [user, message],
-            "tool": [
-                user,
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                message | {"name": "f", "tool_call_id": call["id"]},
-            ],
+            "tool": [*_BEFORE_A_RESULT, message | {"name": "f", "tool_call_id": _CALL["id"]}],
         }
         messages = trials.get(role, [message, user])
         rendered = self.try_render(Conversation(messages, [], {}), "closed") or ""

@@ -39,6 +39,12 @@ def split_tool_calls(
     return _CALL.sub(take, _decode(vocabulary, ids)).replace(_INERT, "<"), calls
 
 
+def text_around_calls(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> str:
+    """A reply's `text` without its calls. Its `ids` go on to whatever stopped it."""
+    stop = vocabulary.decode(ids)[len(text) :]
+    return split_tool_calls(vocabulary, ids)[0].removesuffix(stop)
+
+
 def _decode(vocabulary: Vocabulary, ids: Sequence[int]) -> str:
     """Where the tokenizer has a token for a marker, only that token counts as the marker."""
     markers = {vocabulary.controls[m]: m for m in CALL_MARKERS if m in vocabulary.controls}

@@ -67,6 +67,33 @@ def trace(template: ChatTemplate, conversation: Conversation, ending: Ending, te
     return Trace(labelled, anchors)
 
 
+class Labels:
+    """The labels of one trial rendering, which finds out which values a template writes."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def put_in_every_value(self, holder: dict[str, Any], key: str) -> set[int]:
+        """Label each string and number in `holder[key]`. Returns the labels' numbers."""
+        first = self._count
+        holder[key] = self._labelled(holder[key])
+        return set(range(first, self._count))
+
+    def found(self, rendered: str | None) -> set[int]:
+        """A template that refuses the labels has shown no loss, so then all count as found."""
+        if rendered is None:
+            return set(range(self._count))
+        return set(map(int, _LABEL.findall(rendered)))
+
+    def _labelled(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._labelled(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._labelled(item) for item in value]
+        label, self._count = _label(self._count), self._count + 1
+        return _with_label(value, label) if isinstance(value, str) else int(label)
+
+
 def without_labels(text: str) -> str:
     return _LABEL.sub("", text)
 

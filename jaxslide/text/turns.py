@@ -11,7 +11,8 @@ from jaxslide.text.messages import Message, image_parts, read_messages
 from jaxslide.text.multimodal import Pictures, as_list, encode_with_views, views_of, with_pictures
 from jaxslide.text.replies import Reply
 from jaxslide.text.settings import TextSettings
-from jaxslide.text.tool_calls import split_tool_calls
+from jaxslide.text.tool_calls import text_around_calls
+from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import Vocabulary
 
 NewMessages = str | Message | Sequence[Message]
@@ -59,8 +60,10 @@ def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
     """A finished reply, with its calls in the form in which the template takes them back."""
     if not reply.tool_calls or "tool_calls" not in vocabulary.template.words:
         return Turn({"role": "assistant", "content": reply.text}, reply=reply)
-    written = [token for token in reply.tokens if token not in vocabulary.stop_tokens]
-    text, calls = split_tool_calls(vocabulary, written)
+    text, calls = (
+        text_around_calls(vocabulary, reply.tokens, reply.text),
+        to_plain(reply.tool_calls),
+    )
     return Turn({"role": "assistant", "content": text, "tool_calls": calls}, reply=reply)
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ _GEMMA_MARKERS = {
     *("<start_function_response>", "<end_function_response>"),
 }
 _REASONING_TAGS = {"<think>", "</think>"}  # templates write them between turns, but so do replies
+_LONG_TEXT = 2**15  # characters, which take about 10 ms
 _STAND_IN = ";"  # no template escapes it, and it sorts like "<"
 
 
@@ -53,7 +55,8 @@ class Vocabulary:
         markers: The control tokens that give a conversation its structure: BOS, EOS, and those of
             turns, images and tools' results. Not even a reply's text becomes one.
         reply_tokens: The other control tokens, such as `<think>`. These are part of a reply.
-        unseen: The spelling of each id that is left out of decoded text: the special markers.
+        unseen: The spelling of each id that is left out of decoded text: the markers.
+        end_of_text: The id that ends a plain text, which training teaches, if there is one.
         stop_tokens: The spelling of each id that ends a reply to a message.
         stop_strings: What ends a reply where the template has no token for that.
     """
@@ -75,12 +78,9 @@ class Vocabulary:
         in_turns = set(self.pattern.findall(template.sample)) - _REASONING_TAGS
         self.markers = self.controls.keys() & (named | in_turns)
         self.reply_tokens = self.controls.keys() - self.markers
-        self.unseen = {
-            index: token.content
-            for index, token in added.items()
-            if token.special and token.content in self.markers
-        }
+        self.unseen = {index: text for text, index in self.controls.items() if text in self.markers}
 
+        self.end_of_text = self.controls.get("<eos>", self.controls.get(self.eos))
         ends = [self.eos, *_REPLY_ENDS]
         for after_reply in (template.after_last_reply, template.between_turns):
             ends += self.pattern.findall(after_reply)[:1]
@@ -99,20 +99,30 @@ class Vocabulary:
 
         return Rendered(text, self.pattern.sub(guard, check_text(text)))
 
-    def encode(self, rendered: Rendered) -> Encoding:
+    def encode(self, rendered: Rendered, cuts: Sequence[int] = ()) -> Encoding:
+        """No token of text reaches across one of the `cuts`, which are in order."""
         encoding, position = Encoding([], []), 0
+
+        def add_text_up_to(end: int) -> None:
+            inside = cuts[bisect.bisect_right(cuts, position) : bisect.bisect_left(cuts, end)]
+            for span in itertools.pairwise([position, *inside, end]):
+                self._add_text(encoding, rendered.text, *span)
+
         for match in self.pattern.finditer(check_text(rendered.guarded)):
-            self._add_text(encoding, rendered.text, position, match.start())
+            add_text_up_to(match.start())
             encoding.ids.append(self.controls[match[0]])
             encoding.spans.append(match.span())
             position = match.end()
-        self._add_text(encoding, rendered.text, position, len(rendered.text))
+        add_text_up_to(len(rendered.text))
         return encoding
 
     def _add_text(self, encoding: Encoding, text: str, start: int, end: int) -> None:
         if start == end:
             return
-        plain = self._plain.encode(text[start:end], add_special_tokens=False)
+        if end - start > _LONG_TEXT:  # this form lets other threads run meanwhile
+            (plain,) = self._plain.encode_batch([text[start:end]], add_special_tokens=False)
+        else:
+            plain = self._plain.encode(text[start:end], add_special_tokens=False)
         if end - start == 1 or self._control_ids.isdisjoint(plain.ids):
             encoding.ids.extend(plain.ids)
             encoding.spans.extend([(start + first, start + last) for first, last in plain.offsets])

@@ -14,7 +14,7 @@ from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.storage.files import PathLike, local_copy, stored_path
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 from jaxslide.training.examples import Example, check_not_mixed, encode_record
-from jaxslide.training.files import read_records
+from jaxslide.training.files import EXAMPLES, read_records
 from jaxslide.training.records import Record
 
 Data = PathLike | Iterable[Record]
@@ -118,7 +118,7 @@ def name_of(data: Data) -> str:
 
 def _placed_records(data: Data) -> Iterator[tuple[str, Record]]:
     if isinstance(data, str | os.PathLike):
-        return read_records(local_copy(stored_path(data)))
+        return read_records(local_copy(stored_path(data)), EXAMPLES)
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ValueError(f"The data must be a file or a list of records, not {data!r:.60}.")
     return ((f"record {index}", record) for index, record in enumerate(data))

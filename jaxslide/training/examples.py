@@ -14,7 +14,7 @@ from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
 from jaxslide.text.encoding import encode_rendered, is_rendered, leading_bos, render
 from jaxslide.text.rendering import render_messages
-from jaxslide.text.vocabulary import Rendered, Vocabulary, vocabulary_of
+from jaxslide.text.vocabulary import Rendered, Vocabulary, any_of, vocabulary_of
 from jaxslide.training.dialogues import Dialogue
 from jaxslide.training.fields import LeftOut
 from jaxslide.training.losses import Batch
@@ -140,7 +140,7 @@ def _unused_note(name: str) -> str:
 
 
 def _encode_single(vocabulary: Vocabulary, record: Record) -> Encoded:
-    content, unused = read_record(record, vocabulary.template.exists)
+    content, unused = read_record(record, vocabulary)
     match content:
         case LeftOut(reason):
             return Encoded(None, [f"{reason}, left out"])
@@ -151,17 +151,26 @@ def _encode_single(vocabulary: Vocabulary, record: Record) -> Encoded:
             encoded = _encode_text(vocabulary, content)
         case Dialogue():
             encoded = _encode_dialogue(vocabulary, content)
+    _check_no_image(vocabulary, encoded, is_ids=isinstance(content, Ids))
     encoded.notes.extend(map(_unused_note, unused))
     return encoded
 
 
+def _check_no_image(vocabulary: Vocabulary, encoded: Encoded, is_ids: bool) -> None:
+    """In rendered text an image is its first marker, and in ids it is its own tokens."""
+    for marker in ["<image_soft_token>"] + ["<start_of_image>"] * (not is_ids):
+        if encoded.example and vocabulary.controls.get(marker) in encoded.example.tokens:
+            raise ValueError(f"The record has {marker}, and training takes only text. Remove it.")
+
+
 def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> Encoded:
-    """A token is a target if any of its characters belongs to a reply."""
+    """A reply begins with a new token, as in generation, where its prompt is encoded alone."""
     messages, learned, tools, arguments = dialogue
     rendering = render_messages(vocabulary, messages, "closed", tools, arguments)
-    ids, spans = vocabulary.encode(rendering.rendered)
+    replies = list(reply_spans(vocabulary, rendering, learned))
+    ids, spans = vocabulary.encode(rendering.rendered, cuts=[start for start, _ in replies])
     targets = [False] * len(ids)
-    for start, end in reply_spans(vocabulary, rendering, learned):
+    for start, end in replies:
         first = bisect.bisect_right(spans, start, key=lambda span: span[1])
         last = bisect.bisect_left(spans, end, key=lambda span: span[0])
         targets[first:last] = [True] * (last - first)
@@ -176,22 +185,48 @@ def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> Encoded:
 
 
 def _encode_text(vocabulary: Vocabulary, content: Text) -> Encoded:
-    written = vocabulary.plain(content.text, allowed=vocabulary.reply_tokens)
-    if content.context is None:
-        if is_rendered(vocabulary, content.text):
-            written = render(vocabulary, content.text)
+    prompt, text = content
+    if prompt is not None and is_rendered(vocabulary, prompt):
+        return _encode_after_rendered(vocabulary, prompt, text)
+    written = vocabulary.plain(text, allowed=vocabulary.reply_tokens)
+    if prompt is None:
+        if is_rendered(vocabulary, text):
+            written = render(vocabulary, text)
         ids, num_context = encode_rendered(vocabulary, written), 1
     else:
-        context = encode_rendered(vocabulary, render(vocabulary, content.context))
+        context = encode_rendered(vocabulary, render(vocabulary, prompt))
         ids, num_context = context + vocabulary.encode(written).ids, len(context)
     ids = _ended(vocabulary, ids)
     example = Example(ids, [i >= num_context for i in range(len(ids))])
     return Encoded(example, [], _spells_control(vocabulary, written))
 
 
+def _encode_after_rendered(vocabulary: Vocabulary, prompt: str, reply: str) -> Encoded:
+    """The markers that begin and end the reply are real, whichever of the two fields has them."""
+    template, ends = vocabulary.template, list(vocabulary.stop_tokens.values())
+    if (header := template.start_of_reply) and reply.startswith(header):
+        prompt, reply = prompt + header, reply.removeprefix(header)
+    # A turn ends as those of the prompt do. Of several markers, generation stops at the first.
+    end = next(reversed(any_of([*ends, *vocabulary.stop_strings]).findall(prompt)), None)
+    while last := next(
+        (each for each in [end, *ends] if each and reply.rstrip().endswith(each)), None
+    ):
+        reply, end = reply.rstrip().removesuffix(last), last
+
+    context = encode_rendered(vocabulary, render(vocabulary, prompt))
+    written = vocabulary.plain(reply, allowed=vocabulary.reply_tokens)
+    ids = context + vocabulary.encode(written).ids
+    ids = ids + vocabulary.encode(Rendered(end, end)).ids if end else _ended(vocabulary, ids)
+    targets = [i >= len(context) for i in range(len(ids))]
+    after = template.after_last_reply.partition(end)[2] if end else ""
+    closing = vocabulary.encode(Rendered(after, after)).ids
+    example = Example(ids + closing, targets + [False] * len(closing))
+    return Encoded(example, [], _spells_control(vocabulary, written))
+
+
 def _ended(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
     """`ids` with a token to stop at, unless rendered text brings its own."""
-    end = vocabulary.controls.get("<eos>", vocabulary.controls.get(vocabulary.eos))
+    end = vocabulary.end_of_text
     last_two_after_bos = ids[1:][-2:]  # a newline may follow the marker
     if end is None or any(vocabulary.piece(t) in vocabulary.markers for t in last_two_after_bos):
         return ids

@@ -1,20 +1,19 @@
-"""Training files to records: JSON Lines, a JSON array, CSV, Parquet or plain text."""
+"""Files of examples or prompts to records: JSON Lines, a JSON array, CSV, Parquet or plain text."""
 
-import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from jaxslide.core.limits import MAX_CHARACTERS
 from jaxslide.text.files import read_lines
 from jaxslide.text.values import TOO_DEEP
 from jaxslide.training.records import form_of
+from jaxslide.training.tables import find_header, read_rows
 
 Records = Iterator[tuple[str, Any]]
 """Each record after its place in the file, such as "line 3"."""
@@ -27,7 +26,7 @@ _HEAD = 20  # the lines that show what kind of file this is
 _SECONDS_BEFORE_PROGRESS = 1
 
 
-def read_records(path: Path) -> Records:
+def read_records(path: Path, contents: "Contents") -> Records:
     """Read the file piece by piece, with a progress bar if that takes a while."""
     if not path.exists() or path.is_dir():
         raise ValueError(f"{path} is not a file. Give {_FORMATS}.")
@@ -39,7 +38,7 @@ def read_records(path: Path) -> Records:
             return
         size = path.stat().st_size or None  # a pipe has none
         with _progress(total=size, unit="B", unit_scale=True) as bar:
-            for record in _text_records(path, read_lines(file, str(path))):
+            for record in _text_records(path, read_lines(file, str(path)), contents):
                 yield record
                 bar.update(file.tell() - bar.n if size and not file.closed else 0)
 
@@ -48,7 +47,7 @@ def _progress(*arguments: Any, **options: Any) -> tqdm:
     return tqdm(*arguments, desc="Reading", delay=_SECONDS_BEFORE_PROGRESS, **options)
 
 
-def _text_records(path: Path, lines: Iterator[str]) -> Records:
+def _text_records(path: Path, lines: Iterator[str], contents: "Contents") -> Records:
     head, suffix = [], path.suffix.lower()
     for line in lines:
         head.append(line)
@@ -59,29 +58,71 @@ def _text_records(path: Path, lines: Iterator[str]) -> Records:
     if suffix == ".parquet":
         raise ValueError(f"{path} is not Parquet, in spite of its name. Rename or fetch it again.")
     if suffix in (".csv", ".tsv"):
-        return _csv_records(path, head, lines)
+        if not (header := find_header(head, contents.is_record, tabs_first=suffix == ".tsv")):
+            raise ValueError(
+                f"{path} has no header row with columns such as {contents.columns}. It begins "
+                f"with {''.join(head).strip()[:60]!r}. Add or rename the header."
+            )
+        return read_rows(path, header, lines)
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', "".join(line[:999] for line in head)):
         return _json_records(path, lines)
-    header = _find_header(head[:1])
-    if header and len(header[2]) > 1 and form_of(header[2]) != "text":
-        return _csv_records(path, head, lines)  # a spreadsheet's "Text" formats end in .txt
+    header = find_header(head[:1], contents.is_record, tabs_first=True)
+    if header and len(header.names) > 1 and form_of(header.names) != "text":
+        return read_rows(path, header, lines)  # a spreadsheet's "Text" formats end in .txt
     for number, line in enumerate(head, 1):
         keys = re.findall(r"""["'](\w+)["']\s*:""", line)
-        if re.match(r"""\s*(\[\s*)?(\{\s*)?["']\w+["']\s*:""", line) and form_of(keys):
+        if re.match(r"""\s*(\[\s*)?(\{\s*)?["']\w+["']\s*:""", line) and contents.is_record(keys):
             raise ValueError(
                 f"{path}, line {number}: this looks like a record, in a file that does not begin "
                 "as JSON. Remove any comment or title before it, and use double quotes."
             )
-    return _paragraphs(lines)
+    return contents.read_plain_text(path, lines)
 
 
-def _paragraphs(lines: Iterable[str]) -> Records:
+def _paragraphs(lines: Iterable[str]) -> Iterator[tuple[tuple[int, ...], tuple[str, ...]]]:
+    """The numbers and the lines of each."""
     for is_text, group in itertools.groupby(
         enumerate(lines, 1), lambda line: bool(line[1].strip())
     ):
         if is_text:
             numbers, paragraph = zip(*group, strict=True)
-            yield f"line {numbers[0]}", "".join(paragraph).rstrip()
+            yield numbers, paragraph
+
+
+def _texts(path: Path, lines: Iterable[str]) -> Records:
+    for numbers, paragraph in _paragraphs(lines):
+        yield f"line {numbers[0]}", "".join(paragraph).rstrip()
+
+
+def _prompts(path: Path, lines: Iterable[str]) -> Records:
+    paragraphs = list(_paragraphs(lines))
+    for numbers, paragraph in paragraphs:
+        if len(paragraph) > 1 and len(paragraphs) > 1:
+            raise ValueError(
+                f"{path}, line {numbers[1]}: This may be a new prompt, or go on with the line "
+                "before, since the file has blank lines too. Remove those for a prompt on each "
+                'line, or use JSON Lines such as {"prompt": "Hi"}.'
+            )
+        for number, line in zip(numbers, paragraph, strict=True):
+            yield f"line {number}", line.rstrip()
+
+
+class Contents(NamedTuple):
+    """What a file is expected to hold.
+
+    Attributes:
+        is_record: Whether fields of these names make a record.
+        columns: Examples of such names, for an error.
+        read_plain_text: Splits a file that has no fields.
+    """
+
+    is_record: Callable[[list[str]], object]
+    columns: str
+    read_plain_text: Callable[[Path, Iterable[str]], Records]
+
+
+EXAMPLES = Contents(form_of, "`prompt` and `completion`, or `text`", _texts)
+PROMPTS = Contents({"prompt", "messages"}.intersection, "`prompt` or `messages`", _prompts)
 
 
 def _json_records(path: Path, lines: Iterator[str]) -> Records:
@@ -137,59 +178,6 @@ def _json_error(error: json.JSONDecodeError, line: int, first_character: str) ->
         return "This is a comment, which is not valid JSON. Remove it."
     where = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
     return f"This record is not valid JSON ({where})."
-
-
-def _find_header(head: list[str]) -> tuple[int, str, list[str]] | None:
-    """The index, delimiter and names of the row that names columns to learn from.
-
-    Spreadsheets may put a title or "sep=;" above it, and their delimiter depends on the country.
-    """
-    found = []
-    for index, line in enumerate(head):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:9999]], delimiter=delimiter, skipinitialspace=True), [])
-            if form_of(names := [cell.strip().lower() for cell in cells]):
-                found.append((index, delimiter, names))
-        if found:
-            return max(found, key=lambda header: len(header[2]))
-    return None
-
-
-def _csv_records(path: Path, head: list[str], lines: Iterator[str]) -> Records:
-    if not (header := _find_header(head)):
-        raise ValueError(
-            f"{path} has no header row with columns such as `prompt` and `completion`, or `text`. "
-            f"It begins with {''.join(head).strip()[:60]!r}. Add or rename the header."
-        )
-    index, delimiter, names = header
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise ValueError(f"{path} has two columns named `{repeated[0]}`. Rename one.")
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    rows = csv.reader(
-        itertools.islice(lines, index + 1, None),
-        delimiter=delimiter,
-        skipinitialspace=f"{delimiter} " in head[index],  # as a table is typed by hand
-        strict=True,
-    )
-    columns = [name or f"column {i + 1}" for i, name in enumerate(names)]
-    line = index + 2
-    try:
-        for row in rows:
-            place, line = f"line {line}", index + 2 + rows.line_num
-            if any(cell.strip() for cell in row[len(names) :]):
-                raise ValueError(
-                    f"{path}, {place}: This row has {len(row)} cells, and the header has "
-                    f"{len(names)}. Put quotes around a cell that has {delimiter!r} in it."
-                )
-            cells = {name: cell for name, cell in zip(columns, row, strict=False) if cell.strip()}
-            is_header_again = [cell.strip().lower() for cell in row] == names
-            if cells and not is_header_again:
-                yield place, dict.fromkeys(columns) | cells  # an empty cell is a null
-    except csv.Error as error:
-        raise ValueError(
-            f"{path}, line {line}: This row is not valid CSV ({error}). Close each quoted cell, "
-            "and double the quotes inside it."
-        ) from None
 
 
 def _parquet_records(path: Path) -> Records:

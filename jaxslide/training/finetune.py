@@ -7,8 +7,10 @@ from functools import partial
 
 import jax
 
+from jaxslide.checkpoints.reading import base_beneath
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_count
+from jaxslide.core.errors import CheckpointError
 from jaxslide.core.terminal import notice
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.files import PathLike
@@ -18,7 +20,15 @@ from jaxslide.training.dataset import Data, Examples, hold_out, name_of, read_da
 from jaxslide.training.loop import Loop
 from jaxslide.training.losses import LossFunction, dpo_loss
 from jaxslide.training.recipe import Recipe
-from jaxslide.training.run_folder import Metrics, RunFolder, claim_run, holds_run, run_identity
+from jaxslide.training.run_folder import (
+    DifferentRunError,
+    Metrics,
+    RunFolder,
+    claim_run,
+    finished_model,
+    holds_run,
+    run_identity,
+)
 
 Report = Callable[[str], object]
 """A function that takes one notice, such as `print`."""
@@ -67,7 +77,8 @@ def finetune(
     it. The result has the trained `model` and the `metrics`.
 
     Args:
-        model: The model to start from. An adapter that it has is merged first.
+        model: The model to start from. An adapter that it has stays frozen, and the result's
+            adapter holds both. DPO's reference is this model.
         tokenizer: Its tokenizer.
         data: A file, or records as for `make_batch`. Pairs of replies train by DPO.
         out: A new folder, or that of this run. It may be in a bucket (gs://).
@@ -86,7 +97,7 @@ def finetune(
         loss_fn: As for `train_step`. It is given a `Batch`, in which some rows may have no targets.
         seed: Decides the adapter's first values, the order of the data and what is held out.
         save_every: The steps between validations and checkpoints.
-        overwrite: Start afresh, replacing the run in `out`.
+        overwrite: Replace a finished or different run in `out`. This run, if unfinished, resumes.
         base: The name of the model, for an exported adapter to refer to.
         report: Called with each notice, such as which records were left out. By default, they go
             to standard error.
@@ -113,28 +124,28 @@ def finetune(
         read = partial(_read, tokenizer, recipe, model.config.vocab_size, report)
         training, held_out = _split(read, data, validation, tokenizer, seed, report)
         recipe = recipe.for_data(training)
-        identity = run_identity(recipe, model, training, loss_fn)
+        identity = run_identity(recipe, model, training, held_out, loss_fn)
         if any(each != identity for each in out.hosts.on_each(lambda: identity)):
             raise ValueError("The hosts have different data, models or flags. Give each the same.")
         if loss_fn is None and recipe.dpo_beta is not None:
             loss_fn = jax.tree_util.Partial(dpo_loss, beta=recipe.dpo_beta)
         if model.hooks:
             report(f"Training obeys the model's hooks, but {out.folder} will not hold them.")
-        base = base if model.adapter is None else None  # an earlier adapter gets merged in
+        if base is not None and model.adapter is not None:
+            base = base_beneath(base)
         folder = RunFolder(out, identity, tokenizer, base)
         loop = Loop(recipe, training, held_out, loss_fn, folder, save_every)
 
         state = recipe.initial_state(model)
         del model  # full fine-tuning has its own copy
+        folder.check_export(state)
         metrics = [{"step": 0, "epoch": 0.0, "validation_loss": loop.validation_loss(state.model)}]
-        if holds_run(out.folder) and not overwrite:
-            state = folder.restore(state)
-            report(f"Resuming at step {state.step}.")
-            metrics += folder.read_metrics(int(state.step))[1:]
-            if metrics[-1]["step"] < state.step:  # the file is missing
-                metrics.append({"step": int(state.step)})
-            metrics[-1]["validation_loss"] = loop.validation_loss(state.model)
-        return Finetuned(loop.run(state, metrics).model, metrics)
+        replaceable = (DifferentRunError, CheckpointError) if overwrite else ()
+        with contextlib.suppress(*replaceable):
+            if holds_run(out.folder) and (not overwrite or folder.is_unfinished()):
+                state, metrics = loop.resumed(state, metrics)
+                report(f"Resuming at step {state.step}.")
+        return Finetuned(finished_model(loop.run(state, metrics), tokenizer), metrics)
 
 
 def _read(

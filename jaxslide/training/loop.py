@@ -62,6 +62,17 @@ class Loop:
         self.folder.export(state)
         return state
 
+    def resumed(self, first: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
+        """The folder's latest state and its metrics, given those of step 0."""
+        state = self.folder.restore(first)
+        step, validation_loss = int(state.step), self.validation_loss(state.model)
+        self.folder.check_loss(state, validation_loss)
+        metrics = metrics + self.folder.read_metrics(step)[1:]
+        if metrics[-1]["step"] < step:  # the file is missing
+            metrics.append({"step": step})
+        metrics[-1]["validation_loss"] = validation_loss
+        return state, metrics
+
     def validation_loss(self, model: Gemma) -> float:
         """The loss of all examples together, in batches that are no larger than a step's."""
         size, count = self.recipe.batch_size // self.recipe.microbatches, len(self.validation)

@@ -14,7 +14,7 @@ from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.lora import Targets
+from jaxslide.model.lora import StackedAdapter, Targets
 from jaxslide.training.dataset import Examples
 from jaxslide.training.examples import Example, collate
 from jaxslide.training.losses import DPO_BETA, Batch
@@ -101,15 +101,20 @@ class Recipe:
         )
 
     def initial_state(self, model: Gemma) -> TrainState:
-        """The state for Adam with gradient clipping. An earlier adapter is merged first."""
-        model = model.merged()
-        if self.lora_rank:
-            model = model.with_lora(
+        """The state for Adam with gradient clipping. An earlier adapter stays frozen."""
+        if not self.lora_rank:
+            model = model.merged()
+        else:
+            earlier = model.adapter
+            model = model.replace(adapter=None).with_lora(
                 self.lora_rank,
                 key=jax.random.key(self.seed),
                 layers=self.lora_layers,
                 projections=self.lora_projections,
             )
+            if earlier and (new := model.adapter):
+                stacked = StackedAdapter(new.params, new.alpha, earlier.replaced, earlier)
+                model = model.replace(adapter=stacked)
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self.schedule()))
         return TrainState.create(model, optimizer)
 

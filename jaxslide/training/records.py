@@ -1,10 +1,13 @@
 """The forms of a training record, each read as a conversation, as text or as ids."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from jaxslide.text.encoding import is_rendered
 from jaxslide.text.fields import meaningful_fields
 from jaxslide.text.values import from_json, to_plain, without_nulls
+from jaxslide.text.vocabulary import Vocabulary
 from jaxslide.training.dialogues import Dialogue, messages_of, read_dialogue
 from jaxslide.training.fields import LeftOut, check_string, is_true, pop_system_prompt
 
@@ -25,6 +28,9 @@ _FORMS = {
     "pair": {"chosen", "rejected"},
 }
 _TARGET_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+_DOCUMENT_NUMBERS = ("segment_ids", "token_type_ids", "document_ids", "seq_idx")
+_DOCUMENT_LENGTHS = ("seq_lengths", "seq_lens", "cu_seqlens")
+_FROM_A_TOKENIZER = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
 _MEDIA = ("image", "images", "image_url", "audio", "video")
 _IGNORED_LABEL = -100
 
@@ -46,7 +52,7 @@ def form_of(fields: Collection[str]) -> str | None:
 
 
 def read_record(
-    record: Record, has_template: bool
+    record: Record, vocabulary: Vocabulary
 ) -> tuple[Dialogue | Text | Ids | LeftOut, list[str]]:
     """What the record says, and the names of its fields that played no part in that."""
     if not isinstance(record, Mapping | str):
@@ -57,7 +63,7 @@ def read_record(
         fields.setdefault("output", "")
     if reason := _reason_to_leave_out(fields):
         return LeftOut(reason), []
-    form = _form_to_read(fields, has_template)
+    form = _form_to_read(fields, vocabulary.template.exists)
     media = [name for name in meaningful_fields(fields, ()) if name in _MEDIA]
     if media and form != "text":
         raise ValueError(f"The record has `{media[0]}`, and training takes only text. Remove it.")
@@ -68,11 +74,11 @@ def read_record(
         content = _ids(fields)
         fields.pop("text", None)  # what the ids were made from
     elif form == "text":
-        content = _text_record(fields, has_template)
+        content = _text_record(fields, vocabulary)
     elif form == "completion":
-        content = _completion(fields, fields.pop("prompt"), fields.pop("completion"), has_template)
+        content = _completion(fields, fields.pop("prompt"), fields.pop("completion"), vocabulary)
     elif form == "instruction":
-        content = _alpaca(fields, has_template)
+        content = _alpaca(fields, vocabulary)
     else:
         content = read_dialogue(fields, [], messages_of(fields.pop(form), form))
     return content, list(meaningful_fields(fields, ()))
@@ -104,19 +110,32 @@ def _reason_to_leave_out(fields: dict[str, Any]) -> str | None:
     return None
 
 
-def _text_record(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | LeftOut:
+def _text_record(fields: dict[str, Any], vocabulary: Vocabulary) -> Dialogue | Text | LeftOut:
     text = check_string(fields.pop("text"), "text")
     for name in ("prompt", "system"):
         if isinstance(fields.get(name), str) and fields[name].strip() in text:
             del fields[name]
     if "prompt" in fields:  # and not in the text, which can then only be what follows it
-        return _completion(fields, fields.pop("prompt"), text, has_template)
+        return _completion(fields, fields.pop("prompt"), text, vocabulary)
     if "system" in fields:
         raise ValueError("`system` needs a conversation, and this is a `text`. Use `messages`.")
+    _check_has_bos_if_rendered(vocabulary, text, "text")
     return Text(None, text)
 
 
-def _alpaca(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | LeftOut:
+def _check_has_bos_if_rendered(vocabulary: Vocabulary, text: str, name: str) -> None:
+    """Whole turns in plain text would be learned letter by letter, or put in another turn."""
+    ends = set(vocabulary.stop_tokens.values())
+    first = vocabulary.pattern.match(text.lstrip())
+    opens_a_turn = first is not None and first[0] in vocabulary.markers - ends
+    if opens_a_turn and any(end in text for end in ends) and not is_rendered(vocabulary, text):
+        raise ValueError(
+            f"`{name}` has the turns of a chat template already. Begin it with {vocabulary.bos} to "
+            "have it read as rendered, or take the markers out and let the template add them."
+        )
+
+
+def _alpaca(fields: dict[str, Any], vocabulary: Vocabulary) -> Dialogue | Text | LeftOut:
     prompt, output = check_string(fields.pop("instruction"), "instruction"), fields.pop("output")
     if isinstance(output, str) and not output.strip():  # as some of the original Alpaca's are
         return LeftOut("with an empty `output`")
@@ -124,7 +143,7 @@ def _alpaca(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | Lef
         prompt += "\n\n" + check_string(given, "input")
     history = from_json(fields.pop("history", None) or [], "`history`")
     if not history:
-        return _completion(fields, prompt, check_string(output, "output"), has_template)
+        return _completion(fields, prompt, check_string(output, "output"), vocabulary)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise ValueError("`history` must be a list of [instruction, output] pairs.")
     messages = []
@@ -137,9 +156,13 @@ def _alpaca(fields: dict[str, Any], has_template: bool) -> Dialogue | Text | Lef
 
 
 def _completion(
-    fields: dict[str, Any], prompt: Any, completion: Any, has_template: bool
+    fields: dict[str, Any], prompt: Any, completion: Any, vocabulary: Vocabulary
 ) -> Dialogue | Text | LeftOut:
-    if not has_template and not isinstance(prompt, list):
+    if isinstance(prompt, str) and is_rendered(vocabulary, prompt):
+        return _after_rendered_prompt(fields, prompt, completion)
+    if isinstance(prompt, str):
+        _check_has_bos_if_rendered(vocabulary, prompt, "prompt")
+    if not vocabulary.template.exists and not isinstance(prompt, list):
         context = filter(None, [pop_system_prompt(fields), check_string(prompt, "prompt")])
         return Text("\n\n".join(context), check_string(completion, "completion"))
 
@@ -152,6 +175,14 @@ def _completion(
     return read_dialogue(
         fields, context_messages, as_messages(completion, "completion", "assistant")
     )
+
+
+def _after_rendered_prompt(fields: dict[str, Any], prompt: str, completion: Any) -> Text:
+    if (system := pop_system_prompt(fields)) and system.strip() not in prompt:
+        raise ValueError("`prompt` is rendered already, so `system` has no place. Put it inside.")
+    if isinstance(completion, list):
+        raise ValueError("`prompt` is rendered already, so its reply must be text, not messages.")
+    return Text(prompt, check_string(completion, "completion"))
 
 
 def _ids(fields: dict[str, Any]) -> Ids | LeftOut:
@@ -173,11 +204,53 @@ def _ids(fields: dict[str, Any]) -> Ids | LeftOut:
             f"Each of `labels` is the id in its own place, or {_IGNORED_LABEL}. Do not shift them."
         )
     is_real, *masks = (aligned(name, [1] * len(tokens)) for name in _TARGET_MASKS)
+    if not set(is_real) <= {0, 1}:
+        raise _several_documents("attention_mask")
     kept = [i for i, real in enumerate(is_real) if real]
+    _drop_neutral_lists(fields, kept, len(tokens))
     targets = [labels[i] != _IGNORED_LABEL and all(mask[i] for mask in masks) for i in kept]
     if not any(targets[1:]):
         return LeftOut("with no label to learn")
     return Ids([tokens[i] for i in kept], [False, *targets[1:]])
+
+
+def _drop_neutral_lists(fields: dict[str, Any], kept: list[int], length: int) -> None:
+    """Any other list of numbers beside ids may pack or weigh them, so it must say nothing."""
+    for name in list(meaningful_fields(fields, _FROM_A_TOKENIZER)):
+        values: Any = fields.get(name)
+        if isinstance(values, str) and values.lstrip().startswith("["):
+            with contextlib.suppress(ValueError):
+                values = from_json(values, name)
+        if not _is_numbers(values):
+            continue
+        real = [values[i] for i in kept] if len(values) == length else None
+        if name == "position_ids":
+            is_neutral = real == list(range(len(kept)))
+        elif name in _DOCUMENT_NUMBERS:
+            is_neutral = real is not None and all(each == real[0] for each in real)
+        elif name in _DOCUMENT_LENGTHS:
+            is_neutral = values in ([len(kept)], [0, len(kept)])
+        else:
+            raise ValueError(
+                f"`{name:.60}` has numbers beside `input_ids`, and training would not obey them. "
+                "Remove it, and mark what is not to be learned with -100 in `labels`."
+            )
+        if not is_neutral:
+            raise _several_documents(name)
+        del fields[name]
+
+
+def _is_numbers(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(each, int | float) or _is_numbers(each) for each in value)
+
+
+def _several_documents(name: str) -> ValueError:
+    return ValueError(
+        f"`{name}` is not that of one document from its start, and packed documents would attend "
+        "to each other. Give each a record of its own."
+    )
 
 
 def _integers(value: Any, name: str) -> list[int]:

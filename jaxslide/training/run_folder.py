@@ -10,28 +10,38 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints.identity import fingerprint
-from jaxslide.checkpoints.save import write_model
+from jaxslide.checkpoints.extras import end_of_text
+from jaxslide.checkpoints.identity import identity_of
+from jaxslide.checkpoints.save import check_can_be_saved, write_model
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.checkpoints.writing import is_checkpoint
+from jaxslide.checkpoints.writing import MODEL_FILES, is_checkpoint
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.files import PathLike, StoredPath, move_file
+from jaxslide.storage import orbax
+from jaxslide.storage.files import PathLike, StoredPath
 from jaxslide.storage.folders import Destination, check_replaceable, claim
 from jaxslide.storage.hosts import Hosts
-from jaxslide.storage.journal import WORK
+from jaxslide.storage.identity import Identity, as_stored, behaviour, first_difference
 from jaxslide.storage.manifest import holds, read_manifest
 from jaxslide.training.dataset import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe
-from jaxslide.training.state import KIND, VERSION, TrainState, load_state, write_state
+from jaxslide.training.state import KIND, VERSION, TrainState, read_state, write_state
 
 STATE = "training-state"
 METRICS, METRICS_VERSION = "metrics.jsonl", 1
+_FLAGS = [field.name for field in dataclasses.fields(Recipe)]
+_LOSS = "value of loss_fn"
+_WORDS = {"hooks": "set of hooks", _LOSS: "loss_fn, which gave its checkpoint another loss"}
 
 Metrics = list[dict[str, float]]
 """For each step, its `step`, `epoch`, `learning_rate`, `loss` and, at a checkpoint, its
 `validation_loss`."""
+
+
+class DifferentRunError(ValueError):
+    """The folder holds a run that this one cannot resume."""
 
 
 def holds_run(folder: StoredPath) -> bool:
@@ -58,23 +68,41 @@ def claim_run(path: PathLike, overwrite: bool, hosts: Hosts) -> Iterator[Destina
 
 
 def run_identity(
-    recipe: Recipe, model: Gemma, examples: Examples, loss_fn: LossFunction | None = None
-) -> dict[str, Any]:
-    """Everything that decides the result of a run. Of a `loss_fn`, only its presence is known."""
-    # The hash of `repr(list(examples))`, as runs have stored it, without holding that text.
+    recipe: Recipe,
+    model: Gemma,
+    training: Examples,
+    validation: Examples,
+    loss_fn: LossFunction | None,
+) -> Identity:
+    """All that decides a run. Each checkpoint adds the value of a `loss_fn`."""
+    parts = dataclasses.asdict(recipe)
+    parts |= identity_of(model, recipe.batch_size // recipe.microbatches, recipe.max_length)
+    parts |= {"data": _digest(training), "validation": _digest(validation)}
+    return as_stored(parts | {"loss_fn": loss_fn and "own"})
+
+
+def _digest(examples: Examples) -> str:
+    """The hash of `repr(list(examples))`, as runs have stored it, without holding that text."""
     digest = hashlib.sha256(b"[")
     every = itertools.chain(examples, examples.rejected or ())
     for index, example in enumerate(tqdm(every, "Fingerprinting", delay=1, unit="example")):
         digest.update(f"{', ' if index else ''}{example!r}".encode())
     digest.update(b"]")
-    inputs = {"model": fingerprint(model), "data": digest.hexdigest()}
-    identity = dataclasses.asdict(recipe) | inputs | {"loss_fn": loss_fn and "own"}
-    return json.loads(json.dumps(identity, default=lambda number: number.item()))  # NumPy scalars
+    return digest.hexdigest()
+
+
+def finished_model(state: TrainState, tokenizer: Tokenizer) -> Gemma:
+    """With one plain adapter, and stopping at the end of a text, as it has learned to."""
+    model, ends = state.model, end_of_text(tokenizer)
+    return model.replace(
+        adapter=model.adapter and place(model.adapter.flattened(), model.mesh),
+        stop_tokens=tuple(dict.fromkeys([*model.stop_tokens, *ends])),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """Where one run keeps its work.
+    """Where one run keeps its work. It holds a model only while that is the latest checkpoint's.
 
     Attributes:
         destination: From `claim_run`.
@@ -84,7 +112,7 @@ class RunFolder:
     """
 
     destination: Destination
-    identity: dict[str, Any]
+    identity: Identity
     tokenizer: Tokenizer
     base: str | None
 
@@ -100,21 +128,23 @@ class RunFolder:
         if state.step > 0:
             self._write_metrics(metrics)
         self.destination.check_held()
-        write_state(state, self.path / STATE, overwrite=True, settings=self.identity)
+        identity = self.identity | self._behaviour(state, metrics[-1]["validation_loss"])
+        write_state(state, self.path / STATE, overwrite=True, settings=identity)
         if state.step == 0:
             self._write_metrics(metrics)
 
+    def _behaviour(self, state: TrainState, validation_loss: float) -> Identity:
+        if not self.identity["loss_fn"]:
+            return {}
+        is_exact = state.dtype == "float32" and not state.frozen.quantize
+        tolerance = (1e-4 if is_exact else 1e-2) * (abs(validation_loss) + 0.1)
+        return {_LOSS: behaviour([validation_loss], [tolerance])}
+
     def _write_metrics(self, metrics: Metrics) -> None:
-        """Rewrite the whole file, since a file in a bucket cannot be appended to."""
-
-        def write() -> None:
-            lines = (json.dumps({"version": METRICS_VERSION, **row}) + "\n" for row in metrics)
-            draft = self.path / WORK / METRICS
-            draft.write_text("".join(lines), encoding="utf-8")
-            move_file(draft, self.path / METRICS)
-
-        self.destination.check_held()
-        self.destination.on_first_host(write)
+        """Replace the whole file, since one in a bucket cannot be appended to, and any model."""
+        text = "".join(json.dumps({"version": METRICS_VERSION, **row}) + "\n" for row in metrics)
+        self.destination.add(lambda folder: (folder / METRICS).write_text(text, encoding="utf-8"))
+        self.destination.commit(MODEL_FILES, last=METRICS)
 
     def read_metrics(self, last_step: int) -> Metrics:
         """The metrics up to a checkpoint's step. Later steps are about to be taken again."""
@@ -130,23 +160,49 @@ class RunFolder:
             f"{path} is damaged, or from a later jaxslide. Move it away to resume without it."
         )
 
+    def is_unfinished(self) -> bool:
+        """Whether it holds a run of this length that has yet to write its model."""
+        manifest = read_manifest(self.path / STATE, KIND, VERSION)
+        if manifest.get("settings", {}).get("steps") != self.identity["steps"]:
+            return False
+        # Versions 1 and 2 may have an earlier run's model beside them, so the step counts too.
+        step = orbax.read(self.path / STATE / orbax.ARRAYS, manifest)["step"].read()
+        return bool(step < self.identity["steps"]) or not is_checkpoint(self.path)
+
     def restore(self, state: TrainState) -> TrainState:
         """The latest checkpoint, given any state of the same run."""
-        saved = read_manifest(self.path / STATE, KIND, VERSION).get("settings", {})
-        for name, value in self.identity.items():
-            is_extension = name == "steps" and value > saved.get(name, value)
-            if saved.get(name) != value and not is_extension:
-                spelled = name if name == "loss_fn" else f"--{name.replace('_', '-')}"
-                raise ValueError(
-                    f"{self.path} holds a run with a different {spelled}. Repeat its settings to "
-                    "resume it, or with more steps to extend it. Or else choose another folder, or "
-                    "start afresh with overwrite=True (--overwrite)."
-                )
-        return load_state(state, self.path / STATE)
+        manifest = self._checked_manifest(self.identity)
+        return read_state(state, self.path / STATE, manifest)
+
+    def check_loss(self, state: TrainState, validation_loss: float) -> None:
+        """Raise unless the restored `state` has the loss that it had when it was saved."""
+        self._checked_manifest(self._behaviour(state, validation_loss))
+
+    def _checked_manifest(self, ours: Identity) -> dict[str, Any]:
+        manifest = read_manifest(self.path / STATE, KIND, VERSION)
+        # A run of version 1 lacks some of these, and had none of them set.
+        saved = dict.fromkeys([*_FLAGS, "model", "data", "loss_fn"]) | manifest.get("settings", {})
+        if "steps" in ours and ours["steps"] > (saved["steps"] or ours["steps"]):
+            saved["steps"] = ours["steps"]  # an extension
+        if name := first_difference(saved, ours):
+            is_flag = name in (*_FLAGS, "model", "dtype", "data", "validation")
+            spelled = f"--{name.replace('_', '-')}" if is_flag else name
+            raise DifferentRunError(
+                f"{self.path} holds a run with a different {_WORDS.get(name, spelled)}. Repeat its "
+                "settings to resume it, or with more steps to extend it. Or else choose another "
+                "folder, or start afresh with overwrite=True (--overwrite)."
+            )
+        return manifest
 
     def export(self, state: TrainState) -> None:
-        """Write the model. Fully trained weights stay in the float32 that they were trained in."""
-        model = state.model.without_hooks()
-        if model.adapter is None:
-            model = model.replace(params=state.weights)
-        write_model(model, self.destination, "orbax", self.tokenizer, self.base)
+        """Write the model."""
+        write_model(self._to_save(state), self.destination, "orbax", self.tokenizer, self.base)
+
+    def check_export(self, state: TrainState) -> None:
+        """Raise now what `export` would raise after the last step."""
+        check_can_be_saved(self._to_save(state), self.tokenizer, self.base)
+
+    def _to_save(self, state: TrainState) -> Gemma:
+        """Fully trained weights stay in the float32 that they were trained in."""
+        model = finished_model(state, self.tokenizer).without_hooks()
+        return model.replace(params=state.weights) if model.adapter is None else model

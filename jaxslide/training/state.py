@@ -12,11 +12,11 @@ from jaxslide.checkpoints.identity import fingerprint
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.files import PathLike, full_path
+from jaxslide.storage.files import PathLike, StoredPath, full_path
 from jaxslide.storage.manifest import read_manifest
 from jaxslide.storage.trees import load_tree, save_tree
 
-KIND, VERSION = "training state", 2
+KIND, VERSION = "training state", 3
 
 
 class TrainState(struct.PyTreeNode):
@@ -106,5 +106,9 @@ def load_state(state: TrainState, path: PathLike) -> TrainState:
             f"{folder} was trained on other frozen weights, or with another LoRA alpha. Start from "
             "the same model, in the same dtype."
         )
+    return read_state(state, folder, manifest)
+
+
+def read_state(state: TrainState, folder: StoredPath, manifest: dict[str, Any]) -> TrainState:
     restored = load_tree(state.replace(frozen=None), folder, manifest, state.frozen.mesh)
     return restored.replace(frozen=state.frozen)

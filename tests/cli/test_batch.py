@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import jaxslide
 from jaxslide import Sampler
 from jaxslide.text.batch_files import open_output
-from tests.support import stand_ins
+from tests.support import pictures, stand_ins, tiny
 from tests.support.checks import with_our_devices
 from tests.support.servers import wait_until
 
@@ -125,3 +126,97 @@ def test_nothing_is_overwritten_or_mixed(batch, tmp_path, monkeypatch):
     write(source, [*records, {"prompt": "c"}])
     batch("--batch-size=2")
     assert out.read_bytes().startswith(finished) and len(read(out)) == 3
+
+
+def test_a_resumed_run_compares_contents_and_not_paths(cli, folder, tmp_path, monkeypatch):
+    stand_ins.install(monkeypatch)
+    model, template = shutil.copytree(folder, tmp_path / "model"), tmp_path / "a.jinja"
+    template.write_text(tiny.TEMPLATE)
+    source, out = write(tmp_path / "in.jsonl", [{"prompt": "a"}]), tmp_path / "out.jsonl"
+
+    def batch(model=model, template=template, status=0):
+        flags = [f"--chat-template={template}", "--max-length=512", "--batch-size=3"]
+        return cli("batch", source, out, *flags, model=model, status=status).err
+
+    batch()
+    write(source, [{"prompt": "a"}, {"prompt": "b"}])
+    config = json.loads((model / "config.json").read_text())
+    for path, text, name in [
+        (template, tiny.TEMPLATE + " ", "chat template"),
+        (model / "generation_config.json", '{"do_sample": true}', "temperature"),
+        (model / "generation_config.json", '{"eos_token_id": [1, 9]}', "list of stop tokens"),
+        (model / "config.json", json.dumps(config | {"rope_theta": 5e5}), "rope_theta"),
+    ]:
+        before = path.read_text() if path.exists() else "{}"
+        path.write_text(text)
+        assert f"a different {name}" in batch(status=1) and len(read(out)) == 1
+        path.write_text(before)
+    batch(model.rename(tmp_path / "moved"), template.rename(tmp_path / "b.jinja"))
+    assert len(read(out)) == 2
+
+
+def test_an_image_that_a_finished_record_names_must_stay_the_same(
+    cli, seeing, tmp_path, monkeypatch
+):
+    stand_ins.install(monkeypatch)
+    source = write(tmp_path / "in.jsonl", [{"prompt": "a", "image": str(tmp_path / "a.png")}])
+    for picture, status in ((pictures.A, 0), (pictures.A, 0), (pictures.B, 1)):
+        picture.save(tmp_path / "a.png")
+        err = cli("batch", source, tmp_path / "out", *FLAGS, model=seeing.folder, status=status).err
+    assert "a different image in record 1" in err
+
+
+def test_overwrite_resumes_this_run_and_replaces_any_other(batch, tmp_path, monkeypatch):
+    def texts_after(*flags, letter):
+        stand_ins.install(monkeypatch, lambda context: 69 + "abc".index(letter))
+        batch("--overwrite", *flags)
+        return [line["reply"]["text"][0] for line in read(out)]
+
+    def cut_short():
+        out.write_bytes(out.read_bytes()[:-9])
+
+    source, out = write(tmp_path / "in.jsonl", [{"prompt": "x"}] * 2), tmp_path / "out.jsonl"
+    assert texts_after(letter="a") == ["a", "a"]
+    assert texts_after(letter="b") == ["b", "b"]  # it was finished
+    cut_short()
+    assert texts_after(letter="c") == ["b", "c"]
+    cut_short()
+    assert texts_after("--seed=1", letter="a") == ["a", "a"]
+    write(source, [{"prompt": "x"}] * 3)
+    assert texts_after("--seed=1", letter="b") == ["b", "b", "b"]
+
+
+def test_a_setting_is_honoured_or_named_and_other_fields_pass(batch, tmp_path, monkeypatch):
+    stand_ins.install(monkeypatch)
+    named = [{"n": 3}, {"logprobs": True}, {"max_token": 2}, {"Temperature": 0}, {"topP": 0.5}]
+    fine = [{"max_tokens": 8.0}, {"n": 1, "logprobs": False, "speed": 3, "n_tokens": 9}]
+    write(tmp_path / "in.jsonl", [{"prompt": "a", **each} for each in named + fine])
+    assert "`speed`, `n_tokens`" in batch(status=1)
+    *failed, short, plain = (line["reply"] for line in read(tmp_path / "out.jsonl"))
+    for (name,), reply in zip(named, failed, strict=True):
+        assert f"`{name}`" in reply["error"]
+    assert (short["new_tokens"], plain["new_tokens"]) == (8, 12)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "counts"),
+    [
+        ("in.txt", "One, two\r\nThree\r\n", [12, 12]),
+        ("in.txt", "One, two\n\nThree", [12, 12]),
+        ("in.csv", 'id,prompt\n1,"One, two"\n2,Three', [12, 12]),
+        ("in.tsv", "prompt\tmax_tokens\tignore_eos\nOne, two\t3\tTRUE\nThree\t\t", [3, 12]),
+    ],
+)
+def test_lines_of_text_and_tables_are_read(cli, tmp_path, monkeypatch, name, text, counts):
+    stand_ins.install(monkeypatch)
+    (tmp_path / name).write_text(text)
+    cli("batch", tmp_path / name, tmp_path / "out", *FLAGS)
+    found = [(line["prompt"], line["reply"]["new_tokens"]) for line in read(tmp_path / "out")]
+    assert found == list(zip(["One, two", "Three"], counts, strict=True))
+
+
+def test_lines_among_paragraphs_are_ambiguous(cli, tmp_path):
+    (tmp_path / "in.txt").write_text("One\ntwo\n\nThree")
+    assert (
+        "line 2: This may be" in cli("batch", tmp_path / "in.txt", tmp_path / "out", status=1).err
+    )

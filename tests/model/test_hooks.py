@@ -201,6 +201,21 @@ def test_a_saved_cache_opens_only_under_the_same_hooks(model, tmp_path):
         jaxslide.save(as_pytree(VECTOR), tmp_path / "model")
 
 
+def test_a_saved_cache_knows_hooks_by_what_they_do(model, tmp_path):
+    def at(place, threshold=500):
+        return lambda x, p: jnp.minimum(x, threshold) + VECTOR * (p == place)[..., None]
+
+    def rewritten(x, positions):
+        x = jnp.where(x > 500, 500, x)
+        return jnp.where(positions[..., None] == 300, VECTOR + x, x)
+
+    jaxslide.save_cache(model.with_hooks({SITE: at(300)}), model.init_cache(1, 512), tmp_path)
+    jaxslide.load_cache(model.with_hooks({SITE: rewritten}), tmp_path)
+    for other in (at(301), at(300 - 256), at(300, threshold=600)):
+        with pytest.raises(jaxslide.CacheError, match="hooks differ"):
+            jaxslide.load_cache(model.with_hooks({SITE: other}), tmp_path)
+
+
 def test_mistakes_say_what_is_allowed(model):
     for site in ("layers.2.residual", "layers.0.resid", "logits", 3):
         with pytest.raises(ValueError, match="embed, layers.N.attention, .* final.*0 to 1"):

@@ -36,7 +36,9 @@ def test_every_released_command_line_still_means_the_same():
     today = release.flags()
     for flag, old in RELEASED["flags"].items():
         new = today.pop(flag)
-        for trait in ("action", "nargs", "default"):
+        is_now_repeatable = (old["action"], new["action"]) == ("_StoreAction", "_AppendAction")
+        assert new["action"] == old["action"] or is_now_repeatable, flag
+        for trait in ("nargs", "default"):
             assert new[trait] == old[trait], flag
         assert old["required"] or not new["required"], flag
         if new["choices"] is not None:

@@ -14,7 +14,7 @@ from PIL import Image
 import jaxslide
 from jaxslide import Sampler
 from jaxslide.cli.main import main
-from tests.support import servers
+from tests.support import servers, traffic
 from tests.support.checks import close
 from tests.support.engines import engine_of
 from tests.support.pictures import data_url, showing
@@ -32,6 +32,7 @@ ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "stream": True
 @pytest.fixture(scope="module")
 def server(seeing):
     flags = ["--vision", "--batch-size=2", "--max-queue=4", f"--api-key={KEY}", "--name=tiny"]
+    flags += ["--api-key=another", "--allow-origin=https://Ours.example/"]
     with serving(f"--model={seeing.folder}", *flags, key=KEY) as server:
         yield server
 
@@ -122,6 +123,15 @@ def test_batches_of_ids_with_echo(server, spec, tokenizer):
     assert choice.logprobs.tokens == ["<bos>", "G", "bytes:\\xc3", "bytes:\\xa5", " ", "in"]
 
 
+def test_an_echo_is_scored_once_for_all_choices(server):
+    before = metric(server, "cached_tokens_total")
+    options = {"model": "tiny", "echo": True, "logprobs": 2, "max_tokens": 1, "n": 3}
+    first, *others = server.client.completions.create(prompt=ids(99, 7, 380), **options).choices
+    assert metric(server, "cached_tokens_total") - before == 2 * 98
+    for choice in others:
+        close(choice.logprobs.token_logprobs[1:], first.logprobs.token_logprobs[1:])
+
+
 def test_a_schema_and_an_image(server, alone):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     schema["additionalProperties"] = False
@@ -138,6 +148,9 @@ def test_a_schema_and_an_image(server, alone):
 def test_the_key_and_the_name_are_those_of_the_flags(server):
     assert fetch(server, "/v1/models", None, {})[0] == 401
     assert [model.id for model in server.client.models.list()] == ["tiny"]
+    for origin, status in (("https://ours.example", 200), ("https://other.example", 403)):
+        headers = {"Authorization": "Bearer another", "Origin": origin}
+        assert fetch(server, "/v1/models", None, headers)[0] == status
 
 
 def test_a_full_queue_is_429_and_those_who_leave_free_their_places(server):
@@ -179,6 +192,13 @@ def test_lm_eval_gives_the_scores_of_its_own_back_end(
     ):
         assert ours[0] == pytest.approx(responses, abs=1e-3)
         assert ours[1] == pytest.approx(scores, rel=1e-3)
+
+
+def test_seeded_random_bodies_disturb_nobody(server):
+    statuses = traffic.disturb(server.address, KEY, seed=0, count=150).statuses
+    assert statuses.keys() <= {200, 400, 422, 429} and min(statuses[200], statuses[400]) > 20
+    wait_until(lambda: metric(server, "running") + metric(server, "waiting") == 0)
+    assert "Traceback" not in server.log.read_text()
 
 
 def test_a_port_in_use_is_explained(server, capsys):

@@ -1,5 +1,7 @@
 """The engine against the NumPy reference, and against each request run alone."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -236,3 +238,44 @@ def test_a_long_list_has_the_texts_of_one_batch(model, tokenizer, monkeypatch, o
         same_reply(*pair)
     with pytest.raises(jaxslide.CacheError, match="Prompt 4 is 3001 tokens"):
         jaxslide.complete(model, tokenizer, ["a"] * 4 + ["a" * 3000])
+
+
+def test_assigned_weights_answer_at_once_with_no_old_prefix_and_no_compilation(
+    model, other, tokenizer
+):
+    engine, prompt, spec = engine_of(model, tokenizer), ids(40), tiny.Spec.create(seed=1)
+    for _ in range(2):
+        (before,) = engine.run([prompt], max_new_tokens=9, **NEVER)
+    assert before.cached_tokens == 39
+    bound = jax.device_put(other, jax.devices()[-1])
+    for new in (other, jax.device_get(other), bound):
+        with nothing_compiles():
+            engine.model = new
+            (after,) = engine.run([prompt], max_new_tokens=9, **NEVER)
+        assert after.tokens == spec.greedy(prompt, 9) != before.tokens and not after.cached_tokens
+    assert engine.stats.generated_tokens == 5 * 9
+
+
+def test_no_assignment_is_ignored(model, other, tokenizer, monkeypatch):
+    stand_ins.install(monkeypatch)
+    engine, chat = engine_of(model, tokenizer), jaxslide.Chat(model, tokenizer)
+    request = engine.submit("a")
+    with pytest.raises(ValueError, match="under way"):
+        engine.model = other
+    engine.cancel(request)
+    with pytest.raises(ValueError, match="its own config"):
+        engine.model = model.replace(config=dataclasses.replace(model.config, sliding_window=4))
+    for owner, name in [
+        *((engine, name) for name in ("batch_size", "max_length", "draft", "sampler")),
+        *((chat, name) for name in ("system", "sampler", "last")),
+    ]:
+        with pytest.raises(AttributeError, match=name):
+            setattr(owner, name, 1)
+
+    engine.model = donated = jax.tree.map(jnp.copy, other)
+    donated.params["norm"]["weight"].delete()
+    for use in (lambda: engine.run(["a"]), lambda: setattr(engine, "model", donated)):
+        with pytest.raises(ValueError, match="donate=True"):
+            use()
+    engine.model = model
+    assert engine.run(["a"], max_new_tokens=2)[0].finish_reason == FinishReason.LENGTH

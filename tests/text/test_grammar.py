@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import jax
 import numpy as np
@@ -110,6 +111,20 @@ def test_a_chat_and_the_command_line_take_a_grammar(model, folder, tokenizer, tm
     assert "uniqueItems" in capsys.readouterr().err
 
 
+DEAD_END = {"type": "object", "properties": {"n": {"type": "integer"}}}
+DEAD_END |= {"patternProperties": {"^n$": {"type": "integer"}}, "additionalProperties": False}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it takes the whole timeout")
+def test_a_grammar_that_takes_too_long_to_build_is_refused(monkeypatch):
+    monkeypatch.setattr(module, "MAX_GRAMMAR_SECONDS", 1)
+    multiples = [{"type": "integer", "multipleOf": step} for step in range(900, 1000)]
+    with pytest.raises(ValueError, match="building it takes over 1 seconds"):
+        Grammar.json({"anyOf": multiples})
+    Grammar.json(multiples[0])
+    Grammar.json(DEAD_END | {"patternProperties": {"^n": {"type": "integer"}}})
+
+
 @pytest.mark.parametrize(
     "make, given, cause",
     [
@@ -120,6 +135,10 @@ def test_a_chat_and_the_command_line_take_a_grammar(model, folder, tokenizer, tm
         (Grammar.json, {"x-guidance": {"lenient": True}}, "x-guidance"),
         (Grammar.json, "{'type': 'object'}", "not valid JSON"),
         (Grammar.json, ["string"], "A schema is like"),
+        (Grammar.json, {"items": {"type": "integer", "multipleOf": 2**30}}, "multipleOf is"),
+        (Grammar.json, DEAD_END, "stuck after .*patternProperties"),
+        (Grammar.json, {"type": "array", "items": {"properties": {"a": DEAD_END}}}, "stuck"),
+        (Grammar.json, {"$ref": "#"}, "stuck"),
         (Grammar.regex, "(?=a)a", "not supported"),
         (Grammar.regex, "(", "not supported"),
         (Grammar.regex, "", "non-empty"),
@@ -136,6 +155,7 @@ def test_what_cannot_be_enforced_is_refused_up_front(make, given, cause):
     "options, cause",
     [
         ({"stop": "e"}, "cut"),
+        ({"tools": [{"name": "f"}]}, "no way to call"),
         ({"stop_tokens": ()}, "needs a stop token"),
         ({"grammar": SCHEMA}, "Grammar.json"),
         ({"grammar": [None, None]}, "2 values"),

@@ -97,4 +97,4 @@ def test_a_chats_reply_follows_the_conversation(alphabet, tokenizer):
 
 def test_the_keywords_that_editors_show_are_the_settings():
     fields = {each.name for each in dataclasses.fields(TextSettings)}
-    assert set(Options.__annotations__) == fields - {"constraints", "first_row"}
+    assert set(Options.__annotations__) == fields - {"constraints", "first_row", "may_call"}

@@ -3,7 +3,9 @@
 import pytest
 
 from jaxslide import FinishReason
-from tests.support import stand_ins
+from jaxslide.text.detokenizer import Detokenizer
+from jaxslide.text.vocabulary import vocabulary_of
+from tests.support import chats, stand_ins
 from tests.support.engines import engine_of
 
 PIECES = [*"abcd", "<end_of_turn>", *"efg"]
@@ -39,3 +41,24 @@ def test_a_reply_ends_before_its_first_stop_string(
     assert "".join(event.text for event in events) == reply.text == text
     assert (len(reply.tokens), reply.finish_reason) == (num_tokens, FinishReason[reason])
     assert engine.stats.running == 0
+
+
+def test_strings_that_name_many_markers_stay_as_few(model, tokenizer, monkeypatch):
+    markers = "".join(vocabulary_of(tokenizer).markers)
+    stop = [f"{markers}{number}" for number in range(1023)] + ["d<end_of_turn>e"]
+    assert len(Detokenizer(vocabulary_of(tokenizer), stop)._stop._strings) == 2 * len(stop)
+    stand_ins.install(monkeypatch, stand_ins.along(tokenizer.convert_tokens_to_ids(PIECES)))
+    assert engine_of(model, tokenizer).run(["a"], stop=stop)[0].text == "bc"
+
+
+def test_a_marker_that_is_not_flagged_as_special_is_hidden_too(model, monkeypatch):
+    tokenizer = chats.with_markers(chats.CHATML, chats.CHATML_MARKERS, "ordinary")
+    chain = tokenizer.convert_tokens_to_ids(["a", "b", "<|im_end|>", "c"])
+    stand_ins.install(monkeypatch, stand_ins.along(chain))
+    assert engine_of(model, tokenizer).run(["a"])[0].text == "bc"
+
+
+def test_text_ends_at_the_tokenizers_eos_though_the_model_lists_none(model, tokenizer, monkeypatch):
+    stand_ins.install(monkeypatch, stand_ins.along(tokenizer.convert_tokens_to_ids([*"ab"])))
+    (reply,) = engine_of(model.replace(stop_tokens=()), tokenizer).run(["a"])
+    assert (len(reply.tokens), reply.finish_reason) == (2, FinishReason.STOP)

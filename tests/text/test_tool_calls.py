@@ -75,7 +75,7 @@ def test_a_chat_calls_a_tool_takes_its_result_and_is_saved_with_its_tools(build,
     assert (alone.text, alone.tool_calls) == (chat.reply.text, chat.reply.tool_calls)
 
     chat.save(tmp_path)
-    assert json.loads((tmp_path / "jaxslide.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "jaxslide.json").read_text())["version"] == 3
     chat = Chat.load(model, tokenizer, tmp_path)
     assert chat.send({"role": "tool", "name": "f", "content": {"celsius": 3}}) == "k"
     context = chat.cache.tokens[0, : chat.reply.prompt_tokens].tolist()

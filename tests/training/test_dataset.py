@@ -115,7 +115,7 @@ def test_control_tokens_that_stay_text_are_pointed_out(read):
     records = [
         {"text": f"<bos>{turn}"},
         {"text": turn},
-        {"prompt": f"<bos>{turn}", "completion": "a"},
+        {"prompt": f"Explain {turn}", "completion": "a"},
     ]
     ((text, note),) = read("\n".join(map(json.dumps, records))).notes.items()
     assert "learned as plain text" in text and note == (2, "line 2")
@@ -145,6 +145,32 @@ def table(delimiter=",", header=("prompt", "completion"), above=()):
 def test_tables_as_spreadsheets_save_them(read, data, name):
     expected = read(json.dumps([{"prompt": a, "completion": b} for a, b in PAIRS]))
     assert read(data, name) == expected
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"To be"', "b", "c", "d"],
+        ["a", '"To be', "c", "d"],
+        ["a", '"To be" is a verb', 'so "they" say', '"x"'],
+        ['"Open', "b", '"again', "d"],
+    ],
+    ids=str,
+)
+def test_a_quote_in_a_table_of_tabs_is_text_where_no_writer_would_put_it(read, cells):
+    pairs = [cells[:2], cells[2:]]
+    expected = read(json.dumps([{"prompt": a, "completion": b} for a, b in pairs]))
+    assert read("\n".join(map("\t".join, [["prompt", "completion"], *pairs])), "d.tsv") == expected
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+        writer = csv.writer(file := io.StringIO(), delimiter="\t", quoting=quoting)
+        writer.writerows([["prompt", "completion"], *pairs])
+        assert read(file.getvalue(), "d.tsv") == expected
+
+
+@pytest.mark.parametrize("rows", ['a\t"To be\nb\tc\nd\tsaid he"', 'a\t"To be, or not"'])
+def test_a_quote_that_could_be_either_is_refused_with_its_line(read, rows):
+    with pytest.raises(ValueError, match="line 3: The quotes in this row may be"):
+        read(f"prompt\tcompletion\nx\ty\n{rows}", "data.tsv")
 
 
 def test_a_space_after_each_delimiter_is_layout_only_if_the_header_has_it(read):
@@ -198,4 +224,4 @@ def test_the_datas_fingerprint_is_the_one_that_released_runs_stored(model, token
     listed = [Example([2, token, 1], [False, True, True]) for token in (69, 70)]
     assert repr(listed[0]).startswith("Example(tokens=[2, 69, 1], targets=[False")
     expected = hashlib.sha256(repr(listed).encode()).hexdigest()
-    assert run_identity(recipe, model, examples)["data"] == expected
+    assert run_identity(recipe, model, examples, examples, None)["data"] == expected

@@ -137,3 +137,14 @@ def test_any_iterable_of_dicts_and_limits(tokenizer):
         jaxslide.make_batch(tokenizer, {"text": ["a", "b"]})
     with pytest.raises(ValueError, match="limit is"):
         jaxslide.make_batch(tokenizer, ["a"], length=2**40)
+
+
+def test_a_row_begins_with_generations_ids_where_a_reply_would_merge_with_them():
+    tokenizer = tiny.tokenizer(chats.turns("('\\n' if m.role == 'assistant') ~ m.content"))
+    tokenizer.add_tokens(["\n\n"])
+    batch = jaxslide.make_batch(tokenizer, [{"messages": [U("a\n\nb"), A("c")]}])
+    prompt = jaxslide.encode(tokenizer, [U("a\n\nb")])
+    assert tokenizer.convert_tokens_to_ids("\n\n") in prompt
+    assert batch.tokens[0, : len(prompt)].tolist() == prompt
+    assert batch.targets[0].argmax() == len(prompt)
+    assert tokenizer.decode(batch.tokens[batch.targets].tolist()) == "\nc<end_of_turn>"

@@ -1,13 +1,18 @@
 import csv
+import dataclasses
 import json
 
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import jaxslide
+from jaxslide.checkpoints.convert import convert
 from jaxslide.cli.main import main
 from jaxslide.training import loop
-from tests.support.checks import close, same_tree
+from jaxslide.training.losses import default_loss
+from tests.support.checks import close, same_tree, torch_logits, transformers_model
+from tests.support.tiny import EOS, ids
 
 RECORDS = [{"prompt": f"Item {i}?", "completion": "Noted."} for i in range(11)]
 
@@ -88,3 +93,120 @@ def test_the_command_trains_a_table_of_pairs_by_dpo(folder, tokenizer, tmp_path,
     assert gains[0] > gains[1] + 1
     assert main([*command, "--lora-rank=0", f"--out={tmp_path}/full"]) == 1
     assert "--lora-rank above 0" in capsys.readouterr().err and not (tmp_path / "full").exists()
+
+
+QUICK = {"steps": 8, "batch_size": 2, "learning_rate": 0.01, "save_every": 4, "lora_layers": [1]}
+
+
+@pytest.fixture
+def killed(monkeypatch):
+    """Runs `finetune` until it is interrupted at a step."""
+
+    def killed(at, *arguments, **options):
+        def interrupted(state, *arguments, step=loop.train_step, **options):
+            if state.step == at:
+                raise KeyboardInterrupt
+            return step(state, *arguments, **options)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(loop, "train_step", interrupted)
+            jaxslide.finetune(*arguments, **options)
+
+    return killed
+
+
+def test_a_second_stage_exports_both_as_one_adapter(model, folder, tokenizer, tmp_path):
+    pairs = [{"prompt": f"Item {i}?", "chosen": "Aye.", "rejected": "Noted."} for i in range(11)]
+    sft, dpo, export = (tmp_path / name for name in ("sft", "dpo", "peft"))
+    jaxslide.finetune(model, tokenizer, RECORDS, sft, base=str(folder), **QUICK)
+    first = jaxslide.load(sft)
+    options = QUICK | {"lora_layers": None, "lora_projections": ["up_proj"], "lora_rank": 2}
+    run = jaxslide.finetune(first, tokenizer, pairs, dpo, base=str(sft), **options)
+    close(run.metrics[0]["validation_loss"], np.log(2))  # the reference is the first stage
+
+    # The same second stage on merged weights is the independent result.
+    merged = jaxslide.finetune(first.merged(), tokenizer, pairs, tmp_path / "merged", **options)
+    expected = merged.model([ids(20)])[0]
+    assert abs(expected - first([ids(20)])[0]).max() > 0.1
+    convert(dpo, export, format="peft")
+    for each in (run.model, jaxslide.load(export), jaxslide.load(folder, adapter=dpo)):
+        close(each([ids(20)])[0], expected, atol=5e-3)
+    with pytest.raises(jaxslide.CheckpointError, match="other weights"):
+        jaxslide.load(folder, adapter=tmp_path / "merged")
+    peft = pytest.importorskip("peft")
+    theirs = peft.PeftModel.from_pretrained(transformers_model(folder), export)
+    close(torch_logits(theirs, ids(20)), expected[0], atol=5e-3)
+
+
+def scaled_loss(scale, model, batch):
+    total, weight = default_loss(model, batch)
+    return scale * total, weight
+
+
+def test_a_run_resumes_only_with_what_behaves_the_same(model, tokenizer, tmp_path, killed):
+    def add(amount, x, positions):
+        return x + amount * (positions == 7)[..., None]
+
+    def arguments(model=model, amount=1.0, scale=1.0, **options):
+        hooked = model.with_hooks({"final": Partial(add, amount)})
+        options = QUICK | {"loss_fn": Partial(scaled_loss, scale), "report": [].append} | options
+        return (hooked, tokenizer, RECORDS, tmp_path), options
+
+    given, options = arguments()
+    killed(6, *given, **options)
+    narrow = model.replace(config=dataclasses.replace(model.config, rope_theta=1e5))
+    for changes, name in [
+        ({"scale": 1.01}, "loss_fn"),
+        ({"amount": 1.01}, "set of hooks"),
+        ({"model": narrow}, "rope_theta"),
+        ({"validation": RECORDS[:3]}, "--(data|validation)"),
+    ]:
+        given, options = arguments(**changes)
+        with pytest.raises(ValueError, match=f"a different {name}"):
+            jaxslide.finetune(*given, **options)
+    given, options = arguments(report=(notices := []).append)
+    jaxslide.finetune(*given, **options)
+    assert "Resuming at step 4." in notices
+
+
+def test_overwrite_resumes_this_run_and_replaces_any_other(model, tokenizer, tmp_path, killed):
+    given, notices = (model, tokenizer, RECORDS, tmp_path), []
+
+    def resumes(**options):
+        notices.clear()
+        metrics = jaxslide.finetune(
+            *given, overwrite=True, report=notices.append, **options
+        ).metrics
+        assert metrics == logged(tmp_path) and len(metrics) == 9
+        return "Resuming at step 4." in notices
+
+    jaxslide.finetune(*given, **QUICK)
+    (tmp_path / "notes.txt").write_text("mine")
+    other = QUICK | {"seed": 1}
+    killed(6, *given, overwrite=True, **other)
+    assert len(logged(tmp_path)) == 5
+    with pytest.raises(jaxslide.CheckpointError, match="no config.json"):
+        jaxslide.load(tmp_path)  # the first run's model is not beside the second's metrics
+    assert resumes(**other) and not resumes(**other)
+    killed(6, *given, overwrite=True, **other)
+    assert not resumes(**QUICK) and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("change", [{"final_logit_softcapping": -3.0}, {"sliding_window": 2**25}])
+def test_a_config_that_cannot_be_saved_is_found_before_any_step(
+    model, tokenizer, tmp_path, monkeypatch, change
+):
+    monkeypatch.setattr(loop, "train_step", None)
+    model = model.replace(config=dataclasses.replace(model.config, **change))
+    with pytest.raises(jaxslide.CheckpointError, match=f"cannot be saved.*{next(iter(change))}"):
+        jaxslide.finetune(model, tokenizer, RECORDS, tmp_path, **QUICK)
+
+
+def test_a_model_without_stop_tokens_gets_the_eos_that_it_learns(model, tokenizer, tmp_path):
+    config = dataclasses.replace(model.config, sliding_window=np.int64(8))
+    blank = jaxslide.Gemma.random(config, 0, dtype="float32")
+    run = jaxslide.finetune(blank, tokenizer, ["One", "Two"], tmp_path / "run", **QUICK)
+    assert run.model.stop_tokens == jaxslide.load(tmp_path / "run").stop_tokens == (EOS,)
+    for format in ("orbax", "hf"):
+        jaxslide.save(blank, tmp_path / format, format=format, tokenizer=tokenizer)
+        assert EOS in json.loads((tmp_path / format / "config.json").read_text())["eos_token_id"]

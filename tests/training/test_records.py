@@ -152,3 +152,87 @@ def test_without_a_template_the_rendered_text_is_learned():
     with pytest.warns(UserWarning, match="`conversations`"):
         assert learned(plain, {"conversations": SHAREGPT, "text": "Q: 3"}) == "Q: 3<eos>"
     assert learned(plain, {"instruction": "Add.", "output": " 3"}) == " 3<eos>"
+
+
+IDS = [2, 10, 11, 2, 12, 13]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"position_ids": [0, 1, 2, 0, 1, 2]},
+        {"position_ids": "[0, 1, 2, 0, 1, 2]"},
+        {"segment_ids": [1, 1, 1, 2, 2, 2]},
+        {"attention_mask": [1, 1, 1, 2, 2, 2]},
+        {"seq_lengths": [3, 3]},
+        {"cu_seqlens": [0, 3, 6]},
+        {"token_type_ids": [0, 1, 1, 0, 0, 0]},
+        {"loss_mask": [0, 0, 0, 1, 1, 1]},
+        {"token_weight_ids": [0.5] * 6},
+    ],
+    ids=str,
+)
+def test_numbers_beside_ids_that_training_would_not_obey_are_refused_by_name(tokenizer, fields):
+    with pytest.raises(ValueError, match=f"`{next(iter(fields))}`"):
+        make_batch(tokenizer, [{"input_ids": IDS, **fields}])
+
+
+def test_numbers_that_describe_one_document_change_nothing(tokenizer):
+    record = {"input_ids": [0, *IDS], "attention_mask": [0] + [1] * 6, "seq_lengths": [6]}
+    record |= {"position_ids": [1, *range(6)], "segment_ids": [0] + [3] * 6}
+    same_tree(make_batch(tokenizer, [record]), make_batch(tokenizer, [{"input_ids": IDS}]))
+
+
+@pytest.mark.parametrize("name", ["lang_id", "context_url", "target_ids"])
+def test_a_name_that_only_looks_like_bookkeeping_is_reported(tokenizer, name):
+    with pytest.warns(UserWarning, match=f"`{name}`"):
+        make_batch(tokenizer, [{"messages": PAIR, name: "x"}])
+
+
+@pytest.mark.parametrize(
+    "record", [{"input_ids": [2, tiny.SOFT, 9]}, {"text": "<bos><start_of_image>A cat"}], ids=str
+)
+def test_an_images_tokens_are_refused(tokenizer, record):
+    with pytest.raises(ValueError, match="only text"):
+        make_batch(tokenizer, [record])
+
+
+QUESTION, HEADER = "<bos><start_of_turn>user\nHi<end_of_turn>\n", "<start_of_turn>model\n"
+
+
+@pytest.mark.parametrize(
+    "prompt, reply",
+    [
+        (QUESTION + HEADER, "{}"),
+        (QUESTION + HEADER, "{}<end_of_turn>"),
+        (QUESTION + HEADER, "{}<end_of_turn>\n<eos>"),
+        (QUESTION, HEADER + "{}<end_of_turn>\n"),
+    ],
+)
+def test_a_rendered_prompt_is_one_turn(tokenizer, prompt, reply):
+    good, bad = reply.format("Yes"), reply.format("No")
+    for rendered, plain in [
+        ({"completion": good}, {"completion": "Yes"}),
+        ({"chosen": good, "rejected": bad}, {"chosen": "Yes", "rejected": "No"}),
+    ]:
+        expected = make_batch(tokenizer, [{"prompt": "Hi", **plain}])
+        same_tree(make_batch(tokenizer, [{"prompt": prompt, **rendered}]), expected)
+        with pytest.raises(ValueError, match="`prompt` has the turns.*Begin it with <bos>"):
+            make_batch(tokenizer, [{"prompt": prompt.removeprefix("<bos>"), **rendered}])
+
+
+def test_rendered_text_needs_its_bos_and_a_reply_forges_no_turn(tokenizer):
+    with pytest.raises(ValueError, match="`text` has the turns"):
+        make_batch(tokenizer, [QUESTION.removeprefix("<bos>")])
+    record = {"prompt": QUESTION + HEADER, "completion": "a<end_of_turn>\n<start_of_turn>b"}
+    assert make_batch(tokenizer, [record]).tokens[0].tolist().count(tiny.START_OF_TURN) == 2
+    with pytest.raises(ValueError, match="`system` has no place"):
+        make_batch(tokenizer, [record | {"system": "Be brief."}])
+
+
+def test_a_null_argument_is_kept_where_the_tool_requires_it():
+    tool = chats.tool("f")
+    tool["function"]["parameters"]["required"] = ["city"]
+    record = {"messages": [U("a"), A(None, tool_calls=[call("f", city=None, other=None)])]}
+    tokenizer = tiny.tokenizer(chats.FUNCTIONS)
+    assert "call:f{city:null}" in learned(tokenizer, record | {"tools": [tool]})

@@ -120,13 +120,20 @@ def _read_tensor(path: Path, name: str) -> np.ndarray:
         return file.get_tensor(name)
 
 
-def write_safetensors(destination: Destination, file: str, tensors: Tensors) -> None:
+def read_metadata(path: StoredPath) -> dict[str, str]:
+    with safe_open(local_copy(path), "numpy") as file:
+        return file.metadata() or {}
+
+
+def write_safetensors(
+    destination: Destination, file: str, tensors: Tensors, **metadata: str
+) -> None:
     """The format has no shards of a tensor, so several hosts gather each one for the first."""
     arrays = {name: np.ascontiguousarray(tensor.read()) for name, tensor in tensors.items()}
 
     def write(folder: Path) -> None:
         try:
-            save_file(arrays, folder / file, metadata={"format": "pt"})
+            save_file(arrays, folder / file, metadata={"format": "pt", **metadata})
         except SafetensorError as error:
             raise OSError(str(error)) from error
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes files private

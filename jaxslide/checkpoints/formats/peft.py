@@ -1,5 +1,7 @@
 """LoRA adapters in PEFT's format."""
 
+import contextlib
+import json
 import math
 import re
 import shlex
@@ -13,11 +15,14 @@ from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION, StoredAdapt
 from jaxslide.checkpoints.formats import hf
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import read_json, write_json
+from jaxslide.storage.files import StoredPath, read_json, write_json
 from jaxslide.storage.folders import Destination
+from jaxslide.storage.identity import Identity
 from jaxslide.storage.tensors import Tensor, Tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# In the metadata of the weights, since PEFT warns of a key in its config that it does not know.
+_BASE_IDENTITY, _IDENTITY_VERSION = "jaxslide.base", 1
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_[AB])(?:\.default)?\.weight")
 _ROWS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
@@ -114,8 +119,17 @@ def read(source: Source, modules: list[str]) -> Contents:
             tensors[f"{module}.{match['factor']}"] = tensor
 
     _check_complete(settings, modules, [*tensors, *whole], bool(rows), source.name)
-    adapter = StoredAdapter(tensors, alpha, settings.get("base_model_name_or_path"))
-    return Contents(adapter, whole, rows)
+    base, identity = settings.get("base_model_name_or_path"), _base_identity(weights)
+    return Contents(StoredAdapter(tensors, alpha, base, base_identity=identity), whole, rows)
+
+
+def _base_identity(weights: StoredPath) -> Identity | None:
+    if (text := hf.read_metadata(weights).get(_BASE_IDENTITY)) is None:
+        return None
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if (stored := json.loads(text))["version"] == _IDENTITY_VERSION:
+            return dict(stored["identity"])
+    raise CheckpointError(f"{weights} is damaged, or from a later jaxslide. Upgrade, or fetch it.")
 
 
 def _check_complete(
@@ -197,15 +211,20 @@ def write(
     # PEFT names modules by their path in memory, which differs inside a multimodal model.
     inside = "model.language_model." if multimodal else "model."
     whole = {name if name == HEAD else inside + name: each for name, each in weights.items()}
+    factors = {
+        ("model." if name.startswith(VISION) else inside) + name: each
+        for name, each in adapter.tensors.items()
+    }
     ranks = {
-        inside + name.removesuffix(".lora_A"): tensor.shape[0]
-        for name, tensor in adapter.tensors.items()
+        name.removesuffix(".lora_A"): tensor.shape[0]
+        for name, tensor in factors.items()
         if name.endswith(".lora_A")
     }
     rank = max(ranks.values())
-    named = {f"{_PREFIX}{inside}{name}.weight": each for name, each in adapter.tensors.items()}
+    named = {f"{_PREFIX}{name}.weight": each for name, each in factors.items()}
     named |= {_PREFIX + name: each for name, each in whole.items()}
-    hf.write_safetensors(destination, WEIGHTS, named)
+    identity = json.dumps({"version": _IDENTITY_VERSION, "identity": adapter.base_identity})
+    hf.write_safetensors(destination, WEIGHTS, named, **{_BASE_IDENTITY: identity})
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

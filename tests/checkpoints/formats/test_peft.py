@@ -170,6 +170,16 @@ def test_an_adapter_of_a_multimodal_model_in_and_out(tmp_path):
     again = peft.PeftModel.from_pretrained(transformers_model(tmp_path / "base"), tmp_path / "out")
     close(torch_logits(again, ids(20)), expected)
 
+    convert(tmp_path / "in", tmp_path / "orbax", verify=True)
+    convert(tmp_path / "orbax", tmp_path / "back", format="peft", verify=True)
+    seeing = jaxslide.load(tmp_path / "in", vision=True)
+    for name in ("out", "orbax", "back"):
+        same_tree(jaxslide.load(tmp_path / "base", adapter=tmp_path / name, vision=True), seeing)
+    theirs = peft.PeftModel.from_pretrained(transformers_model(tmp_path / "base"), tmp_path / "in")
+    same_tree(*(jax.tree.map(np.asarray, dict(each.state_dict())) for each in (again, theirs)))
+    with pytest.raises(CheckpointError, match="vision tower"):  # where the factors are merged
+        jaxslide.save(seeing, tmp_path / "lossy", format="peft")
+
 
 @pytest.fixture(scope="module")
 def saved_adapter(base, tmp_path_factory):

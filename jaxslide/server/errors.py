@@ -1,0 +1,50 @@
+"""Errors in OpenAI's form, and which of them are the client's."""
+
+import contextlib
+import dis
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_LONGEST_MESSAGE = 1000  # one may quote what a client sent
+
+
+def client_has_left() -> HTTPException:
+    return HTTPException(499, "The client has left.")
+
+
+def server_failed() -> HTTPException:
+    return HTTPException(500, "The server failed. Its log says why.")
+
+
+def error_json(error: HTTPException) -> dict[str, Any]:
+    usual = "server_error" if error.status_code >= 500 else "invalid_request_error"
+    kind, message = _TYPES.get(error.status_code, usual), error.detail[:_LONGEST_MESSAGE]
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+@contextlib.contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    """While a call is read: a `ValueError` from one of jaxslide's checks is a 400.
+
+    One from anywhere else, such as a library or a failed conversion, is a fault of the server.
+    """
+    try:
+        yield
+    except ValueError as error:
+        if not _is_from_a_check(error):
+            raise
+        raise HTTPException(400, str(error)) from None
+
+
+def _is_from_a_check(error: ValueError) -> bool:
+    """Whether it comes from a `raise` statement in this package."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    frame = last.tb_frame
+    is_raise = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and frame.f_globals["__name__"].startswith("jaxslide.")

@@ -1,0 +1,102 @@
+"""`Writer`: the response to one call, whole or as a stream. Long work stays off the event loop."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+
+from jaxslide.server.calls import Form
+from jaxslide.server.choices import ChatChoice, Json, TextChoice, usage
+from jaxslide.server.errors import error_json, server_failed
+from jaxslide.server.worker import Ticket
+from jaxslide.text.replies import Reply
+from jaxslide.text.requests import Event
+from jaxslide.text.vocabulary import Vocabulary
+
+_ITEMS_AT_ONCE = 64
+
+
+class Writer:
+    def __init__(self, form: Form, ticket: Ticket, vocabulary: Vocabulary, name: str) -> None:
+        self._form, self._ticket = form, ticket
+        kind = ChatChoice if form.is_chat else TextChoice
+        self._choices = [kind(form, vocabulary, index) for index in range(len(ticket.requests))]
+        self._replies: dict[int, Reply] = {}
+        chat = "chat.completion.chunk" if form.streams else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if form.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat if form.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": name,
+        }
+
+    async def response(self) -> Response:
+        if self._form.streams:
+            return StreamingResponse(self._stream(), media_type="text/event-stream")
+        events: list[list[Event]] = [[] for _ in self._choices]
+        async for index, event in self._ticket.events():
+            events[index].append(event)
+        parts = [json.dumps(self._head).removesuffix("}") + ', "choices": [']
+        for index, own in enumerate(events):
+            self._ticket.check_open()
+            parts += [", " * bool(index) + await self._piece(index, own)]
+        parts += [f'], "usage": {json.dumps(self._usage())}}}']
+
+        async def each_part() -> AsyncIterator[str]:  # so that no copy of the whole is made
+            for part in parts:
+                yield part
+
+        headers = {"Content-Length": str(sum(map(len, parts)))}  # it is all ASCII
+        return StreamingResponse(each_part(), headers=headers, media_type="application/json")
+
+    async def _stream(self) -> AsyncIterator[str]:
+        start = f'data: {json.dumps(self._head).removesuffix("}")}, "choices": ['
+        try:
+            async for index, event in self._ticket.events():
+                yield f"{start}{await self._piece(index, [event])}]}}\n\n"
+        except HTTPException as error:  # the status has been sent already
+            yield _data(error_json(error))
+            return
+        except Exception:
+            logging.getLogger("jaxslide").exception("A stream failed.")
+            yield _data(error_json(server_failed()))
+            return
+        if self._form.streams_usage:
+            yield _data(self._head | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    async def _piece(self, index: int, events: list[Event]) -> str:
+        """A choice's JSON for these events."""
+        if events[-1].reply is not None:
+            self._replies[index] = events[-1].reply
+        choice, form = self._choices[index], self._form
+        if form.echoes or form.top_logprobs is not None or form.has_tools or len(events) > 1:
+            return await run_in_threadpool(lambda: _dumps(choice.piece(events)))
+        await asyncio.sleep(0)  # many events may be waiting, and others must have their turn
+        return json.dumps(choice.piece(events))
+
+    def _usage(self) -> Json:
+        return usage([self._replies[index] for index in sorted(self._replies)], self._form.n)
+
+
+def _dumps(value: Any) -> str:
+    """`json.dumps`, in calls that are short, since no other thread runs during one."""
+    if isinstance(value, dict):
+        items = (f"{json.dumps(key)}: {_dumps(item)}" for key, item in value.items())
+        return f"{{{', '.join(items)}}}"
+    if isinstance(value, list):
+        starts = range(0, len(value), _ITEMS_AT_ONCE)
+        return f"[{', '.join(json.dumps(value[i : i + _ITEMS_AT_ONCE])[1:-1] for i in starts)}]"
+    return json.dumps(value)
+
+
+def _data(content: Json) -> str:
+    return f"data: {json.dumps(content)}\n\n"
