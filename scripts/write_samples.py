@@ -117,6 +117,11 @@ def write_tool_use(folder: Path, checkpoint: Path) -> None:
     (folder / "expected.json").write_text(json.dumps({"messages": messages}, indent=2) + "\n")
 
 
+def write_hooked_cache(folder: Path, checkpoint: Path) -> None:
+    model = jaxslide.load(checkpoint, dtype="float32").with_hooks({"embed": lambda x, _: x * x})
+    jaxslide.save_cache(model, jaxslide.generate(model, [[5, 6]], max_new_tokens=0).cache, folder)
+
+
 def write_run(folder: Path, checkpoint: Path) -> None:
     """A fine-tune that was interrupted after its checkpoint at step 2, and how it would end."""
     model = jaxslide.load(checkpoint, dtype="float32").replace(adapter=None)
@@ -185,6 +190,8 @@ if __name__ == "__main__":
     write_text(root)
     write_int8_with_images(root / "int8_with_images")
     write_tool_use(root / "tool_use", root / "checkpoint")
+    write_hooked_cache(root / "hooked_cache", root / "checkpoint")
+    jaxslide.save(jaxslide.load(root / "checkpoint"), root / "peft", format="peft")
     write_run(root / "run", root / "checkpoint")
     write_batch(root / "batch", root / "checkpoint")
     write_exported_function(root / "exported", root)

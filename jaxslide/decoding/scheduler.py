@@ -151,7 +151,9 @@ class Scheduler:
             while not prefilling.is_done and budget > 0:
                 is_before_branch = prefilling.position < self._branch
                 limit = self._branch if is_before_branch else len(job.ids) - 1
-                budget -= max(prefilling.read_piece(limit), FREE_TOKENS)
+                amount = prefilling.read_piece(limit)
+                # The logits of a scored piece cost more than a whole chunk does without them.
+                budget -= budget if job.scores_prompt else max(amount, FREE_TOKENS)
                 if prefilling.position == self._branch:
                     self._prefixes.add(copied(prefilling.row), job.context)
             if not prefilling.is_done or None not in self._running:

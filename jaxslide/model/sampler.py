@@ -144,7 +144,8 @@ def _read_biases(biases: Any) -> FrozenDict:
         raise ValueError(f"logit_bias must be a dict such as {{107: -100.0}}, not {biases!r:.60}.")
     checked = {}
     for token, bias in biases.items():
-        token = int(token) if isinstance(token, str) and token.isdecimal() else token
+        is_digits = isinstance(token, str) and token.isdecimal() and len(token) < 20
+        token = int(token) if is_digits else token
         known = known_value(bias) if isinstance(bias, numbers.Number | str | np.ndarray) else None
         if known is not None and not (known.dtype.kind in "iuf" and (known < np.inf).all()):
             raise ValueError(f"logit_bias must have numbers or minus infinity, not {bias!r}.")

@@ -123,8 +123,8 @@ def _tried_apart(lark: str) -> str:
             capture_output=True,
             timeout=5 * MAX_GRAMMAR_SECONDS,  # the machine may be busy
         )
-    except subprocess.TimeoutExpired:
-        return too_much
+    except subprocess.TimeoutExpired:  # raised, so that it is not remembered
+        raise ValueError(f"This grammar is not supported: {too_much}. Simplify it.") from None
     if trial.returncode > 0:
         raise RuntimeError(f"A grammar could not be tried: {trial.stderr.decode(errors='replace')}")
     return too_much if trial.returncode else json.loads(trial.stdout)

@@ -158,8 +158,10 @@ def _check_is_written(
     """A property that shows no description may not be there at all."""
     assert node.parent is not None
     holder, properties = node.parent.schema, node.parent.schema["properties"]
+    # With another beside it, since a template may treat an empty list differently.
+    holder["properties"] = trial = properties | {f"{node.path[-1]} again": {"type": "string"}}
     with_it = template.try_render(conversation, ending)
-    holder["properties"] = {key: each for key, each in properties.items() if key != node.path[-1]}
+    del trial[node.path[-1]]
     without_it = template.try_render(conversation, ending)
     holder["properties"] = properties
     if with_it is not None and with_it == without_it:

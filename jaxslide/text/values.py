@@ -45,11 +45,12 @@ def from_json(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return to_plain(json.loads(value))
-    except json.JSONDecodeError as error:
+        parsed = json.loads(value)
+    except ValueError as error:
         raise ValueError(f"{name} is a string that is not valid JSON ({error}).") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+    return to_plain(parsed)
 
 
 def check_json(value: Any, name: str) -> Any:

@@ -187,6 +187,8 @@ class RunFolder:
         if name := first_difference(saved, ours):
             is_flag = name in (*_FLAGS, "model", "dtype", "data", "validation")
             spelled = f"--{name.replace('_', '-')}" if is_flag else name
+            if name == "data" and manifest["version"] < 3:
+                spelled += ", or with records that its release read wrongly (see the changelog)"
             raise DifferentRunError(
                 f"{self.path} holds a run with a different {_WORDS.get(name, spelled)}. Repeat its "
                 "settings to resume it, or with more steps to extend it. Or else choose another "

@@ -18,7 +18,7 @@ from tests.support.checks import close
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
-@pytest.mark.parametrize("version", ["v1", pytest.param("v2", marks=pytest.mark.colab)])
+@pytest.mark.parametrize("version", ["v1", pytest.param("v2", marks=pytest.mark.colab), "v3"])
 def test_every_stored_format_opens_whole(version):
     folder = SAMPLES / version
     expected = json.loads((folder / "expected.json").read_text())
@@ -41,7 +41,7 @@ def test_every_stored_format_opens_whole(version):
     close(jaxslide.loss(state.model, batch), expected["loss after another step"], atol=1e-5)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_int8_and_images_open_whole(version):
     folder = SAMPLES / version / "int8_with_images"
     expected = json.loads((folder / "expected.json").read_text())
@@ -70,13 +70,28 @@ def test_a_conversation_with_tools_opens_whole():
         chat.regenerate()
 
 
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_cache_opens_under_its_hooks_alone(version):
+    model = jaxslide.load(SAMPLES / version / "checkpoint", dtype="float32")
+    folder = SAMPLES / version / "hooked_cache"
+    assert jaxslide.load_cache(model.with_hooks({"embed": lambda x, _: x * x}), folder).lengths == 2
+    for other in (model, model.with_hooks({"embed": lambda x, _: x + x})):
+        with pytest.raises(jaxslide.CacheError, match="hooks differ"):
+            jaxslide.load_cache(other, folder)
+
+
+def test_an_adapter_still_knows_its_base():
+    samples = SAMPLES / "v3"
+    assert jaxslide.load(samples / "run/base", adapter=samples / "peft").adapter is not None
+
+
 def copied(version, name, tmp_path):
     """Resuming writes to a sample. Also returns what is expected of it."""
     folder = shutil.copytree(SAMPLES / version / name, tmp_path / name)
     return folder, json.loads((folder / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_an_interrupted_run_resumes_to_the_same_weights(version, tmp_path, capsys):
     folder, expected = copied(version, "run", tmp_path)
     files = {"model": "base", "data": "data.txt", "out": "out"}
@@ -97,10 +112,13 @@ def test_an_interrupted_run_resumes_to_the_same_weights(version, tmp_path, capsy
         assert len(new) == 5 and new[:3] == [pytest.approx(row, abs=1e-4) for row in old]
 
 
-def test_a_killed_batch_resumes_to_the_same_file(tmp_path, capsys):
-    folder, expected = copied("v2", "batch", tmp_path)
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_killed_batch_resumes_to_the_same_file(version, tmp_path, capsys):
+    folder, expected = copied(version, "batch", tmp_path)
     files = [str(folder / name) for name in ("in.jsonl", "out.jsonl")]
-    assert main(["batch", *files, f"--model={SAMPLES}/v2/checkpoint", *expected["flags"]]) == 0
+    command = ["batch", *files, f"--model={SAMPLES / version}/checkpoint", *expected["flags"]]
+    assert main([*command, "--top-k=2"]) == 1 and "a different" in capsys.readouterr().err
+    assert main(command) == 0
     assert "2/4" in capsys.readouterr().err
     assert (folder / "out.jsonl").read_text().splitlines(keepends=True) == expected["lines"]
 

@@ -15,7 +15,7 @@ PICKY = """
   {{- schema.required }}|{{ show(schema["items"]) if schema["items"] is mapping }}
   {%- for name, each in (schema.properties or {}).items() if name not in ("type", "description") -%}
     {{ name }}:{{ show(each) }}
-  {%- endfor -%})
+  {%- endfor -%}{{ "." if schema.properties }})
 {%- endmacro -%}
 {%- for t in tools or [] -%}
   {{ t.function.name }}: {{ t.function.description }} {{ show(t.function.parameters) }}
