@@ -40,6 +40,8 @@ def fingerprint(model: Gemma) -> str:
     weights = named_leaves(model.params)
     if model.adapter is not None:
         weights |= named_leaves(model.adapter.params) | {"alpha": np.float32(model.adapter.alpha)}
+        if (earlier := model.adapter.beneath) is not None:
+            weights |= named_leaves({"earlier": earlier.params})
     return _fingerprint(weights)
 
 

@@ -12,7 +12,7 @@ from jaxslide.checkpoints.adapters import merged, with_tower_merged
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import hf, hf_config, hf_generation, hf_vision, peft
 from jaxslide.checkpoints.quantization import expanded
-from jaxslide.checkpoints.reading import KIND, VERSION, read_architecture
+from jaxslide.checkpoints.reading import KIND, VERSION, open_checkpoint, read_architecture
 from jaxslide.checkpoints.replacements import replaced_weights
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import read_tokenizer
@@ -82,10 +82,18 @@ def _adapter_alone(checkpoint: Checkpoint) -> Checkpoint:
     with contextlib.suppress(CheckpointError):  # it may be out of reach
         base = read_architecture(locate(adapter.base))[0] if adapter.base else None
     check_peft_keeps_all(checkpoint, base)
+    identity = identity_of_base(checkpoint)
+    if adapter.base and base and checkpoint.source_settings.origin.get("has_merged_adapter"):
+        named = open_checkpoint(locate(adapter.base))  # other programs would not compare the two
+        if first_difference(identity_of_base(named), identity):
+            raise CheckpointError(
+                f"An earlier adapter was merged into this model, and {adapter.base} lacks it. Use "
+                "the hf format, or save model.without_lora() and name that as the base."
+            )
     return dataclasses.replace(
         checkpoint,
         tensors=replaced_weights(checkpoint),
-        adapter=adapter._replace(base_identity=identity_of_base(checkpoint)),
+        adapter=adapter._replace(base_identity=identity),
         vision=None,
     )
 

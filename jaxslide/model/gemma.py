@@ -189,7 +189,9 @@ class Gemma(struct.PyTreeNode):
                 weights[(*path, "weight")], weights.pop((*path, "scale"), None)
             )
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
-        return self.replace(params=place(unflatten_dict(weights), self.mesh), adapter=None)
+        settings = self.source_settings.with_origin(has_merged_adapter=True)
+        params = place(unflatten_dict(weights), self.mesh)
+        return self.replace(params=params, adapter=None, source_settings=settings)
 
     @when_out_of_memory("Lower batch_size or max_length, or quantize the cache.")
     def init_cache(

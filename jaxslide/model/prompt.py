@@ -87,7 +87,8 @@ class Prompt(struct.PyTreeNode):
         if image_token is None:
             return self
         has_image = (self.mask & (self.ids == image_token)).any(axis=1)
-        return self.replace(valid=self.valid & require(~has_image, lambda _: ValueError(message)))
+        is_text = require(~has_image, lambda _: ValueError(message))
+        return Prompt(self.ids, self.mask, self.valid & is_text)
 
     def packed_ids(self) -> Int[Array, "batch time"]:
         return pack(self.ids, self.mask)

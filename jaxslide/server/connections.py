@@ -34,11 +34,16 @@ class Connection(H11Protocol):
         self._last_read = time.monotonic()
         super().resume_writing()
 
+    def on_response_complete(self) -> None:
+        self._last_received = self._upload_began = time.monotonic()
+        super().on_response_complete()
+
     def _check(self) -> None:
         now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
         if not unsent or unsent < self._unsent:
             self._last_read = now
-        if self.conn.their_state not in (h11.IDLE, h11.SEND_BODY):  # the request is whole
+        is_waiting_for_a_request = self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and not unsent
+        if not is_waiting_for_a_request:
             self._last_received = self._upload_began = now
         self._unsent = unsent
 

@@ -117,7 +117,6 @@ class Engine:
         return self._model
 
     @model.setter
-    @when_out_of_memory(_TO_SAVE_MEMORY)
     def model(self, model: Gemma) -> None:
         if self.busy:
             raise ValueError(
@@ -129,7 +128,8 @@ class Engine:
         _check_weights(model)
         if _layout(moved := model.replace(mesh=self._model.mesh)) == _layout(self._model):
             model = place_like(moved, self._model).replace(source_settings=model.source_settings)
-        self._scheduler.use(model)
+        with when_out_of_memory(_TO_SAVE_MEMORY):
+            self._scheduler.use(model)
         self._model = model
 
     @property

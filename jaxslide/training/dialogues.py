@@ -1,6 +1,6 @@
 """The conversation in a training record, in OpenAI's form or ShareGPT's, with its tools."""
 
-import json
+import contextlib
 from typing import Any, NamedTuple
 
 from jaxslide.text.fields import LEARNING_FLAGS
@@ -27,8 +27,7 @@ def read_dialogue(
     The fields that go with a conversation, such as `system` and `tools`, are taken out of `fields`.
     """
     messages: list[dict[str, Any]] = []
-    learned, has_reply, tools = [], False, _tools(fields)
-    _drop_null_arguments(context + turns, tools)
+    learned, has_reply = [], False
     for index, message in enumerate(read_messages(context + turns)):
         if message["role"] == "system" and message["content"] == "":
             continue
@@ -54,35 +53,32 @@ def read_dialogue(
     if documents := from_json(fields.pop("documents", None), "`documents`"):
         arguments = {**arguments, "documents": documents}
     _drop_copies(fields, messages)
-    return Dialogue(messages, learned, tools, _without_null_columns(arguments))
+    return Dialogue(messages, learned, _tools(fields), _without_null_columns(arguments))
 
 
-def messages_of(value: Any, name: str) -> list[dict[str, Any]]:
+def messages_of(value: Any, name: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """`fields` are the others of the record, which may have its tools."""
     value = from_json(value, f"`{name}`")
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise ValueError(f"`{name}` must be a list of objects with `role` and `content`.")
+    for message in value:
+        if isinstance(calls := message.get("tool_calls"), list):
+            message["tool_calls"] = [_without_filling(call, fields) for call in calls]
     return [_from_sharegpt(without_nulls(message)) for message in value]
 
 
-def _drop_null_arguments(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> None:
-    """A null is Arrow's filling, unless the tool requires that argument."""
-    required = {
-        signature["name"]: parameters.get("required") or ()
-        for signature in map(signature_of, tools)
-        if isinstance(parameters := signature.get("parameters"), dict)
-    }
-    for message in messages:
-        calls = message.get("tool_calls")
-        for call in calls if isinstance(calls, list) else ():
-            signature = signature_of(call) if isinstance(call, dict) else None
-            if isinstance(signature, dict) and isinstance(
-                given := signature.get("arguments"), dict
-            ):
-                kept, real = (
-                    required.get(str(signature.get("name")), ()),
-                    _without_null_columns(given),
-                )
-                signature["arguments"] = {k: real.get(k) for k in given if k in real or k in kept}
+def _without_filling(call: Any, fields: dict[str, Any]) -> Any:
+    """A null in a call is Arrow's filling, unless the tool requires that argument."""
+    kept = _without_null_columns(call)
+    if kept == call:
+        return call
+    tools = {each["name"]: each for each in map(signature_of, _tools(dict(fields)))}
+    with contextlib.suppress(LookupError, TypeError, AttributeError):  # then nothing is required
+        name, arguments = signature_of(call)["name"], signature_of(call)["arguments"]
+        for key in tools[name]["parameters"]["required"]:
+            if key in arguments and arguments[key] is None:
+                signature_of(kept)["arguments"][key] = None
+    return kept
 
 
 def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
@@ -95,11 +91,8 @@ def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
         message["role"] = "assistant"
     elif message.get("role") == "function_call":
         calls = from_json(message.pop("content", None), "A function_call")
-        wrapped = [_as_function(call) for call in (calls if isinstance(calls, list) else [calls])]
-        for signature in (signature_of(call) for call in wrapped if isinstance(call, dict)):
-            if isinstance(signature, dict) and isinstance(signature.get("arguments"), dict):
-                signature["arguments"] = json.dumps(signature["arguments"])  # its nulls are real
-        message |= {"role": "assistant", "tool_calls": wrapped}
+        wrapped = map(_as_function, calls if isinstance(calls, list) else [calls])
+        message |= {"role": "assistant", "tool_calls": list(wrapped)}
     return message
 
 

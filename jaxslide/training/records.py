@@ -80,7 +80,7 @@ def read_record(
     elif form == "instruction":
         content = _alpaca(fields, vocabulary)
     else:
-        content = read_dialogue(fields, [], messages_of(fields.pop(form), form))
+        content = read_dialogue(fields, [], messages_of(fields.pop(form), form, fields))
     return content, list(meaningful_fields(fields, ()))
 
 
@@ -168,7 +168,7 @@ def _completion(
 
     def as_messages(value: Any, name: str, role: str) -> list[dict[str, Any]]:
         if isinstance(value, list):
-            return messages_of(value, name)
+            return messages_of(value, name, fields)
         return [{"role": role, "content": check_string(value, name)}]
 
     context_messages = as_messages(prompt, "prompt", "user")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import jax
 import pytest
 
 import jaxslide
@@ -62,6 +63,17 @@ def test_a_changed_config_is_never_dropped(model, folder, tmp_path, change):
     jaxslide.save(changed, tmp_path / "base", format="hf")
     jaxslide.save(changed.with_lora(2), tmp_path / "out", format="peft", base=tmp_path / "base")
     assert jaxslide.load(tmp_path / "out").config == changed.config
+
+
+def test_a_base_without_the_merged_first_stage_cannot_be_named(model, folder, tmp_path):
+    first = model.with_lora(2)
+    first = first.replace(adapter=jax.tree.map(lambda factor: factor + 0.1, first.adapter))
+    second = first.merged().with_lora(2)
+    with pytest.raises(CheckpointError, match="earlier adapter was merged"):
+        jaxslide.save(second, tmp_path / "out", format="peft", base=folder)
+    jaxslide.save(second.without_lora(), tmp_path / "base", format="hf")
+    jaxslide.save(second, tmp_path / "out", format="peft", base=tmp_path / "base")
+    same_tree(jaxslide.load(tmp_path / "out"), second)
 
 
 def test_the_bases_config_can_still_be_edited(model, spec, tmp_path):

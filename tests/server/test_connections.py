@@ -10,7 +10,7 @@ import pytest
 from tests.support.servers import wait_until
 
 uvicorn = pytest.importorskip("uvicorn")
-HEAD = b"POST / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: 8\r\n\r\n"
+HEAD = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 8\r\n\r\n"
 SIZE = 2**22
 
 
@@ -30,6 +30,7 @@ def client(monkeypatch):
     from jaxslide.server import connections
 
     monkeypatch.setattr(connections, "MAX_STALL_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "MAX_UPLOAD_SECONDS", 2)
     monkeypatch.setattr(connections, "_SECONDS_BETWEEN_CHECKS", 0.05)
     config = uvicorn.Config(app, http=connections.Connection, lifespan="off", log_config=None)
     server = uvicorn.Server(config)
@@ -46,10 +47,11 @@ def client(monkeypatch):
 
 
 def count_bytes(client, pause=0.0):
+    """Of one response's body."""
     total = 0
     with contextlib.suppress(ConnectionError):
-        while data := client.recv(2**16):
-            total += len(data)
+        while total < SIZE and (data := client.recv(2**16)):
+            total += data.count(0)
             time.sleep(pause)
     return total
 
@@ -68,4 +70,17 @@ def test_a_slow_client_that_makes_progress_is_served(client):
     for byte in b"complete":
         time.sleep(0.1)
         client.sendall(bytes([byte]))
-    assert count_bytes(client, pause=0.015) > SIZE
+    assert count_bytes(client, pause=0.015) == SIZE
+
+
+def test_a_request_may_not_trickle_for_ever_but_a_connection_may_last(client):
+    client, connections = client
+    for _ in range(25):
+        client.sendall(HEAD + b"complete")
+        assert count_bytes(client) == SIZE
+        time.sleep(0.1)
+    with pytest.raises(ConnectionError):
+        for byte in HEAD * 9:
+            client.sendall(bytes([byte]))
+            time.sleep(0.1)
+    assert not connections
