@@ -297,6 +297,16 @@ def test_a_next_turn_a_system_prompt_and_a_calls_own_prefix_are_read_once(serve,
     assert cached(server, {"prompt": [shots + [200 + n] * 99 for n in range(4)]}) == 3 * 150
 
 
+def test_a_turn_takes_the_place_of_the_snapshot_that_it_extends(server):
+    turns, sizes = [], set()
+    for question in "ab":
+        turns.append(chats.U(question))
+        reply = server.client.chat.completions.create(model="tiny", messages=turns, max_tokens=1)
+        turns.append(chats.A(reply.choices[0].message.content))
+        sizes.add(server.engine.stats.prefix_bytes)
+    assert len(sizes) == 1 and reply.usage.prompt_tokens_details.cached_tokens > 10
+
+
 def test_a_block_never_ends_inside_an_image(serve, seeing, tokenizer):
     server = serve(tokenizer, model=seeing.model)
     for padding in range(50, 56):  # which moves the image across the end of the first block

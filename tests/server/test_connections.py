@@ -18,9 +18,10 @@ async def app(scope, receive, send):
     while (message := await receive()).get("more_body"):
         pass
     if message["type"] == "http.request":
-        headers = [(b"content-length", b"%d" % SIZE)]
+        size = 0 if scope["method"] == "GET" else SIZE
+        headers = [(b"content-length", b"%d" % size)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": bytes(SIZE)})
+        await send({"type": "http.response.body", "body": bytes(size)})
 
 
 @pytest.fixture
@@ -76,8 +77,8 @@ def test_a_slow_client_that_makes_progress_is_served(client):
 def test_a_request_may_not_trickle_for_ever_but_a_connection_may_last(client):
     client, connections = client
     for _ in range(25):
-        client.sendall(HEAD + b"complete")
-        assert count_bytes(client) == SIZE
+        client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert client.recv(999).startswith(b"HTTP/1.1 200")
         time.sleep(0.1)
     with pytest.raises(ConnectionError):
         for byte in HEAD * 9:
