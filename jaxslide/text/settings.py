@@ -165,7 +165,10 @@ class TextSettings(Settings):
             known = [each for each in more if each is not None and each < model.config.vocab_size]
             return list(dict.fromkeys(tokens + known))
 
-        for_text = with_those_in_the_model(default_stop_tokens(model), [vocabulary.end_of_text])
+        # A model that was trained from random weights lists none.
+        for_text = default_stop_tokens(model) or with_those_in_the_model(
+            [], [vocabulary.end_of_text]
+        )
         for_turns = with_those_in_the_model(for_text, vocabulary.stop_tokens)
         tokens = [for_turns if turn else for_text for turn in is_turn]
         strings = [[*self.stop, *(vocabulary.stop_strings if turn else ())] for turn in is_turn]

@@ -58,7 +58,8 @@ def test_a_marker_that_is_not_flagged_as_special_is_hidden_too(model, monkeypatc
     assert engine_of(model, tokenizer).run(["a"])[0].text == "bc"
 
 
-def test_text_ends_at_the_tokenizers_eos_though_the_model_lists_none(model, tokenizer, monkeypatch):
+def test_text_ends_at_the_tokenizers_eos_if_the_model_lists_none(model, tokenizer, monkeypatch):
     stand_ins.install(monkeypatch, stand_ins.along(tokenizer.convert_tokens_to_ids([*"ab"])))
-    (reply,) = engine_of(model.replace(stop_tokens=()), tokenizer).run(["a"])
-    assert (len(reply.tokens), reply.finish_reason) == (2, FinishReason.STOP)
+    for listed, length in (((), 2), ((0,), 9)):  # a list of its own is final
+        engine = engine_of(model.replace(stop_tokens=listed), tokenizer)
+        assert len(engine.run(["a"], max_new_tokens=9)[0].tokens) == length
