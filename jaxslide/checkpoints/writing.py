@@ -132,9 +132,8 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
     if (format != "orbax" or not stop_tokens) and (folder / "tokenizer.json").is_file():
         # The text functions find these in the tokenizer, but other programs have to be told.
         tokenizer, size = read_tokenizer(Source(str(folder))), checkpoint.config.vocab_size
-        ends = ([] if stop_tokens else extras.end_of_text(tokenizer)) + extras.end_of_turn(
-            tokenizer
-        )
+        ends = [] if stop_tokens else extras.end_of_text(tokenizer)
+        ends = [*ends, *extras.end_of_turn(tokenizer)]
         stop_tokens = tuple(dict.fromkeys([*stop_tokens, *(end for end in ends if end < size)]))
         named = {name: getattr(tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
         ids = {name: each for name, each in named.items() if each is not None and each < size}

@@ -168,22 +168,21 @@ class Scheduler:
         source, reused = (None, 0) if job.scores_prompt else self._prefixes.find(job.context)
         job.cached_tokens = reused
         self._totals.update(prompt_tokens=len(job.ids), cached_tokens=reused)
-        job.context = job.context.with_ends(self._known_message_ends(job))
-        self._branch = self._find_branch(job) if self._prefixes.capacity else 0
+        usable = [(each, usable_length(each, job.context)) for each in self._prefixes.contexts]
+        # The job takes the message ends of the texts that it repeats, such as its earlier replies.
+        ends = {end for stored, length in usable for end in stored.message_ends if end <= length}
+        job.context = job.context.with_ends(ends)
+        lengths = [length for _, length in usable]
+        self._branch = self._find_branch(job, lengths) if self._prefixes.capacity else 0
         return JobPrefill(
             self._model, self._shared.draft, job, source or self._empty, reused, self._num_top
         )
 
-    def _known_message_ends(self, job: Job) -> set[int]:
-        """Those of stored texts that the job repeats, such as the replies of its earlier turns."""
-        lengths = [(each, usable_length(each, job.context)) for each in self._prefixes.contexts]
-        return {end for stored, length in lengths for end in stored.message_ends if end <= length}
-
-    def _find_branch(self, job: Job) -> int:
+    def _find_branch(self, job: Job, stored_lengths: list[int]) -> int:
         """The longest prefix that other prompts share, and that no other snapshot would reach."""
         upcoming = [other.context for other in itertools.islice(self._waiting, LOOK_AHEAD)]
-        lengths = [usable_length(stored, job.context) for stored in self._prefixes.contexts]
-        lengths += [job.shared_length, *(usable_length(job.context, each) for each in upcoming)]
+        lengths = [*stored_lengths, job.shared_length]
+        lengths += [usable_length(job.context, each) for each in upcoming]
         first = job.cached_tokens + FREE_TOKENS
         last = earliest_length(self._empty.cache, len(job.ids) - 1)
         return max((length for length in lengths if first <= length < last), default=0)

@@ -40,10 +40,8 @@ def create_app(
 ) -> FastAPI:
     """An ASGI app that serves `engine` as the model `name`. Nothing else may use the engine."""
     keys = [api_key] if isinstance(api_key, str) else api_key or ()
-    access, worker = (
-        Access(keys, allow_origins, allow_hosts, is_on_loopback),
-        Worker(engine, max_queue),
-    )
+    access = Access(keys, allow_origins, allow_hosts, is_on_loopback)
+    worker = Worker(engine, max_queue)
     intake, vocabulary = _Intake(engine, worker, pan_and_scan), vocabulary_of(engine.tokenizer)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxslide"}
     card["max_model_len"] = engine.max_length
@@ -146,9 +144,8 @@ class _Intake:
 
     def _close_when_gone(self, http: Request, ticket: Ticket) -> None:
         async def watch() -> None:
-            await (
-                http.receive()
-            )  # after the body, this returns when the response or the client ends
+            # After the body, this returns when the response or the client ends.
+            await http.receive()
             self._worker.close(ticket)
 
         self._watchers.add(watcher := asyncio.create_task(watch()))

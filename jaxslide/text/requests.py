@@ -126,7 +126,7 @@ class Request:
         if detokenizer.stopped:  # the device may have been a few tokens ahead
             reason, self._num_taken = FinishReason.STOP, detokenizer.num_tokens
         reply = None if reason is None else self._reply(reason)
-        if reply is not None:  # a grammar's matcher may have grown large
+        if reply is not None and self._settings.constraints:  # a matcher may have grown large
             self._settings = dataclasses.replace(self._settings, constraints=())
         return Event(self, text, job.tokens[first : self._num_taken], reply)
 

@@ -60,10 +60,8 @@ def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
     """A finished reply, with its calls in the form in which the template takes them back."""
     if not reply.tool_calls or "tool_calls" not in vocabulary.template.words:
         return Turn({"role": "assistant", "content": reply.text}, reply=reply)
-    text, calls = (
-        text_around_calls(vocabulary, reply.tokens, reply.text),
-        to_plain(reply.tool_calls),
-    )
+    text = text_around_calls(vocabulary, reply.tokens, reply.text)
+    calls = to_plain(reply.tool_calls)
     return Turn({"role": "assistant", "content": text, "tool_calls": calls}, reply=reply)
 
 
