@@ -24,19 +24,20 @@ def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_recomputing_rule(block: Callable[..., Any]) -> Callable[..., Any]:
     def pull_back(inputs: tuple, cotangents: tuple) -> tuple:
-        x, *rest = inputs
-        x = per_platform(x, cotangents[0], cpu=_wait_on_cpu, default=_wait)
-        return jax.vjp(block, x, *rest)[1](cotangents)
+        inputs = per_platform(inputs, cotangents[0], cpu=_wait_on_cpu, default=_wait)
+        return jax.vjp(block, *inputs)[1](cotangents)
 
     wrapped = jax.custom_vjp(block)
     wrapped.defvjp(lambda *inputs: (block(*inputs), inputs), pull_back)
     return wrapped
 
 
-def _wait(x: Array, cotangent: Array) -> Array:
-    return lax.optimization_barrier((x, cotangent))[0]
+def _wait(inputs: tuple, cotangent: Array) -> tuple:
+    # The weights wait too, or XLA would keep the widened copies that the forward pass made of them.
+    return lax.optimization_barrier((inputs, cotangent))[0]
 
 
-def _wait_on_cpu(x: Array, cotangent: Array) -> Array:
+def _wait_on_cpu(inputs: tuple, cotangent: Array) -> tuple:
     # The CPU compiler drops barriers before it schedules, and would recompute all layers at once.
-    return jnp.where(jnp.isnan(cotangent), cotangent, x)
+    x, *rest = inputs
+    return jnp.where(jnp.isnan(cotangent), cotangent, x), *rest

@@ -113,16 +113,25 @@ class Target:
     def take_slot(self, model, cache):
         return Program(slots.take_slot, self.placed((slots.RowCaches(cache), np.int32(0))), {})
 
-    def train(self, model, rows, length):
+    def train(self, model, rows, length, rank=8, microbatches=1):
+        flags = np.zeros((rows, length), bool)
+        batch = jaxslide.Batch(flags.astype(np.int32), flags, flags)
+        return self.train_on(model, batch, step.default_loss, rank, microbatches)
+
+    def train_on(self, model, batch, loss_fn, rank=8, microbatches=1):
         def create(model):
-            return jaxslide.TrainState.create(model.with_lora(8), optax.adam(1e-4))
+            return jaxslide.TrainState.create(
+                model.with_lora(rank) if rank else model, optax.adam(1e-4)
+            )
 
         state = jax.eval_shape(create, model.replace(mesh=None))
-        flags = np.zeros((rows, length), bool)
         changing, frozen = state.replace(frozen=None), state.frozen.replace(mesh=self.mesh)
-        batch = jaxslide.Batch(flags.astype(np.int32), flags, flags)
-        inputs = changing, frozen, batch, jax.tree_util.Partial(step.default_loss)
-        return Program(step._donating_step, self.placed(inputs), {"microbatches": 1})
+        inputs = changing, frozen, batch, jax.tree_util.Partial(loss_fn)
+        return Program(step._donating_step, self.placed(inputs), {"microbatches": microbatches})
+
+    def call(self, function, *arguments):
+        """Any function of the public interface, under a caller's `jit`."""
+        return Program(jax.jit(function, keep_unused=True), self.placed(arguments), {})
 
 
 def state_of(cache, settings, **more):
