@@ -6,6 +6,7 @@ hoist the widening of a weight out of the decode loop, and read the wide copy.
 """
 
 import functools
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -29,11 +30,7 @@ _SUMS_PER_PASS = 4
 def project(
     x: Float[Array, "rows inputs"], weight: Shaped[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
-    if weight.dtype == jnp.float32:
-        return _product(x, weight)
-    if weight.dtype == jnp.bfloat16 and len(x) > _MAX_KERNEL_ROWS and not _emulates_bfloat16():
-        return _product(x.astype(weight.dtype), weight)
-    return _narrow_product(x, weight)
+    return _product(x, weight) if weight.dtype == jnp.float32 else _narrow_product(x, weight)
 
 
 @jax.custom_jvp
@@ -54,7 +51,7 @@ def _differentiate_expanded(primals: tuple, tangents: tuple) -> tuple[Array, Arr
     def product(x: Array, scale: Array) -> Array:
         return _product(x, INT4.expand(weight, scale))
 
-    return project_int4(*primals), product_rule(product, (x, scale), (dx, dscale))
+    return project_int4(*primals), _tangent(product, (x, scale), (dx, dscale))
 
 
 def take(table: Array, ids: Int[Array, "*rows"], axis: int = 0) -> Array:
@@ -95,6 +92,8 @@ def _product(x: Array, weight: Array) -> Array:
 
 @jax.custom_jvp
 def _narrow_product(x: Array, weight: Array) -> Array:
+    if weight.dtype == jnp.bfloat16 and len(x) > _MAX_KERNEL_ROWS and not _emulates_bfloat16():
+        return _product(x.astype(weight.dtype), weight)
     if weight.dtype == jnp.bfloat16:
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
         name, form = "bfloat16", _bfloat16_form
@@ -109,7 +108,13 @@ def _narrow_product(x: Array, weight: Array) -> Array:
 
 @partial(_narrow_product.defjvp, symbolic_zeros=True)
 def _differentiate_plainly(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return _narrow_product(*primals), product_rule(_product, primals, tangents)
+    return _narrow_product(*primals), _tangent(_product, primals, tangents)
+
+
+def _tangent(product: Callable[[Array, Array], Array], primals: tuple, tangents: tuple) -> Array:
+    """Outside a branch, every layer's weights would be widened before the backward pass begins."""
+    widening_late = jax.checkpoint(lambda: product_rule(product, primals, tangents))
+    return or_zeros(~jnp.isnan(primals[0]).all(), widening_late)
 
 
 def _widened_form(x: Array, weight: Array) -> Array:
