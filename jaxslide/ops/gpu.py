@@ -52,13 +52,16 @@ def _differentiate_plainly(axis: int, primals: tuple, tangents: tuple) -> tuple[
 
 
 @jax.custom_jvp
-def for_one_matrix(x: Float[Array, "rows inner"], matrix: Array) -> Float[Array, "rows inner"]:
-    """`x` behind a barrier of its own, for a product of many rows that does go to cuBLAS.
+def together(x: Float[Array, "rows inner"], *matrix: Array) -> tuple[Array, ...]:
+    """The operands of a product that may go to cuBLAS, behind a barrier of their own.
 
-    XLA otherwise joins the matrices that share an input, with a copy in every step.
+    XLA otherwise joins the matrices that share an input, with a copy in every step. It may also
+    widen every layer's integers before it begins with the first.
     """
-    return lax.optimization_barrier((x, matrix))[0]
+    return lax.optimization_barrier((x, *matrix))
 
 
-# The barrier's own derivative would make a gradient for the matrix, even for a frozen one.
-for_one_matrix.defjvps(lambda tangent, *_: tangent, None)
+@partial(together.defjvp, symbolic_zeros=True)
+def _pass_tangents(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    # The barrier's own derivative would make a gradient for the matrix, even for a frozen one.
+    return together(*primals), tangents

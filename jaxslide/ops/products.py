@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,7 @@ def _project(
             return plain(rows, weight)
         if weight.dtype == jnp.int8 and 0 < len(rows) <= FEW_ROWS:
             return gpu.product(rows, weight, -1)
-        return plain(gpu.for_one_matrix(rows, weight), weight)
+        return plain(*gpu.together(rows, weight))
 
     on_tpu = partial(_on_matrix_unit, plain, dtype)
     return per_platform(rows, weight, cpu=cpu.project, gpu=on_gpu, tpu=on_tpu, default=plain)
@@ -97,16 +98,19 @@ def _project_int4(
             preferred_element_type=jnp.float32,
         )
 
+    def as_matrix(weight: Array, scale: Array) -> Any:
+        return scaled_groups(weight, scale).reshape(-1, weight.shape[-1])
+
     def on_gpu(rows: Array, weight: Array, scale: Array) -> Array:
         # Here the scaling fuses into no product kernel, in either dtype, but it does into a sum.
-        matrix = scaled_groups(weight, scale).reshape(-1, weight.shape[-1])
         if 0 < len(rows) <= FEW_INT4_ROWS:
             # For an odd number of rows, XLA would transpose or widen the matrix in memory.
             even = lax.optimization_barrier(pad_axis(rows, round_up(len(rows), 2), axis=0))
-            return gpu.product(even, matrix, -2)[: len(rows)]
+            return gpu.product(even, as_matrix(weight, scale), -2)[: len(rows)]
+        rows, weight, scale = gpu.together(rows, weight, scale)
         # Or it would keep a transposed copy of every matrix for as long as a loop runs.
-        matrix = with_layout_constraint(matrix.astype(dtype), Layout((0, 1)))
-        return dot(gpu.for_one_matrix(rows, weight), matrix, dtype, axes=(-1, -2))
+        matrix = with_layout_constraint(as_matrix(weight, scale).astype(dtype), Layout((0, 1)))
+        return dot(rows, matrix, dtype, axes=(-1, -2))
 
     on_cpu, on_tpu = cpu.project_int4, partial(_on_matrix_unit, plain, dtype)
     return per_platform(rows, weight, scale, cpu=on_cpu, gpu=on_gpu, tpu=on_tpu, default=plain)

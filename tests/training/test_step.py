@@ -7,7 +7,8 @@ import pytest
 import jaxslide
 from jaxslide import Batch, CheckpointError, TrainState, train_step
 from jaxslide.storage.names import named_leaves
-from tests.support.checks import close, same_tree, transformers_model
+from tests.support.checks import close, long, same_tree, transformers_model
+from tests.support.programs import Target
 from tests.support.tiny import ids
 
 SGD, ADAM = optax.sgd(1.0), optax.adam(1e-2)
@@ -97,6 +98,29 @@ def test_the_logits_of_a_whole_batch_never_exist(build):
     batch = Batch(np.zeros((2, 2048), np.int32), np.ones((2, 2048), bool))
     step = jax.jit(train_step).lower(TrainState.create(model, SGD), batch).compile()
     assert step.memory_analysis().temp_size_in_bytes < 2 * 2048 * 50_000 * 4 / 3
+
+
+@pytest.mark.parametrize("weights", ["int8", long("int4"), long("bfloat16")])
+def test_a_deeper_model_holds_no_more_widened_weights(model, weights):
+    def temporaries(depth):
+        config = model.config.replace(layer_types=model.config.layer_types[:1] * depth, **wide)
+        target = Target(jax.devices("cpu"))
+        narrow = {"dtype": weights} if weights == "bfloat16" else {"quantize": weights}
+        program = target.train(target.model(config, **{"dtype": "float32"} | narrow), 2, 80)
+        return program.lower().compile().memory_analysis().temp_size_in_bytes
+
+    wide = {"hidden_size": 1024, "intermediate_size": 4096}
+    assert temporaries(4) - temporaries(2) < 1024 * 4096 * 4  # one of a layer's matrices
+
+
+def test_only_the_loss_has_no_forward_mode(model):
+    def slope(function):
+        return jax.eval_shape(lambda: jax.jvp(function, (model,), (model,))[1])
+
+    assert slope(lambda model: model(BATCH.tokens)[0]).ndim == 3
+    assert slope(jax.grad(lambda model: jaxslide.loss(model, BATCH))).config == model.config
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(lambda model: jaxslide.loss(model, BATCH), (model,), (model,))
 
 
 @pytest.mark.parametrize(
