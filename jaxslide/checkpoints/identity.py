@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
+from jaxslide.core import axes
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.hooks import Sites, input_of
 from jaxslide.model.vision.encoder import Vision
@@ -51,7 +52,7 @@ def _fingerprint(weights: dict[str, Any]) -> str:
     return digest(json.dumps(sums, sort_keys=True))
 
 
-@jax.jit
+@axes.jit
 def _checksum(weight: Array) -> UInt32[Array, ""]:
     weight = weight.astype(jnp.int8) if weight.dtype == jnp.int4 else weight
     bits = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)

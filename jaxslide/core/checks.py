@@ -64,6 +64,16 @@ def _without_donation(jitted: Callable[..., Any], static: tuple[str, ...]) -> Ca
     return jax.jit(jitted, static_argnames=static)  # only the outermost jit donates
 
 
+def if_traced(traced: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that calls `traced` if any of its arguments is, and else `otherwise`."""
+
+    @functools.wraps(otherwise)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (traced if _is_traced(args, kwargs) else otherwise)(*args, **kwargs)
+
+    return either
+
+
 def map_in_turn(function: Callable[[PyTree], PyTree], xs: PyTree, closure: PyTree) -> PyTree:
     """`lax.map` of a function that also reads `closure`, for which one item's memory is enough.
 

@@ -4,7 +4,7 @@ A mesh of None means one device.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ _INT4_PARTS = (("weight", 3), ("scale", 2))  # by their names and numbers of dim
 
 
 def check_mesh(mesh: Mesh | None) -> Mesh | None:
-    """The mesh with automatic axes, whichever kind it came with."""
+    """The mesh with Auto axes, whichever kind it came with. `axes` converts to a caller's."""
     if mesh is None:
         return None
     if not isinstance(mesh, Mesh) or set(mesh.axis_names) != {DATA, MODEL}:
@@ -39,10 +39,31 @@ def check_mesh(mesh: Mesh | None) -> Mesh | None:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * 2)
 
 
+def with_contexts_types(mesh: Any) -> Mesh:
+    """With the types that its axes have under `jax.set_mesh`, or else Auto ones."""
+    context, names = jax.sharding.get_abstract_mesh(), mesh.axis_names
+    types = context.axis_types if context.axis_names == names else (AxisType.Auto,) * len(names)
+    return Mesh(mesh.devices, names, axis_types=types)
+
+
+def _in_program(mesh: Mesh) -> Mesh | AbstractMesh:
+    """The context's mesh if there is one: a program with a callback may name no other."""
+    context = jax.sharding.get_abstract_mesh()
+    return context if context.axis_names == mesh.axis_names else mesh
+
+
 def suggested_shape(num_devices: int, kv_heads: int, rows: int) -> tuple[int, int]:
     """Split the KV heads first, then the rows. Devices that are left over share the weights."""
     data = math.gcd(rows, num_devices // math.gcd(num_devices, kv_heads))
     return data, num_devices // data
+
+
+def _names_of(path: tuple) -> list[str]:
+    return jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+
+
+def is_in_table(path: tuple) -> bool:
+    return any(name in _TABLE for name in _names_of(path))
 
 
 def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]) -> PartitionSpec:
@@ -52,7 +73,7 @@ def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]
         axes = (axes[1], *[None] * (len(shape) - 2), axes[0])
     rank = _RANK_DIMENSION.get(names[-1]) if names else None
     split = [
-        axis if axis and i != rank and sizes[axis] > 1 and size % sizes[axis] == 0 else None
+        axis if axis and i != rank and sizes.get(axis, 1) > 1 and size % sizes[axis] == 0 else None
         for i, (axis, size) in enumerate(zip(axes, shape, strict=False))
     ]
     while split and split[-1] is None:  # one spelling, or equal shardings would compile twice
@@ -60,22 +81,30 @@ def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]
     return PartitionSpec(*split)
 
 
-def shardings(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
+def shardings(
+    tree: PyTree, mesh: Mesh | AbstractMesh, axes: Sequence[str] = (DATA, MODEL), at: tuple = ()
+) -> PyTree:
+    """The place of each leaf of `tree`, which lies `at` a path, if only these `axes` split it."""
+    sizes = {axis: mesh.shape[axis] for axis in axes}
+
     def of_leaf(path: tuple, leaf: Any) -> NamedSharding:
-        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        return NamedSharding(mesh, partition(names, leaf.shape, mesh.shape))
+        return NamedSharding(mesh, partition(_names_of(at + path), leaf.shape, sizes))
 
     return jax.tree.map_with_path(of_leaf, tree)
 
 
 def constrain(tree: PyTree, mesh: Mesh | None) -> Any:
     """`tree`, placed by the table. Pinning a program's results lets the next call reuse it."""
-    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, shardings(tree, mesh))
+    if mesh is None or not (here := _in_program(mesh)).auto_axes:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, here, here.auto_axes))
 
 
 def place(tree: PyTree, mesh: Mesh | None) -> Any:
     """`constrain`, for arrays that exist already."""
-    return tree if mesh is None else jax.device_put(tree, shardings(tree, mesh))
+    if mesh is None or _in_program(mesh).manual_axes:
+        return tree
+    return jax.device_put(tree, shardings(tree, with_contexts_types(mesh)))
 
 
 def place_like(tree: PyTree, like: PyTree) -> Any:
@@ -102,10 +131,10 @@ def on_each_shard(function: Callable[..., Any], mesh: Mesh | None, *arguments: P
     The first argument and the result are [batch, kv_heads, ...]. So is every other array with more
     than two dimensions, and the rest are [batch, ...].
     """
-    if mesh is None:
+    if mesh is None or (here := _in_program(mesh)).manual_axes:  # in a caller's own shard_map
         return function(*arguments)
     by_head = partition(["keys"], arguments[0].shape, mesh.shape)
     by_row = PartitionSpec(*by_head[:1])
     specs = jax.tree.map(lambda leaf: by_head if leaf.ndim > 2 else by_row, arguments)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=by_head, check_vma=False)
+    mapped = jax.shard_map(function, mesh=here, in_specs=specs, out_specs=by_head, check_vma=False)
     return mapped(*arguments)

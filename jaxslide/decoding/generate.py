@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.buckets import bucket, resize_columns
 from jaxslide.core.limits import MAX_CONTEXT, when_out_of_memory
 from jaxslide.core.sharding import constrain
@@ -64,6 +64,7 @@ class Generation(struct.PyTreeNode):
 
 
 @when_out_of_memory("Give fewer or shorter prompts, lower max_new_tokens, or quantize the cache.")
+@axes.on_any_mesh
 def generate(
     model: Gemma,
     prompts: Ids,
@@ -149,7 +150,7 @@ def to_generation(state: DecodeState, width: int, num_top: int = 0) -> Generatio
     )
 
 
-@partial(jax.jit, static_argnames="width")
+@partial(axes.jit, static_argnames="width")
 def _read_replies(state: DecodeState, width: int) -> tuple[list[Array], Array, Array]:
     """The arrays that have a column for each token, the lengths and the finish reasons."""
     lengths = state.reply_lengths()

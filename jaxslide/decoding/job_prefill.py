@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.buckets import resize_columns
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
@@ -97,7 +97,7 @@ def copied(row: RowCaches) -> RowCaches:
     return RowCaches(copy(row.cache), row.draft_cache and copy(row.draft_cache))
 
 
-@partial(jax.jit, static_argnames="num_top", donate_argnames="cache")
+@partial(axes.jit, static_argnames="num_top", donate_argnames="cache")
 def _scored_prefill(
     model: Gemma, cache: KVCache, lengths: Int[Array, " batch"], num_top: int
 ) -> tuple[KVCache, tuple[Float[Array, "batch time"], TopTokens]]:

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jaxslide.core import axes
 from jaxslide.core.checks import call_donating
 from jaxslide.core.limits import NO_LIMIT
 from jaxslide.core.sharding import constrain
@@ -21,12 +21,14 @@ def advance(model: Gemma, state: DecodeState, max_steps: int = NO_LIMIT) -> Deco
     """Step until every row has ended, or for `max_steps`. Consumes `state`."""
     if state.settings.is_prefill_only:  # there is no step to take, so none is compiled
         return state
+    if state.settings.constraints is not None:  # a program with a callback takes one type of axes
+        model, state = axes.retyped((model, state))
     # The draft is passed apart from the state, so that its weights are not donated.
     advanced = call_donating(decode, model, state.draft, state.replace(draft=None), max_steps)
     return advanced.replace(draft=state.draft)
 
 
-@partial(jax.jit, donate_argnames="state")
+@partial(axes.jit, donate_argnames="state")
 def decode(
     model: Gemma, draft: Draft | None, state: DecodeState, max_steps: Int[Array, ""] | int
 ) -> DecodeState:

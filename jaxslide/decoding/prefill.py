@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import call_donating, known_max
 from jaxslide.core.sharding import constrain
@@ -42,7 +41,7 @@ def prefill(
     return call_donating(chunked_prefill, model, cache, lengths, images, chunk=chunk)
 
 
-@partial(jax.jit, static_argnames="chunk", donate_argnames="cache")
+@partial(axes.jit, static_argnames="chunk", donate_argnames="cache")
 def chunked_prefill(
     model: Gemma,
     cache: KVCache,

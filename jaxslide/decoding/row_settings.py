@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxslide.core import axes
 from jaxslide.ops.sampling import RowSamplers, sample
 
 Process = Callable[
@@ -89,7 +90,8 @@ def _processed(
         def for_position(logits: Array, tokens: Array, length: Array) -> Array:
             # Guesses lie past the length, and nothing may depend on whether there is a draft.
             context = jnp.where(jnp.arange(len(tokens)) < length, tokens, 0)
-            return _checked(process(logits, context, length), logits)
+            processed = axes.call_back(process, logits, context, length, has_rows=False)
+            return _checked(processed, logits)
 
         for_row = jax.vmap(for_position, in_axes=(0, None, 0))
         return jax.vmap(for_row)(logits[rows], history[rows], positions[rows])

@@ -10,7 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.buckets import bucket, pad_axis, resize_columns, round_up
 from jaxslide.core.checks import as_array, known_max, map_in_turn, require
 from jaxslide.core.sharding import constrain
@@ -21,7 +21,7 @@ from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.functions import argmax
 from jaxslide.ops.sampling import log_probability
 
-_LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
+LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 _TOKENS_PER_PASS = 4096
 _MAX_COPIES, _MAX_COPIED_BYTES = 8, 2**28  # each row of a pass needs its own row of the cache
 
@@ -52,7 +52,8 @@ def score(
 ) -> Float[Array, "batch time"]: ...
 
 
-def score(  # type: ignore[misc]
+@axes.on_any_mesh  # type: ignore[misc]
+def score(
     model: Gemma,
     prompts: Ids,
     continuations: Ids,
@@ -146,7 +147,7 @@ def _join(model: Gemma, before: Prompt, after: Prompt, cached: Any) -> Prompt:
     return Prompt(rows.ids, rows.mask, rows.valid & has_prompt)
 
 
-@partial(jax.jit, static_argnames=("remat", "details"))
+@partial(axes.jit, static_argnames=("remat", "details"))
 def score_targets(
     model: Gemma,
     rows: Prompt,
@@ -163,7 +164,7 @@ def score_targets(
     packed_places = jnp.cumsum(rows.mask, axis=1) - 1
     places = pack(packed_places, targets & rows.mask & (packed_places > 0))
     batch, time = ids.shape
-    chunk = min(max(_LOGIT_ROWS // batch, 1), time)
+    chunk = min(max(LOGIT_ROWS // batch, 1), time)
     places = pad_axis(places, round_up(time, chunk), axis=1)
 
     name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.loop import advance
 from jaxslide.decoding.row_settings import RowSettings
@@ -99,12 +99,12 @@ def _expendable(settings: RowSettings) -> RowSettings:
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, Array) else leaf, settings)
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(axes.jit, static_argnames="count")
 def _no_top_tokens(cache: KVCache, count: int) -> TopTokens:
     return constrain(TopTokens.zeros(cache, count), cache.mesh)
 
 
-@partial(jax.jit, donate_argnames="state")
+@partial(axes.jit, donate_argnames="state")
 def fill_slot(
     state: DecodeState, slot: Array | int, row: RowCaches, start: Array | int, end: Array | int
 ) -> DecodeState:
@@ -120,14 +120,14 @@ def fill_slot(
     return constrain(state, state.cache.mesh)
 
 
-@jax.jit
+@axes.jit
 def take_slot(caches: RowCaches, slot: Array | int) -> RowCaches:
     # On a mesh, a gather moves only this row between devices, and a slice would move them all.
     row = jax.tree.map(lambda leaf: leaf[jnp.reshape(slot, 1)], caches)
     return constrain(row, caches.cache.mesh)
 
 
-@partial(jax.jit, donate_argnames="state")
+@partial(axes.jit, donate_argnames="state")
 def _vacate_slot(state: DecodeState, slot: Array | int) -> DecodeState:
     """An empty row has length 0, since attention reads as far as the longest row reaches."""
 
@@ -143,7 +143,7 @@ def _vacate_slot(state: DecodeState, slot: Array | int) -> DecodeState:
     return constrain(state, state.cache.mesh)
 
 
-@partial(jax.jit, static_argnames="width")
+@partial(axes.jit, static_argnames="width")
 def _read(state: DecodeState, positions: Int[Array, " batch"], width: int) -> Progress:
     cache, read = state.cache, partial(ring.read, starts=positions, width=width)
     known = jnp.minimum(cache.lengths + 1, state.ends)  # the pending token is known too

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxslide.core import axes
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import call_donating, known_max
 from jaxslide.core.errors import CacheError
@@ -106,7 +106,7 @@ def _check_pending_tokens(cache: KVCache, prompt: Prompt, settings: RowSettings)
     )
 
 
-@jax.jit
+@axes.jit
 def _would_read_image_as_text(cache: KVCache, prompt: Prompt) -> Bool[Array, " batch"]:
     """The decode loop has no images, and neither has a prefill of what the cache held before.
 
@@ -120,7 +120,7 @@ def _would_read_image_as_text(cache: KVCache, prompt: Prompt) -> Bool[Array, " b
     return constrain(jnp.where(lengths > 0, in_prompt, in_cache), cache.mesh)
 
 
-@partial(jax.jit, donate_argnames="cache")
+@partial(axes.jit, donate_argnames="cache")
 def _write_prompt(
     cache: KVCache, prompt: Prompt, settings: RowSettings
 ) -> tuple[DecodeState, Int[Array, " batch"], PlacedImages | None]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxslide.core import axes
 from jaxslide.core.checks import as_array, known_max
 from jaxslide.core.limits import when_out_of_memory
 from jaxslide.model.cache import KVCache, check_max_length
@@ -17,6 +18,7 @@ from jaxslide.model.vision.encoder import Pixels, encode_images
 
 
 @when_out_of_memory("Ask for fewer sites, or give fewer or shorter rows.")
+@axes.on_any_mesh
 def activations(
     model: Gemma,
     tokens: Ids,
@@ -65,7 +67,7 @@ def activations(
     }
 
 
-@partial(jax.jit, static_argnames="wanted")
+@partial(axes.jit, static_argnames="wanted")
 def _capture(
     model: Gemma, prompt: Prompt, cache: KVCache | None, wanted: tuple[str, ...]
 ) -> Captured:
@@ -79,7 +81,7 @@ def _capture(
     return jax.tree.map(as_given, captured)
 
 
-@partial(jax.jit, static_argnames="num_cached")
+@partial(axes.jit, static_argnames="num_cached")
 def _by_position(
     probabilities: Float[Array, "batch time heads slots_then_chunk"],
     mask: Bool[Array, "batch time"],

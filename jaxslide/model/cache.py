@@ -14,7 +14,7 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.checks import as_array, check_count, is_deleted, require
 from jaxslide.core.config import LOCAL, Config, LayerConfig, layer_configs
@@ -79,6 +79,7 @@ class KVCache(struct.PyTreeNode):
         """The memory that it takes, on all devices together."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
+    @axes.on_any_mesh
     def rewind(self, n: Int[ArrayLike, "..."] | Sequence[int]) -> "KVCache":
         """Forget the last `n` tokens. Only the lengths move.
 
@@ -160,7 +161,7 @@ def _capacities(config: Config, max_length: int, ring_size: int) -> list[int]:
     return [min(ring_size, slots) if window else slots for window in config.windows]
 
 
-@partial(jax.jit, static_argnums=range(8))
+@partial(axes.jit, static_argnums=range(8))
 def allocate(
     config: Config,
     dtype: jnp.dtype,
@@ -258,7 +259,7 @@ def truncate(cache: KVCache, lengths: Int[Array, " batch"]) -> KVCache:
     return cache.replace(lengths=lengths, furthest=jnp.where(lengths == 0, 0, cache.furthest))
 
 
-@jax.jit
+@axes.jit
 def reusable_lengths(
     cache: KVCache, tokens: Int[Array, "batch max_length"], lengths: Int[Array, " batch"]
 ) -> Int[Array, " batch"]:
@@ -272,7 +273,7 @@ def reusable_lengths(
     return constrain(jnp.where(cache.valid & can_rewind_to(cache, common), common, 0), cache.mesh)
 
 
-@partial(jax.jit, donate_argnames="cache")
+@partial(axes.jit, donate_argnames="cache")
 def reuse_for(
     cache: KVCache, tokens: Int[Array, "batch max_length"], lengths: Int[Array, " batch"]
 ) -> KVCache:
@@ -281,7 +282,7 @@ def reuse_for(
     return constrain(cache.replace(tokens=tokens, valid=jnp.ones_like(cache.valid)), cache.mesh)
 
 
-@partial(jax.jit, static_argnames="max_length")
+@partial(axes.jit, static_argnames="max_length")
 def extend(cache: KVCache, max_length: int) -> KVCache:
     # A ring gains slots only if it was as long as the whole cache. Such a ring has never wrapped,
     # so its contents stay where they are.
@@ -304,7 +305,7 @@ def with_spare_slots(cache: KVCache) -> KVCache:
     return extend(cache, cache.max_length) if cache.max_length % SLOT_MULTIPLE else cache
 
 
-@jax.jit
+@axes.jit
 def copy(cache: KVCache) -> KVCache:
     """The same contents in buffers of its own, which may be donated."""
     return constrain(jax.tree.map(jnp.copy, cache), cache.mesh)
@@ -316,7 +317,7 @@ def put_row(cache: KVCache, row: KVCache, index: Int[Array, ""] | int) -> KVCach
     return jax.tree.map(update, cache, row)
 
 
-@jax.jit
+@axes.jit
 def _take(cache: KVCache, index: Int[Array, " rows"], exists: Bool[Array, " rows"]) -> KVCache:
     taken = jax.tree.map(lambda leaf: leaf[index], cache)
     return constrain(taken.replace(valid=taken.valid & exists), cache.mesh)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxslide.core import axes
 from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CacheError
@@ -105,6 +106,7 @@ class Gemma(struct.PyTreeNode):
         """The id that an image's features replace, or None without the vision tower."""
         return None if self.vision is None else self.vision.config.image_token_index
 
+    @axes.on_any_mesh
     def astype(self, dtype: DTypeLike) -> "Gemma":
         """The same model in another float type. Integers and an adapter stay as they are.
 
@@ -176,6 +178,7 @@ class Gemma(struct.PyTreeNode):
         """The same model with its adapter switched off: the reference for DPO or a KL penalty."""
         return self.replace(adapter=self.adapter and self.adapter.beneath)
 
+    @axes.on_any_mesh
     def merged(self) -> "Gemma":
         """The same model with its adapter added into the weights, rounded to its dtype.
 
@@ -222,6 +225,7 @@ class Gemma(struct.PyTreeNode):
             check_quantize(quantize, "A cache's quantize", CACHE_SCHEMES),
         )
 
+    @axes.on_any_mesh
     def __call__(
         self,
         tokens: Ids,
@@ -252,6 +256,7 @@ class Gemma(struct.PyTreeNode):
             cache = check_room(cache, prompt)
         return (_donating_read if donate else _copying_read)(self, prompt, cache, last_only)
 
+    @axes.on_any_mesh
     def unembed(self, residual: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         """The logits that the last norm and the head make of a residual stream: a logit lens.
 
@@ -321,11 +326,11 @@ def _read_prompt(
     return jnp.where(valid[:, None, None], to_logits(model, hidden), jnp.nan), cache
 
 
-_copying_read = jax.jit(_read_prompt, static_argnames="last_only")
-_donating_read = jax.jit(_read_prompt, static_argnames="last_only", donate_argnames="cache")
+_copying_read = axes.jit(_read_prompt, static_argnames="last_only")
+_donating_read = axes.jit(_read_prompt, static_argnames="last_only", donate_argnames="cache")
 
 
-@jax.jit
+@axes.jit
 def _unembed(model: Gemma, residual: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
     return to_logits(model, _bind(model).norm(residual.astype(jnp.float32)))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxslide.core import axes
 from jaxslide.core.checks import as_pytree
 from jaxslide.core.config import Config
 
@@ -60,7 +61,7 @@ class Sites(struct.PyTreeNode):
         name = self.prefix + site
         for hook in self.hooks:
             if name in hook.sites:
-                x = _checked(hook.function(x, positions), x, name)
+                x = _checked(axes.call_back(hook.function, x, positions), x, name)
         if name in self.wanted:
             captured[name] = x
         return x

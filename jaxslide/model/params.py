@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
+from jaxslide.core import axes
 from jaxslide.core.config import Config
 from jaxslide.core.sharding import constrain
 from jaxslide.model import precision
@@ -16,7 +17,7 @@ from jaxslide.model.layers import Decoder
 from jaxslide.ops.kv import Positions
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(axes.jit, static_argnums=(0, 1, 2))
 def random_params(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array) -> PyTree:
     def touch_every_weight(decoder: Decoder) -> None:
         x = decoder.embed(jnp.zeros((1, 1), jnp.int32))

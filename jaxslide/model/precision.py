@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
+from jaxslide.core import axes
 from jaxslide.core.quantization import (
     INT4,
     matrix_shape,
@@ -62,12 +63,12 @@ def quantized(params: PyTree, quantize: str, dtype: jnp.dtype, mesh: Mesh | None
     for *path, name in list(weights):
         weight, scale = weights[(*path, name)], weights.get((*path, "scale"))
         if name == "weight" and weight.ndim > 1 and (scale is None or not is_begun):
-            rounded = _rounded(weight, scale, path[-1], quantize, dtype, mesh)
+            rounded = _rounded(weight, scale, path[-1], quantize, dtype, mesh)[path[-1]]
             weights |= {(*path, part): array for part, array in rounded.items()}
     return unflatten_dict(weights)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@partial(axes.jit, static_argnums=(2, 3, 4, 5))
 def _rounded(
     weight: Array,
     scale: Array | None,
@@ -75,8 +76,8 @@ def _rounded(
     quantize: str,
     dtype: jnp.dtype,
     mesh: Mesh | None,
-) -> dict[str, Array]:
+) -> dict[str, dict[str, Array]]:
     scheme = scheme_for(quantize, module, matrix_shape(weight))
     integers, scale = scheme.quantize(expanded(weight, scale))
     parts = {"weight": integers, "scale": scale.astype(scheme.scale_dtype or dtype)}
-    return constrain({module: parts}, mesh)[module]
+    return constrain({module: parts}, mesh)

@@ -17,6 +17,7 @@ from flax import struct
 from flax.core import FrozenDict
 from jaxtyping import Array, ArrayLike, Float, Int, Key
 
+from jaxslide.core import axes
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import as_array, check_count, check_row_keys, known_value
 from jaxslide.core.limits import NO_LIMIT
@@ -88,6 +89,7 @@ class Sampler(struct.PyTreeNode, kw_only=True):
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _read_biases(self.logit_bias))
 
+    @axes.on_any_mesh
     def __call__(
         self,
         logits: Float[Array, "*rows vocab"],
@@ -172,7 +174,7 @@ def _check_context(
             raise ValueError(f"The cache has {cache.batch_size} rows, and the logits {batch_size}.")
 
 
-@jax.jit
+@axes.jit
 def _sample_last(
     samplers: RowSamplers,
     logits: Float[Array, "*rows vocab"],
@@ -272,7 +274,7 @@ def _stack_options(in_use: list[dict[str, Any]], batch_size: int) -> dict[str, A
     return stacked
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@partial(axes.jit, static_argnames="batch_size")
 def _row_keys(
     key: Key[Array, "..."], batch_size: int, first_row: ArrayLike
 ) -> Key[Array, " batch"]:

@@ -58,7 +58,11 @@ def wide_if(needed: Bool[Array, ""], wide: Callable[[], Any], narrow: Callable[[
 
 def or_zeros(needed: Bool[Array, ""], compute: Callable[[], Any]) -> Any:
     """`compute()` in a branch of its own, or zeros if it is not `needed`."""
-    return lax.cond(needed, compute, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute)))
+
+    def zeros(result: jax.ShapeDtypeStruct) -> Array:
+        return jnp.zeros_like(needed, result.dtype, result.shape)  # varying alike, in shard_map
+
+    return lax.cond(needed, compute, lambda: jax.tree.map(zeros, jax.eval_shape(compute)))
 
 
 def forms_in_use() -> str:

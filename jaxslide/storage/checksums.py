@@ -11,9 +11,10 @@ import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 
-import jax
 import numpy as np
 from jaxtyping import Array, UInt64
+
+from jaxslide.storage.tensors import on_host
 
 _MODULUS = 2**64
 _WORDS_AT_ONCE = 1 << 17  # few enough to stay in the processor's cache
@@ -39,13 +40,8 @@ def checksum(block: np.ndarray, corner: Sequence[int] = ()) -> int:
 def checksum_of_shards(array: Array, with_copies: bool) -> int:
     """This host's share. `with_copies` counts a shard once for each device that holds it."""
     shards = [each for each in array.addressable_shards if with_copies or each.replica_id == 0]
-    # Through a copy, since an array keeps for good whatever has been fetched of it.
     return add(
-        checksum(
-            np.asarray(jax.device_put(shard.data, may_alias=False)),
-            [part.start or 0 for part in shard.index],
-        )
-        for shard in shards
+        checksum(on_host(shard.data), [part.start or 0 for part in shard.index]) for shard in shards
     )
 
 

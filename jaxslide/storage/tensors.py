@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -91,3 +92,8 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 def _digest(array: np.ndarray) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+
+
+def on_host(array: Array | np.ndarray) -> np.ndarray:
+    """Read through a copy on the device, since an array keeps for good what is fetched of it."""
+    return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, Array) else array)

@@ -10,20 +10,20 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sharding import shardings
+from jaxslide.core.sharding import shardings, with_contexts_types
 from jaxslide.storage import orbax
 from jaxslide.storage.files import PathLike, StoredPath
 from jaxslide.storage.folders import check_replaceable, claim
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
 from jaxslide.storage.names import named_leaves
-from jaxslide.storage.tensors import Tensor, Tensors
+from jaxslide.storage.tensors import Tensor, Tensors, on_host
 
 
 def tensors_of(tree: PyTree) -> Tensors:
     def tensor(leaf: Any) -> Tensor:
         if Hosts.holding(leaf).count == 1:
-            return Tensor(leaf.shape, leaf.dtype, partial(np.asarray, leaf))
+            return Tensor(leaf.shape, leaf.dtype, partial(on_host, leaf))
         gather = partial(multihost_utils.process_allgather, leaf, tiled=True)
         return Tensor(leaf.shape, leaf.dtype, gather, partial(_with_readable_shards, leaf))
 
@@ -43,12 +43,14 @@ def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
     hosts = set() if mesh is None else {device.process_index for device in mesh.devices.flat}
     readers = {name: tensor.read_shards for name, tensor in tensors.items() if tensor.read_shards}
     if len(hosts) > 1 and len(hosts) == jax.process_count() and len(readers) == len(tensors):
-        return {name: read_shards(mesh) for name, read_shards in readers.items()}
+        return {
+            name: read_shards(with_contexts_types(mesh)) for name, read_shards in readers.items()
+        }
 
     def place(name: str, array: np.ndarray) -> Array:
         if mesh is None:
             return jax.device_put(array)
-        sharding = shardings({name: array}, mesh)[name]
+        sharding = shardings({name: array}, with_contexts_types(mesh))[name]
         # Copies, since a CPU device would keep the whole tensor alive through a view of it.
         return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
 

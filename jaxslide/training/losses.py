@@ -9,6 +9,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxslide.core import axes
 from jaxslide.core.buckets import resize_columns
 from jaxslide.decoding.score import score_targets
 from jaxslide.model.cache import check_max_length
@@ -38,6 +39,7 @@ class Batch(struct.PyTreeNode):
     rejected: "Batch | None" = None
 
 
+@axes.on_any_mesh
 def default_loss(model: Gemma, batch: Batch, remat: bool = True) -> tuple[Array, Array]:
     if batch.rejected is not None:
         return dpo_loss(model, batch, remat=remat)
@@ -45,6 +47,7 @@ def default_loss(model: Gemma, batch: Batch, remat: bool = True) -> tuple[Array,
     return -score_targets(model, rows, targets, remat=remat), _count_targets(rows, targets)
 
 
+@axes.on_any_mesh
 def dpo_loss(
     model: Gemma, batch: Batch, beta: float = DPO_BETA, *, remat: bool = True
 ) -> tuple[Float[Array, " batch"], Bool[Array, " batch"]]:

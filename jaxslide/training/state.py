@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from jax.sharding import Mesh
 from jaxtyping import Array, Int, PyTree
 
 from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.core import axes
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
@@ -39,6 +41,7 @@ class TrainState(struct.PyTreeNode):
     dtype: jnp.dtype = struct.field(pytree_node=False)
 
     @classmethod
+    @axes.on_any_mesh
     def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
         """The state before the first step. It has its own copy of the weights to train.
 
@@ -63,6 +66,12 @@ class TrainState(struct.PyTreeNode):
         return cls(weights, opt_state, step, frozen, optimizer, model.dtype)
 
     @property
+    def mesh(self) -> Mesh | None:
+        """The model's mesh, which splits the weights and the optimizer's state."""
+        return self.frozen.mesh
+
+    @property
+    @axes.on_any_mesh
     def model(self) -> Gemma:
         """The model as trained so far, in the dtype that it came in."""
         if self.frozen.adapter is not None:
@@ -110,5 +119,5 @@ def load_state(state: TrainState, path: PathLike) -> TrainState:
 
 
 def read_state(state: TrainState, folder: StoredPath, manifest: dict[str, Any]) -> TrainState:
-    restored = load_tree(state.replace(frozen=None), folder, manifest, state.frozen.mesh)
+    restored = load_tree(state.replace(frozen=None), folder, manifest, state.mesh)
     return restored.replace(frozen=state.frozen)

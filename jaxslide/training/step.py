@@ -9,6 +9,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxslide.core import axes
 from jaxslide.core.checks import as_pytree, check_count
 from jaxslide.core.limits import when_out_of_memory
 from jaxslide.core.sharding import constrain
@@ -19,6 +20,7 @@ from jaxslide.training.state import TrainState
 _without_remat = partial(default_loss, remat=False)
 
 
+@axes.on_any_mesh
 def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Float[Array, ""]:
     """The loss that `train_step` would report for a batch, without taking a step.
 
@@ -38,6 +40,7 @@ def total_and_weight(
 
 
 @when_out_of_memory("Raise microbatches, or use fewer or shorter rows, or LoRA.")
+@axes.on_any_mesh
 def train_step(
     state: TrainState,
     batch: Any,
@@ -92,11 +95,11 @@ def _checked(
     return batch, as_pytree(loss_fn, "loss_fn")
 
 
-@jax.jit
+@axes.jit
 def _sums(
     model: Gemma, batch: PyTree, loss_fn: LossFunction
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    result = loss_fn(model, batch)
+    result = axes.call_back(loss_fn, model, batch)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError(
             "loss_fn must return a total and a weight, such as (losses.sum(), mask.sum()). A mean "
@@ -126,8 +129,9 @@ def _step(
         slices = jax.tree.map(
             lambda x: x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1), batch
         )
-        zero = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(state.weights))
-        ((total, weight), grads), _ = lax.scan(accumulate, zero, slices)
+        zero = jnp.zeros_like(state.step, jnp.float32)  # in shard_map, it varies as the rest does
+        zeros = (zero, zero), optax.tree.zeros_like(state.weights)
+        ((total, weight), grads), _ = lax.scan(accumulate, zeros, slices)
     # Divided only now, so that slicing the batch cannot change the weight of a row.
     value, grads = jax.tree.map(partial(_ratio, weight=weight), (total, grads))
 
@@ -140,5 +144,5 @@ def _step(
     return constrain((state, jnp.where(finite, value, jnp.nan)), frozen.mesh)
 
 
-_copying_step = jax.jit(_step, static_argnames="microbatches")
-_donating_step = jax.jit(_step, static_argnames="microbatches", donate_argnames="state")
+_copying_step = axes.jit(_step, static_argnames="microbatches")
+_donating_step = axes.jit(_step, static_argnames="microbatches", donate_argnames="state")

@@ -9,6 +9,7 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
+from jaxslide.core import axes
 from jaxslide.core.checks import as_array
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import place
@@ -44,6 +45,7 @@ def is_same_vision(first: Vision | None, second: Vision | None) -> bool:
     return all(a is b or (a.dtype == b.dtype and jnp.array_equal(a, b)) for a, b in pairs)
 
 
+@axes.on_any_mesh
 def encode_images(
     vision: Vision | None, pixels: Pixels | None, mesh: Mesh | None
 ) -> list[Features]:

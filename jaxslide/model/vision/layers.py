@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxslide.core import axes
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import on_each_shard
 from jaxslide.model.layers import RMSNorm
@@ -117,7 +118,7 @@ class Block(nn.Module):
         return x + MLP(self.config.intermediate_size, name="mlp")(norm(name="layer_norm2")(x))
 
 
-_apply = jax.jit(Block.apply, static_argnums=0)
+_apply = axes.jit(Block.apply, static_argnums=0)
 
 
 class Encoder(nn.Module):
