@@ -6,12 +6,12 @@ from jax.typing import DTypeLike
 
 from jaxslide.checkpoints.adapter_base import checking_base
 from jaxslide.checkpoints.adapters import with_tower_merged
-from jaxslide.checkpoints.fit import check_fit
+from jaxslide.checkpoints.fit import check_fit, choose_quantize
 from jaxslide.checkpoints.formats import hf_generation
 from jaxslide.checkpoints.quantization import in_precision, warn_of_int8
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
-from jaxslide.core.quantization import check_quantize
+from jaxslide.core.quantization import SCHEMES, check_quantize
 from jaxslide.core.sharding import check_mesh
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.lora import Adapter
@@ -43,7 +43,9 @@ def load(
         dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
         mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
         quantize: "int8" or "int4" rounds the decoder's matrices as they are read, and "int4" keeps
-            a Q4_0 GGUF's values. What was saved quantized loads so without the option.
+            a Q4_0 GGUF's values. What was saved quantized loads so without the option. "auto"
+            takes the first of None, "int8" and "int4" that leaves a quarter of the device free,
+            and says which. It is None on a CPU, which reports no limit.
         adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
         force_adapter: Apply an adapter even if it records that it was trained on other weights.
         vision: Also load the tower and the projector, so that the model takes images.
@@ -54,10 +56,12 @@ def load(
         CheckpointError: The source cannot be read, its weights do not fit the accelerator, or they
             are not those that the adapter was trained on.
     """
-    dtype, quantize = resolve_dtype(dtype), check_quantize(quantize)
+    dtype, quantize = resolve_dtype(dtype), check_quantize(quantize, among=(*SCHEMES, "auto"))
     mesh, attention = check_mesh(mesh), check_kernel(attention)
     checkpoint = open_checkpoint(locate(source), adapter, bool(vision), force_adapter)
     checkpoint = with_tower_merged(checkpoint)
+    if quantize == "auto":
+        quantize = choose_quantize(checkpoint, dtype, mesh, str(source))
     check_fit(checkpoint, dtype, quantize, mesh, str(source))
     settings = checkpoint.source_settings
     hf_generation.warn_of_unused(settings.generation, checkpoint.config, str(source))

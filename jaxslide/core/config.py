@@ -1,6 +1,6 @@
 """The shape of a Gemma 3 model, with Hugging Face's field names."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from math import isqrt
 from typing import Any
 
@@ -57,10 +57,35 @@ class Config:
         object.__setattr__(self, "layer_types", tuple(self.layer_types))
         if not self.layer_types or not set(self.layer_types) <= {LOCAL, GLOBAL}:
             raise ValueError(f"layer_types must list {LOCAL!r} or {GLOBAL!r} for each layer.")
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type is int and not (isinstance(value, int) and value > 0):
+                raise ValueError(f"{each.name} must be an integer above 0, not {value!r}.")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads.")
         if self.head_dim % 2:
             raise ValueError("head_dim must be even, since RoPE rotates pairs.")
+
+    @classmethod
+    def preset(cls, name: str) -> "Config":
+        """The architecture of a published Gemma 3.
+
+        Args:
+            name: "270m", "1b", "4b", "12b" or "27b".
+        """
+        if str(name).lower() not in SIZES:
+            raise ValueError(f"There is no preset {name!r}. Choose from {', '.join(SIZES)}.")
+        return SIZES[name.lower()]
+
+    def replace(self, **changes: Any) -> "Config":
+        """A copy with other values, which are checked as a new config's are.
+
+        Args:
+            **changes: Any of its fields. For another number of layers, give `layer_types`.
+        """
+        if unknown := sorted(changes.keys() - vars(self).keys()):
+            raise TypeError(f"Config has no field {unknown[0]}. It has {', '.join(vars(self))}.")
+        return replace(self, **changes)
 
     @property
     def num_hidden_layers(self) -> int:

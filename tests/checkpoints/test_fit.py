@@ -12,6 +12,7 @@ from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend
 from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor
+from tests.support.checks import same_tree
 
 T4 = backend.Memory("gpu", "Tesla T4", 11_870_000_000, 11_870_000_000)
 L4 = backend.Memory("gpu", "NVIDIA L4", 17_800_000_000, 17_800_000_000)
@@ -72,3 +73,38 @@ def test_the_command_line_gives_one_message(monkeypatch, capsys):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     assert main(["generate", "Hello"]) == 1
     assert "(--quantize int8)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("size", "memory", "options", "said"),
+    [
+        ("1b", T4, {}, "in float32 with quantize=None, which leaves 7.9 GB of the Tesla T4's 11.9"),
+        ("4b", T4, {}, "in float32 with quantize='int8'"),
+        ("12b", T4, {}, "in float32 with quantize='int4'"),
+        ("4b", V5E, {}, "in bfloat16 with quantize=None"),
+        ("4b", L4, {"dtype": "float32"}, "in float32 with quantize='int8'"),  # 2.3 GB is too little
+        ("4b", V5E._replace(free=10**10), {}, "quantize='int8'"),
+        ("12b", T4._replace(free=8 * 10**9), {}, "quantize='int4', which leaves 0.9 GB"),
+        ("27b", V5E, {"mesh": (1, 8)}, "quantize=None"),
+    ],
+)
+def test_auto_leaves_a_quarter_of_the_device_free(load, capsys, size, memory, options, said):
+    if "mesh" in options:
+        options = {"mesh": jax.make_mesh(options["mesh"], ("data", "model"))}
+    with pytest.raises(ReadingBeganError):
+        load(size, memory, quantize="auto", **options)
+    assert said in capsys.readouterr().err
+
+
+def test_auto_refuses_what_fits_in_no_precision(load, capsys):
+    with pytest.raises(jaxslide.CheckpointError, match="in int4 .* Use a smaller model"):
+        load("27b", T4, quantize="auto")
+    assert not capsys.readouterr().err
+
+
+def test_auto_loads_what_it_says(folder, model, monkeypatch, capsys):
+    same_tree(jaxslide.load(folder, quantize="auto"), model)
+    assert "quantize=None, since the device reports no limit" in capsys.readouterr().err
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    monkeypatch.setattr(backend, "device_memory", lambda mesh: T4._replace(limit=size, free=size))
+    same_tree(jaxslide.load(folder, quantize="auto"), jaxslide.load(folder, quantize="int8"))
