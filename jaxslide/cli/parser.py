@@ -12,6 +12,7 @@ from jaxslide.core.terminal import notice
 Add = Callable[..., object]
 """The `add_argument` of a parser, or of one of its groups."""
 
+LORA_RANK = 8
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
 _SIZES = "270m, 1b, 4b, 12b or 27b"
 # Repeated from core/quantization.py and ops/kernels.py, which import JAX.
@@ -128,13 +129,13 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=float, metavar="X", help="passes over the data, in place of --steps")
     add = group.add_argument
     _count(add, "--batch-size", 4, "examples in a step")
-    _count(add, "--microbatches", 1, "slices that a batch is computed in, to save memory")
+    _microbatches(add)
     _count(add, "--max-length", 1024, "the most tokens in an example")
     _count(add, "--save-every", 50, "steps between validations and checkpoints")
     _count(add, "--seed", 0, "decides the adapter's first values and the order of the data")
     rate = "the peak of the schedule (default: 3e-4, or 2e-5 without LoRA or with DPO)"
     add("--learning-rate", type=float, metavar="X", help=rate)
-    _count(add, "--lora-rank", 8, "the adapter's rank; 0 trains every weight instead")
+    _lora_rank(add)
     layers = "the layers to adapt, such as 0,4,12-17 (default: all)"
     add("--lora-layers", type=values.layers, metavar="LIST", help=layers)
     projections = "the projections to adapt, such as q_proj,v_proj (default: all seven)"
@@ -157,6 +158,11 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--vision", action="store_true", help="count the published vision tower too")
     add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
+    add = parser.add_argument_group("training").add_argument
+    add("--train", action="store_true", help="plan a training step on rows of --context tokens")
+    _lora_rank(add)
+    _microbatches(add)
+
 
 def _bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -174,7 +180,8 @@ def _model(parser: argparse.ArgumentParser) -> None:
     _adapter(add, "apply")
     _tokenizer(add)
     _dtype(add)
-    add("--quantize", choices=_SCHEMES, help="round the weights to 8 or 4 bits while loading")
+    rounding = "round the weights to 8 or 4 bits while loading; auto does so if memory is short"
+    add("--quantize", choices=[*_SCHEMES, "auto"], help=rounding)
     _mesh(add, default=None)
     kernel = "the kernel; ragged and splash are for TPUs, and cudnn for GPUs (default: %(default)s)"
     add("--attention", choices=_KERNELS, default="portable", help=kernel)
@@ -218,6 +225,14 @@ def _decoding(parser: argparse.ArgumentParser, seed: int | None = None) -> None:
     add("--logit-bias", type=values.bias, action="append", default=[], metavar="ID=X", help=bias)
     repeatable = f"make sampling repeatable (default: {'random' if seed is None else seed})"
     add("--seed", type=int, default=seed, metavar="N", help=repeatable)
+
+
+def _lora_rank(add: Add) -> None:
+    _count(add, "--lora-rank", LORA_RANK, "the adapter's rank; 0 trains every weight instead")
+
+
+def _microbatches(add: Add) -> None:
+    _count(add, "--microbatches", 1, "slices that a batch is computed in, to save memory")
 
 
 def _speed(add: Add) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
+from jaxslide.cli.parser import LORA_RANK
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import SIZES, VisionConfig
 from jaxslide.core.devices import (
@@ -17,39 +18,57 @@ from jaxslide.core.devices import (
     gpu_memory_fraction,
     how_to_raise_fraction,
 )
-from jaxslide.core.limits import MAX_ROWS
+from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.terminal import show
+from jaxslide.model.cache import check_max_length
 from jaxslide.model.footprint import Footprint, footprint
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.params import abstract_params
 from jaxslide.model.precision import resolve_dtype
 from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.training.footprint import TrainingFootprint, abstract_state, training_footprint
 
 # Unlike `bench`, a plan needs no weights, so Google's names are known without asking the hub.
 _PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-pt)?")
 
 
 def run(args: argparse.Namespace) -> None:
-    check_count("--context", args.context, 1)
-    check_count("--batch-size", args.batch_size, 1, MAX_ROWS)
+    _check_flags(args)
     model, device = _abstract_model(args), DEVICES[args.device]
+    check_max_length(model.config, args.context)
     fraction = gpu_memory_fraction() if device.platform == "gpu" else 1.0
     available = device.gigabytes * 1e9 * fraction
+    state = abstract_state(model, args.lora_rank) if args.train else None
 
-    def needs(context: int) -> Footprint:
-        return footprint(model, args.batch_size, context, args.mesh, args.quantize_cache)
+    def needs(context: int) -> Footprint | TrainingFootprint:
+        if state is None:
+            return footprint(model, args.batch_size, context, args.mesh, args.quantize_cache)
+        return training_footprint(state, args.batch_size, context, args.microbatches, args.mesh)
 
     needed, contexts = needs(args.context), range(1, model.config.max_position_embeddings + 1)
-    steps_per_second = device.gigabytes_per_second * 1e9 / (needed.weights + needed.cache)
     figures = {
         **needed._asdict(),
         "available": int(available),
         "memory_fraction": fraction,
         "fits": sum(needed) <= available,
         "longest_context": bisect.bisect_right(contexts, available, key=lambda n: sum(needs(n))),
-        "tokens_per_second_bound": steps_per_second * args.batch_size,
     }
-    show((json.dumps(figures) if args.json else _report(args, model, figures)) + "\n")
+    if isinstance(needed, Footprint):
+        steps_per_second = device.gigabytes_per_second * 1e9 / (needed.weights + needed.cache)
+        figures["tokens_per_second_bound"] = steps_per_second * args.batch_size
+    show((json.dumps(figures) if args.json else _report(args, model, needed, figures)) + "\n")
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    check_count("--context", args.context, 1)
+    check_count("--batch-size", args.batch_size, 1, MAX_ROWS)
+    check_count("--lora-rank", args.lora_rank, 0, MAX_LORA_RANK)
+    if args.batch_size % check_count("--microbatches", args.microbatches, 1):
+        raise ValueError(f"--microbatches {args.microbatches} must divide --batch-size evenly.")
+    if args.train and args.quantize_cache:
+        raise ValueError("Training has no cache. Leave out --quantize-cache, or --train.")
+    if not args.train and (args.lora_rank, args.microbatches) != (LORA_RANK, 1):
+        raise ValueError("--lora-rank and --microbatches are for training. Add --train.")
 
 
 def _abstract_model(args: argparse.Namespace) -> Gemma:
@@ -63,24 +82,33 @@ def _abstract_model(args: argparse.Namespace) -> Gemma:
     return Gemma(abstract_params(config, dtype, args.quantize or stored), config, vision=vision)
 
 
-def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> str:
-    def gigabytes(*names: str) -> str:
-        return f"{sum(figures[name] for name in names) / 1e9:.2f} GB"
-
+def _report(
+    args: argparse.Namespace,
+    model: Gemma,
+    needed: Footprint | TrainingFootprint,
+    figures: dict[str, Any],
+) -> str:
     longest, count = figures["longest_context"], args.mesh[0] * args.mesh[1]
     limit = ", the model's limit" if longest == model.config.max_position_embeddings else ""
-    narrower = {None: "--quantize int8", "int8": "--quantize int4, a shorter --context"}
-    smaller = narrower.get(model.quantize, "a shorter --context")
-    verdict = "fits" if figures["fits"] else f"does not fit. Try {smaller} or a larger --mesh"
-    lines = {
-        "Weights": f"{gigabytes('weights')} in {model.quantize or model.dtype}",
-        "Cache": f"{gigabytes('cache')} for {args.batch_size} x {args.context:,} tokens",
-        "Working memory": f"{gigabytes('working')}, an estimate",
-        "Total": f"{gigabytes(*Footprint._fields)} of {gigabytes('available')}: {verdict}",
-        "Longest context": f"{longest:,} tokens{limit}",
-        "Decoding": f"at most {figures['tokens_per_second_bound']:,.0f} tokens/s, cache full: "
-        "a bound from memory bandwidth, not a measurement",
-    }
+    verdict = "fits" if figures["fits"] else f"does not fit. Try {_advice(args, model)}"
+    batch = f"{args.batch_size} x {args.context:,} tokens"
+    lines = {}
+    if needed.weights:
+        lines["Weights"] = f"{_gigabytes(needed.weights)} in {model.quantize or model.dtype}"
+    if isinstance(needed, Footprint):
+        lines["Cache"] = f"{_gigabytes(needed.cache)} for {batch}"
+        lines["Working memory"] = f"{_gigabytes(needed.working)}, an estimate"
+    else:
+        trained = f"an adapter of rank {args.lora_rank}" if args.lora_rank else "every weight"
+        lines["Training state"] = f"{_gigabytes(needed.state)} for {trained}, with Adam"
+        lines["Working memory"] = f"{_gigabytes(needed.working)} for {batch}, an estimate"
+    lines["Total"] = f"{_gigabytes(sum(needed))} of {_gigabytes(figures['available'])}: {verdict}"
+    lines["Longest context"] = f"{longest:,} tokens{limit}"
+    if bound := figures.get("tokens_per_second_bound"):
+        lines["Decoding"] = (
+            f"at most {bound:,.0f} tokens/s, cache full: "
+            "a bound from memory bandwidth, not a measurement"
+        )
     device, fraction = DEVICES[args.device], figures["memory_fraction"]
     if device.platform == "gpu":
         lines["GPU memory"] = f"JAX takes {fraction:.0%} of the card's {device.gigabytes} GB"
@@ -89,3 +117,15 @@ def _report(args: argparse.Namespace, model: Gemma, figures: dict[str, Any]) -> 
             lines["GPU memory"] += f". For {raised:.1f} GB, {how_to_raise_fraction()}"
     title = f"On each of {count} {args.device} devices" if count > 1 else f"On one {args.device}"
     return "\n".join([f"{title}:", *(f"  {name:<17}{text}" for name, text in lines.items())])
+
+
+def _advice(args: argparse.Namespace, model: Gemma) -> str:
+    narrower = {None: ["--quantize int8"], "int8": ["--quantize int4"]}.get(model.quantize, [])
+    if args.train and not args.lora_rank:
+        narrower = [f"--lora-rank {LORA_RANK}"]
+    slices = ["more --microbatches"] if args.train and args.batch_size > args.microbatches else []
+    return f"{', '.join([*narrower, *slices, 'a shorter --context'])} or a larger --mesh"
+
+
+def _gigabytes(num_bytes: float) -> str:
+    return f"{num_bytes / 1e9:.2f} GB"

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import jax
+import optax
 import pytest
 
 import jaxslide
@@ -65,6 +66,30 @@ def test_a_gpu_counts_for_the_share_that_jax_takes(plan, capsys, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "90%")
     assert main(["plan", *flags.split()]) == 1
     assert "XLA_PYTHON_CLIENT_MEM_FRACTION must be a number" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_training_state_has_the_size_of_the_real_arrays(plan, model, folder, rank):
+    figures = plan(f"--train --model {folder} --context 64 --device t4 --lora-rank {rank}")
+    state = jaxslide.TrainState.create(model.with_lora(rank) if rank else model, optax.adam(1))
+    trained = (state.weights, state.opt_state)
+    for name, tree in {"weights": state.frozen, "state": trained}.items():
+        assert figures[name] == sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def test_the_advice_for_training_works(plan, capsys):
+    flags = "--train --model 1b --device t4 --batch-size 16 --context 4096"
+    assert main(["plan", *flags.split()]) == 0
+    assert "does not fit. Try --quantize int8, more --microbatches" in capsys.readouterr().out
+    assert plan(f"{flags} --microbatches 4")["fits"] and plan(f"{flags} --mesh 4,1")["fits"]
+    for more, cause in [
+        ("--train --lora-rank 0 --quantize int8", "int8 weights cannot be trained"),
+        ("--train --microbatches 2", "must divide --batch-size"),
+        ("--train --quantize-cache int8", "no cache"),
+        ("--lora-rank 4", "Add --train"),
+    ]:
+        assert main(["plan", "--model=270m", "--context=8", *more.split()]) == 1
+        assert cause in capsys.readouterr().err
 
 
 def test_the_report_and_its_errors(capsys):

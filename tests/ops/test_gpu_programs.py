@@ -3,8 +3,6 @@
 With `-m "" -n0 -s`, pytest also compiles the slow sizes, and prints the figures.
 """
 
-import importlib.util
-
 import jax
 import pytest
 
@@ -13,6 +11,7 @@ from jaxslide.core.devices import DEVICES
 from jaxslide.decoding.slots import fill_slot
 from jaxslide.model.footprint import footprint
 from tests.support import gpus
+from tests.support.gpus import default_dtype
 from tests.support.hlo import Module
 from tests.support.programs import (
     Target,
@@ -25,13 +24,7 @@ from tests.support.programs import (
     two_layers,
 )
 
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.skipif(
-        not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)),
-        reason="needs the cuda or cuda13 extra",
-    ),
-]
+pytestmark = [pytest.mark.long, gpus.needs_compiler]
 slow = pytest.mark.slow
 GRID = [  # card, size (the 27B's heads are 128 wide, the 4B's 256), rows, weights, cache, draft
     ("t4", "4b", 1, "int8", None, "model"),
@@ -49,10 +42,6 @@ GRID = [  # card, size (the 27B's heads are 128 wide, the 4B's 256), rows, weigh
 ]
 
 
-def default_dtype(card):
-    return "float32" if card == "t4" else "bfloat16"
-
-
 def test_the_grid_is_pairwise():
     assert is_pairwise(GRID, gpus.CARDS)
 
@@ -65,7 +54,7 @@ def test_colabs_cards_decode_with_no_room_for_a_copy(card, quantize):
     target = Target(gpus.devices(card))
     model = target.model(two_layers("4b"), quantize, default_dtype(card))
     cache = cache_of(model, 1, 32_768)
-    compiled = target.decode(model, cache).lower().compile({"xla_gpu_autotune_level": 0})
+    compiled = target.decode(model, cache).lower().compile(gpus.NO_AUTOTUNING)
     analysis, config = compiled.memory_analysis(), model.config
     assert analysis.alias_size_in_bytes >= cache.nbytes
     smaller = min(config.hidden_size * config.intermediate_size, cache.layers[1].keys.size)

@@ -3,9 +3,11 @@
 Nothing is autotuned this way, so a real card may choose other kernels for its products.
 """
 
+import importlib.util
 from collections import namedtuple
 
 import jax
+import pytest
 from jax.experimental import topologies
 
 Card = namedtuple("Card", "name major minor sms lanes threads shared_kib l2_mib ghz gb_per_s gib")
@@ -15,6 +17,15 @@ CARDS = {
     "a100": Card("NVIDIA A100", 8, 0, 108, 64, 2048, 164, 40, 1.41, 1555, 39),
     "h100": Card("NVIDIA H100", 9, 0, 132, 128, 2048, 228, 50, 1.98, 3352, 79),
 }
+NO_AUTOTUNING = {"xla_gpu_autotune_level": 0}  # which Colab's compiler has to be told
+needs_compiler = pytest.mark.skipif(
+    not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)),
+    reason="needs the cuda or cuda13 extra",
+)
+
+
+def default_dtype(card):
+    return "float32" if card == "t4" else "bfloat16"
 
 
 def _text_proto(fields):

@@ -9,12 +9,12 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import Mesh
 
 import jaxslide
 from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
+from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding import loop, prefill, slots
 from jaxslide.decoding.settings import Settings
 from jaxslide.decoding.slot_settings import Caps, stack
@@ -22,6 +22,7 @@ from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend
 from jaxslide.training import step
+from jaxslide.training.footprint import abstract_state
 from tests.support.hlo import Module
 
 CHUNK = backend.ACCELERATOR_CHUNK
@@ -31,6 +32,9 @@ class Program(namedtuple("Program", "function arguments settings")):
     def lower(self, *platforms):
         traced = self.function.trace(*self.arguments, **self.settings)
         return traced.lower(lowering_platforms=platforms or None)
+
+    def argument_bytes(self):
+        return sum(device_bytes(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.arguments))
 
     def export(self, platform):
         return jax.export.export(self.function, platforms=[platform])(
@@ -119,12 +123,7 @@ class Target:
         return self.train_on(model, batch, step.default_loss, rank, microbatches)
 
     def train_on(self, model, batch, loss_fn, rank=8, microbatches=1):
-        def create(model):
-            return jaxslide.TrainState.create(
-                model.with_lora(rank) if rank else model, optax.adam(1e-4)
-            )
-
-        state = jax.eval_shape(create, model.replace(mesh=None))
+        state = abstract_state(model.replace(mesh=None), rank)
         changing, frozen = state.replace(frozen=None), state.frozen.replace(mesh=self.mesh)
         inputs = changing, frozen, batch, jax.tree_util.Partial(loss_fn)
         return Program(step._donating_step, self.placed(inputs), {"microbatches": microbatches})
