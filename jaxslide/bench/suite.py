@@ -1,6 +1,7 @@
 """The whole benchmark: each variant is checked and then timed, until the time is up."""
 
 import dataclasses
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,11 +14,14 @@ from jaxslide.bench import exactness, limits, timing
 from jaxslide.bench.variants import Variant, random_model, variants
 from jaxslide.checkpoints.load import load
 from jaxslide.core.config import Config
-from jaxslide.core.errors import CheckpointError, DoesNotFitError
+from jaxslide.core.errors import DoesNotFitError
+from jaxslide.core.limits import is_out_of_memory
 from jaxslide.model.gemma import Gemma
-from jaxslide.ops.kernels import DECODING_KERNELS
+from jaxslide.ops.kernels import DECODING_KERNELS, PALLAS_KERNELS, try_pallas
 
 OUT_OF_TIME, OUT_OF_MEMORY = "out of time", "out of memory"
+# A kernel that overflows a core's own memory is broken, however small the model is.
+_ON_CHIP = re.compile(r"\b[vs]mem\b|shared memory", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -31,6 +35,10 @@ class Result:
     share_of_limit: float | None = None
     skipped: str | None = None
     failure: str | None = None
+
+    @property
+    def has_run(self) -> bool:
+        return self.skipped is None and self.failure is None
 
     @property
     def has_failed(self) -> bool:
@@ -51,25 +59,33 @@ class Suite:
         self.source, self.config, self.mesh = source, config, mesh
         self.deadline = time.monotonic() + seconds
         self.variants = variants(config, stored)
-        dtypes = dict.fromkeys(variant.dtype for variant in self.variants)
-        self.limits = {dtype: limits.measure(jnp.dtype(dtype)) for dtype in dtypes}
+        self.limits: dict[str, limits.Limits] = {}
         self._cases: list[timing.Case] = []
         self._model: Gemma | None = None
+
+    def measure_limits(self) -> list[Result]:
+        """Fills `limits`, and returns the measurements that could not be made."""
+        plain = dict.fromkeys(Variant(variant.dtype) for variant in self.variants)
+        results = [_run(variant, "Measuring the limits", self._measure) for variant in plain]
+        return [result for result in results if not result.has_run]
 
     def results(self) -> Iterator[Result]:
         # Equal tokens are promised in float32, so that is checked whatever else there is time for.
         exact = Variant("float32")
-        check = exactness.check_probe(self.config, exact, self.mesh)
-        yield Result(exact, "Exactness, probe", check)
+        yield _run(exact, "Exactness, probe", self._check_probe)
         for variant in self.variants:
+            if variant.attention in PALLAS_KERNELS:
+                trial = self._attempt(variant, "A one-line Pallas kernel", lambda _: try_pallas())
+                if not trial.has_run:
+                    yield trial
+                    continue
             if variant != exact:
                 yield self._attempt(variant, "Exactness, probe", self._check_probe)
+            is_first = not self._cases
             loading = self._attempt(variant, "Loading", self._load)
-            if loading.skipped or loading.failure:
+            if not loading.has_run:
                 yield loading
                 continue
-            is_first = not self._cases
-            self._cases = self._cases or timing.cases(self._loaded(variant))
             for case in self._cases:
                 if case.kind == "prefill" or variant.attention in DECODING_KERNELS:
                     yield self._attempt(variant, case.name, partial(self._time, case))
@@ -77,23 +93,12 @@ class Suite:
                 yield self._attempt(variant, "Exactness, whole model", self._check_whole)
 
     def _attempt(self, variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
-        """Run `work`, and record a failure instead of raising it, so that other variants run."""
-        result = Result(variant, name)
         if time.monotonic() > self.deadline:
-            result.skipped = OUT_OF_TIME
-            return result
-        try:
-            work(result)
-        except DoesNotFitError:
-            result.skipped = OUT_OF_MEMORY
-        except CheckpointError:
-            raise  # no variant can run without the weights
-        except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                result.skipped = OUT_OF_MEMORY
-            else:
-                result.failure = str(error)
-        return result
+            return Result(variant, name, skipped=OUT_OF_TIME)
+        return _run(variant, name, work)
+
+    def _measure(self, result: Result) -> None:
+        self.limits[result.variant.dtype] = limits.measure(jnp.dtype(result.variant.dtype))
 
     def _load(self, result: Result) -> None:
         variant, model = result.variant, self._model
@@ -110,7 +115,8 @@ class Suite:
             model = load(
                 self.source, dtype=variant.dtype, quantize=variant.quantize, mesh=self.mesh
             )
-        self._model = jax.block_until_ready(model)
+        jax.block_until_ready(model)
+        self._model, self._cases = model, self._cases or timing.cases(model)
 
     def _loaded(self, variant: Variant) -> Gemma:
         assert self._model is not None
@@ -131,8 +137,22 @@ class Suite:
         variant = result.variant
         inputs = self._loaded(variant), case, variant.quantize_cache
         result.tokens_per_second = timing.tokens_per_second(*inputs)
-        limit = timing.limit(*inputs, self.limits[variant.dtype])
-        result.share_of_limit = result.tokens_per_second / limit
+        if measured := self.limits.get(variant.dtype):
+            result.share_of_limit = result.tokens_per_second / timing.limit(*inputs, measured)
+
+
+def _run(variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
+    """Record any failure of `work` instead of raising it, so that the rest runs and is reported."""
+    result = Result(variant, name)
+    try:
+        work(result)
+    except Exception as error:  # the compilers and Pallas have no common error
+        is_too_large = isinstance(error, DoesNotFitError) or is_out_of_memory(error)
+        if is_too_large and not _ON_CHIP.search(str(error)):
+            result.skipped = OUT_OF_MEMORY
+        else:
+            result.failure = f"{type(error).__name__}: {str(error).strip()}"
+    return result
 
 
 def fastest(results: list[Result]) -> dict[str, Variant]:

@@ -3,6 +3,8 @@
 import argparse
 import json
 import math
+import textwrap
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +35,16 @@ def run(args: argparse.Namespace) -> None:
     say = notice if args.json else lambda line: show(f"{line}\n")
     say(_title(setting))
     suite = Suite(None if is_size else name, config, stored, mesh, 60 * args.minutes)
-    for dtype, limits in suite.limits.items():
-        say(
-            f"Measured limits in {dtype}: {limits.bytes_per_second / 1e9:,.0f} GB/s, "
-            f"{limits.flops_per_second / 1e12:,.2f} TFLOP/s"
-        )
-
     results: list[Result] = []
-    for result in suite.results():
-        if not results or result.variant != results[-1].variant:
-            say(f"\n{result.variant.flags}")
-        say(f"  {result.name:<28}{_outcome(result)}")
-        results.append(result)
+    try:
+        for result in _results(suite, say):
+            if not results or result.variant != results[-1].variant:
+                say(f"\n{result.variant.flags}")
+            say(f"  {result.name:<28}{_outcome(result)}")
+            results.append(result)
+        has_finished = True
+    except KeyboardInterrupt:
+        has_finished = False
 
     best = {case: variant.flags for case, variant in fastest(results).items()}
     if best:
@@ -58,11 +58,24 @@ def run(args: argparse.Namespace) -> None:
             "limits": {dtype: limits._asdict() for dtype, limits in suite.limits.items()},
             "results": [_as_json(result) for result in results],
             "fastest": best,
-            "passed": not has_failed,
+            "passed": has_finished and not has_failed,
         }
         show(json.dumps(report) + "\n")
+    if not has_finished:
+        raise KeyboardInterrupt
     if has_failed:
         raise ValueError("Something failed on this device. Avoid the flags that it failed with.")
+
+
+def _results(suite: Suite, say: Callable[[str], None]) -> Iterator[Result]:
+    unmeasured = suite.measure_limits()
+    for dtype, limits in suite.limits.items():
+        say(
+            f"Measured limits in {dtype}: {limits.bytes_per_second / 1e9:,.0f} GB/s, "
+            f"{limits.flops_per_second / 1e12:,.2f} TFLOP/s"
+        )
+    yield from unmeasured
+    yield from suite.results()
 
 
 def _setting(model: str, random_weights: bool, num_devices: int) -> dict[str, Any]:
@@ -97,11 +110,12 @@ def _outcome(result: Result) -> str:
     if result.skipped:
         return f"skipped: {result.skipped}"
     if result.failure is not None:
-        return f"FAILED: {result.failure}"
+        return f"FAILED: {textwrap.shorten(result.failure, 400)}"  # a compiler may quote a program
     if check := result.check:
         verdict = "passed" if check.passed else "FAILED"
         return f"{verdict}: off by {check.error:.1e}, where {check.tolerance:.0e} is allowed"
-    return f"{result.tokens_per_second:>9,.1f} tokens/s {result.share_of_limit:>5.0%} of the limit"
+    share = "" if result.share_of_limit is None else f" {result.share_of_limit:>5.0%} of the limit"
+    return f"{result.tokens_per_second:>9,.1f} tokens/s{share}"
 
 
 def _as_json(result: Result) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from jaxslide.ops.kv import KV, Positions, as_stored
 
 DECODING_KERNELS = ("portable", "ragged")
 KERNELS = (*DECODING_KERNELS, "splash", "cudnn")
+PALLAS_KERNELS = ("ragged", "splash")
 _TILE = 128  # a TPU's lanes, and the fewest queries that are worth a kernel
 _SPLASH_BLOCK = 512
 Queries = Float[Array, "batch kv_heads group time head_dim"]
@@ -32,12 +33,33 @@ def check_kernel(name: str) -> str:
 
 def kernels_for(dtype: jnp.dtype, head_dim: int) -> list[str]:
     """The kernels that the attached device compiles, and that would be used for such a model."""
-    native = {"tpu": ["ragged", "splash"], "gpu": ["cudnn"]}.get(jax.default_backend(), [])
+    native = {"tpu": PALLAS_KERNELS, "gpu": ("cudnn",)}.get(jax.default_backend(), ())
     return [
         name
         for name in ("portable", *native)
         if name in DECODING_KERNELS or _can_fuse(name, dtype, head_dim)
     ]
+
+
+def try_pallas() -> None:
+    """Raise if not even a one-line kernel compiles, as when libtpu is older than JAX."""
+    from jax.experimental import pallas
+
+    def copy(source: Any, target: Any) -> None:
+        target[...] = source[...]
+
+    def run(tile: Array, interpret: bool) -> Array:
+        shape = jax.ShapeDtypeStruct(tile.shape, tile.dtype)
+        return pallas.pallas_call(copy, shape, interpret=interpret)(tile)
+
+    program = jax.jit(partial(backend.compiled_or_interpreted, run))
+    try:
+        program(jnp.zeros((8, _TILE))).block_until_ready()
+    except Exception as error:
+        raise RuntimeError(
+            f'No Pallas kernel compiles here. Run pip install "jax[tpu]=={jax.__version__}" for '
+            f"the libtpu that belongs to this JAX, and start Python again.\n{error}"
+        ) from error
 
 
 def _can_fuse(kernel: str, dtype: jnp.dtype, head_dim: int) -> bool:

@@ -5,12 +5,14 @@ import json
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas
 
 from jaxslide.bench import exactness, limits, suite, timing
 from jaxslide.bench.variants import Variant, random_model, variants
 from jaxslide.cli.main import main
 from jaxslide.core import ring
 from jaxslide.core.config import SIZES
+from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.params import abstract_params
 from jaxslide.ops import backend, cpu_kernel
@@ -74,7 +76,11 @@ def test_trouble_in_one_variant_spares_the_others(bench, monkeypatch):
 
     monkeypatch.setattr(timing, "tokens_per_second", time_it)
     status, out, _ = bench()
-    assert status == 1 and "FAILED: INTERNAL" in out and out.count("out of memory") == 4
+    assert (
+        status == 1
+        and "FAILED: JaxRuntimeError: INTERNAL" in out
+        and out.count("out of memory") == 4
+    )
     assert "int8" not in out.partition("Fastest")[2] != ""
 
 
@@ -135,3 +141,60 @@ def test_random_weights_lie_on_the_mesh_in_their_precision(model):
     assert weight.dtype == jnp.int8 and weight.sharding.shard_shape(weight.shape) == (24, 32)
     assert (weight != model.params["layers_1"]["mlp"]["up_proj"]["weight"]).any()
     assert jnp.isfinite(model([[2, 3]])[0]).all()
+
+
+@pytest.fixture
+def stubbed(monkeypatch):
+    """Every part of the benchmark succeeds at once, until a test breaks one."""
+    monkeypatch.setattr(exactness, "check_probe", lambda *given: exactness.Check(0, 1))
+    monkeypatch.setattr(exactness, "check", lambda *given: exactness.Check(0, 1))
+    monkeypatch.setattr(timing, "tokens_per_second", lambda *given: 1.0)
+
+    def break_(owner, name, error):
+        def fail(*arguments, **options):
+            raise error
+
+        monkeypatch.setattr(owner, name, fail)
+
+    return break_
+
+
+class MosaicError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (limits, "measure", RuntimeError("no cuBLAS")),
+        (exactness, "check_probe", MosaicError("Unsupported version: expected <= 7 but got 8")),
+        (suite, "load", CheckpointError("a shard is damaged")),
+        (timing, "cases", KeyError("bytes_in_use")),
+        (timing, "tokens_per_second", RuntimeError("RESOURCE_EXHAUSTED: in memory space vmem")),
+        (exactness, "check", AssertionError()),
+    ],
+)
+def test_any_failure_is_a_row_of_the_report(bench, stubbed, owner, name, error):
+    stubbed(owner, name, error)
+    status, out, err = bench("--json")
+    report = json.loads(out)
+    failures = {each["failure"] for each in report["results"] if "failure" in each}
+    assert failures == {f"{type(error).__name__}: {error}"}
+    assert status == 1 and not report["passed"] and f"FAILED: {type(error).__name__}" in err
+    assert any("failure" not in each for each in report["results"])
+
+
+def test_an_interrupted_run_reports_what_it_has(bench, stubbed):
+    stubbed(exactness, "check", KeyboardInterrupt())
+    status, out, _ = bench("--json")
+    assert status == 130 and json.loads(out)["fastest"] and not json.loads(out)["passed"]
+
+
+def test_without_pallas_its_kernels_fail_once_each_with_the_fix(bench, stubbed, monkeypatch):
+    tried = [Variant("float32"), Variant("float32", attention="ragged")]
+    monkeypatch.setattr(suite, "variants", lambda *given: tried)
+    assert bench()[0] == 0
+    stubbed(pallas, "pallas_call", MosaicError("Unsupported version"))
+    status, out, _ = bench()
+    assert status == 1 and out.count("FAILED") == 1 and "Fastest" in out
+    assert f'"jax[tpu]=={jax.__version__}"' in out and "Unsupported version" in out
