@@ -1,10 +1,12 @@
 """One commit of a repository on the Hugging Face Hub, in huggingface_hub's cache."""
 
 import contextlib
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -22,11 +24,15 @@ _SETTINGS = (
     *("processor_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.json", ".gitattributes"),  # the client complains if nothing matches
 )
+_BUSY = (429, 500, 502, 503, 504)
+_WAITS = (0, 1, 2, 4, 8, 16)  # seconds before each attempt
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 class Snapshot:
-    """Asks the Hub once. If that fails in any way, it works from the cache alone.
+    """Asks the Hub once. If that fails in any way, it works from the cache.
+
+    A Hub that is only busy is asked again, but just for what the cache lacks.
 
     Attributes:
         root: The commit's folder in the cache. Staying in it means no mixture of revisions.
@@ -36,21 +42,39 @@ class Snapshot:
         import huggingface_hub as hub
 
         self._repository, self._revision = repository, revision
-        self._outage = _try_the_hub(repository, revision)
-        download = partial(hub.snapshot_download, repository, revision=revision)
-        if not self._outage:
-            try:
-                root = download(allow_patterns=list(_SETTINGS), tqdm_class=_SilentBar)
-            except Exception as error:
-                self._outage = error
-        if self._outage:
-            with self._explained():
-                root = download(allow_patterns=[], local_files_only=True)
-        self.root = Path(root)
+        self._outage: Exception | None = None
+        with self._explained():
+            self.root = Path(self._download_settings())
         self._listing: set[str] | None = None  # a cache that older clients filled has none
         with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
             files = hub.get_cached_repo_tree(repository, revision=self.root.name)
             self._listing = {file.path for file in files}
+
+    def _download_settings(self) -> str:
+        import huggingface_hub as hub
+
+        download = partial(hub.snapshot_download, self._repository, revision=self._revision)
+        for wait in _WAITS:  # the client retries a file, but not the listing of a repository
+            time.sleep(wait)
+            self._outage = _try_the_hub(self._repository, self._revision)
+            if not self._outage:
+                try:
+                    return download(allow_patterns=list(_SETTINGS), tqdm_class=_SilentBar)
+                except Exception as error:
+                    self._outage = error
+            with contextlib.suppress(hub.errors.LocalEntryNotFoundError):
+                return download(allow_patterns=[], local_files_only=True)
+            if self._is_offline:
+                break
+        assert self._outage is not None
+        raise self._outage
+
+    @property
+    def _is_offline(self) -> bool:
+        """Whether the Hub failed in a way that asking again would not mend."""
+        response = _response_to(self._outage)
+        is_busy = response is not None and response.status_code in _BUSY
+        return self._outage is not None and not is_busy
 
     def file(self, name: str) -> Path | None:
         """None only for a file that the repository does not have, or else with a warning."""
@@ -65,7 +89,7 @@ class Snapshot:
             return None
         with self._explained(name), contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
             path = hub.hf_hub_download(
-                self._repository, name, revision=self.root.name, local_files_only=bool(self._outage)
+                self._repository, name, revision=self.root.name, local_files_only=self._is_offline
             )
             return Path(path)
         return None
@@ -84,7 +108,7 @@ class Snapshot:
                 with contextlib.suppress(hub.errors.LocalEntryNotFoundError):
                     download(local_files_only=True)  # which shows no progress bars
                     return
-            download(local_files_only=self._outage is not None)
+            download(local_files_only=self._is_offline)
 
     def _warn_if_unknown(self, name: str) -> None:
         from huggingface_hub import try_to_load_from_cache
@@ -121,6 +145,13 @@ class Snapshot:
                 f"{name} is neither a folder nor a repository on the Hugging Face Hub. "
                 f"Check the spelling; if it is private, {_LOG_IN}."
             )
+        if (response := _response_to(error)) is not None and response.status_code in (401, 403):
+            said = response.headers.get("X-Error-Message") or response.reason_phrase
+            return (
+                f'The Hub refuses access to {name}: "{said}" A fine-grained token needs access '
+                "to gated repositories. Change it at https://huggingface.co/settings/tokens, or "
+                f"with another token {_LOG_IN}."
+            )
         return (
             f"{name} is not a folder, is not in the Hub cache whole, and {wanted} cannot be "
             f"downloaded ({_first_line(error.__cause__ or error)}). Check the connection, the disk "
@@ -142,6 +173,13 @@ def _try_the_hub(repository: str, revision: str | None) -> Exception | None:
     except Exception as error:
         return error
     return None
+
+
+def _response_to(error: BaseException | None) -> Any:
+    """The HTTP response behind an error, if there was one. The client wraps some errors."""
+    while error is not None and not hasattr(error, "response"):
+        error = error.__cause__
+    return getattr(error, "response", None)
 
 
 def _first_line(error: BaseException | None) -> str:

@@ -22,12 +22,15 @@ SAMPLING = {"do_sample": True, "top_k": 3}
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    """Serves two revisions of `owner/tiny`. `fails` maps part of a URL to a status or "drop"."""
+    """Serves two revisions of `owner/tiny`. `fails` maps part of a URL to a status or "drop".
+
+    The next requests that match a key of `hiccups` get its statuses, one each.
+    """
     main = shutil.copytree(folder, tmp_path / "main")
     (main / "pytorch_model.bin").write_text("never needed")
     (main / "generation_config.json").write_text(json.dumps(SAMPLING))
     commits = {"a" * 40: main, "b" * 40: Spec.create(seed=1).write(tmp_path / "v1")}
-    state = SimpleNamespace(main=main, requests=[], downloaded=[], fails={})
+    state = SimpleNamespace(main=main, requests=[], downloaded=[], fails={}, hiccups={})
     state.cache = tmp_path / "cache" / "models--owner--tiny"
 
     def answer(path):
@@ -57,6 +60,8 @@ def hub(folder, tmp_path, monkeypatch):
             path = self.path.partition("?")[0]
             state.requests.append(path)
             failure = next((how for part, how in state.fails.items() if part in path), None)
+            pending = [each for part, each in state.hiccups.items() if part in path and each]
+            failure = pending[0].pop() if pending else failure
             if isinstance(failure, int):
                 self.reply(failure, "GatedRepo" if failure == 401 else "")
             elif failure is None or (self.command == "HEAD" and "/" not in state.fails):
@@ -67,6 +72,8 @@ def hub(folder, tmp_path, monkeypatch):
         def reply(self, status, error, commit="", body=b""):
             self.send_response(status)
             self.send_header("X-Error-Code", error)
+            if status == 403:
+                self.send_header("X-Error-Message", "Please enable access to gated repositories.")
             self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
@@ -179,3 +186,24 @@ def test_a_cache_that_was_filled_file_by_file(hub, other):
 def test_a_named_model_never_falls_back(hub, load, source, cause):
     with pytest.raises(CheckpointError, match=cause):
         load(source)
+
+
+def test_a_token_without_access_gets_the_hubs_own_words(hub):
+    hub.fails["/resolve/"] = 403
+    with pytest.raises(CheckpointError, match='"Please enable access .*settings/tokens'):
+        jaxslide.load("owner/tiny")
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("part", ["config.json", "/revision/", "/tree/", ".safetensors"])
+def test_a_first_download_outlasts_a_busy_hub(hub, model, tokenizer, part, status):
+    hub.hiccups[part] = [status] * 2
+    is_whole(model, tokenizer)
+    assert not hub.hiccups[part]
+
+
+def test_weights_are_downloaded_after_a_hiccup_although_the_settings_are_cached(hub, model):
+    jaxslide.load_tokenizer("owner/tiny")
+    hub.hiccups["config.json"] = [503]
+    same_tree(jaxslide.load("owner/tiny").params, model.params)
