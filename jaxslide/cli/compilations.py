@@ -14,7 +14,9 @@ def remember_compilations() -> None:
     """Use the cache, for small programs too. The user's own settings win."""
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # Only the first host writes, so a folder on each would save nothing. On GPUs the others would
+    # even wait for the first one's share of the autotuning.
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -5,6 +5,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from jaxslide.checkpoints.load import load
@@ -72,7 +73,11 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
         return None
     if shape is None:
         notice(f"Using {len(devices)} devices as --mesh {data},{model}.")
-    return jax.make_mesh((data, model), (DATA, MODEL), devices=devices[: data * model])
+    # `jax.make_mesh` refuses a shape that splits a side of the slice, as 8,2 does on a v6e-16.
+    grid = mesh_utils.create_device_mesh(
+        (data, model), devices[: data * model], allow_split_physical_axes=True
+    )
+    return Mesh(grid, (DATA, MODEL))
 
 
 def prepare_decoding(args: argparse.Namespace, rows: int = 1) -> tuple[Gemma, Tokenizer, Options]:

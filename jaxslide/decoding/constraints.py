@@ -20,10 +20,23 @@ _HANDLES = itertools.count(1)
 _ALIVE: weakref.WeakValueDictionary[int, "Constraint"] = weakref.WeakValueDictionary()
 
 
+def can_call_the_host() -> bool:
+    """JAX hands a callback its arguments on a CPU device, which `JAX_PLATFORMS` can leave out."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
+
+
 class Constraint(abc.ABC):
     """Follows one reply. Whoever runs the loop must keep it alive until the reply ends."""
 
     def __init__(self) -> None:
+        if not can_call_the_host():
+            raise ValueError(
+                "A grammar runs on the host, and JAX was started without its CPU back end. Start "
+                "again with cpu at the end of JAX_PLATFORMS, as in JAX_PLATFORMS=tpu,cpu."
+            )
         self.handle = next(_HANDLES)
         self._num_taken = 0
         _ALIVE[self.handle] = self

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,7 +20,16 @@ def open_path(bucket_and_name: str) -> epath.Path:
     if not bucket:
         raise CheckpointError("gs:// needs the name of a bucket, as in gs://bucket/folder.")
     _check_access(bucket)
+    _keep_epath_from_tensorflow()
     return epath.Path(f"gs://{bucket_and_name}")
+
+
+def _keep_epath_from_tensorflow() -> None:
+    """Where that is installed, as on Colab, `epath` would use it in place of `_file_system`."""
+    from etils.epath.gpath import _is_tf_installed
+
+    os.environ["EPATH_USE_TF"] = "0"
+    _is_tf_installed.cache_clear()  # any earlier path, even a local one, has read the variable
 
 
 @functools.cache

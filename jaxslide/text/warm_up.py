@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.decoding.constraints import can_call_the_host
 from jaxslide.decoding.jobs import Context, keys_of
 from jaxslide.decoding.prefill import FREE_TOKENS
 from jaxslide.model.gemma import Gemma
@@ -34,7 +35,7 @@ def trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Itera
         yield request(chunk + 1, sampler=Sampler(), key=0)
         chunk *= 4
     yield request(top_logprobs=1)
-    if importlib.util.find_spec("llguidance"):
+    if importlib.util.find_spec("llguidance") and can_call_the_host():
         yield request(grammar=Grammar.regex(".*"))
 
     scored = request()

@@ -1,19 +1,24 @@
 """On eight virtual CPU devices, and on two processes, against one device and the reference."""
 
 import json
+from functools import partial
 
 import jax
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import jaxslide
 from jaxslide.cli.main import main
+from jaxslide.cli.setup import choose_mesh
 from jaxslide.core.sharding import suggested_shape
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
+from jaxslide.model.precision import expanded
+from jaxslide.ops.backend import forced_forms
 from tests.support import engines, tiny
-from tests.support.checks import close, is_greedy, on_two_hosts, rows
+from tests.support.checks import close, is_greedy, long, on_two_hosts, rows
 from tests.support.compilations import compilations, nothing_compiles
 from tests.support.hlo import Module
 from tests.support.programs import Target, cache_of, two_layers
@@ -148,11 +153,65 @@ def test_training_with_sharded_optimizer_state(spread, model, lora, tmp_path):
         assert shard(momentum["lora_B" if lora else "weight"])[0] == 24
 
 
+@pytest.mark.parametrize(
+    ("forms", "quantize"),
+    [("gpu", "int8"), long("gpu", "int4"), long("tpu", "int8"), long("cpu", "int4")],
+)
+def test_each_back_ends_gradients_through_quantized_weights(spread, forms, quantize):
+    """Against the expanded weights with nothing recomputed, and with no weight gathered."""
+    batch = jaxslide.Batch(np.reshape(tiny.ids(2 * 20), (2, 20)), np.ones((2, 20), bool))
+    model = spread.quantized(quantize).with_lora(2)
+    weights = flatten_dict(jax.device_get(model.params))
+    for *module, name in list(weights):
+        if name == "scale":
+            matrix = (*module, "weight")
+            weights[matrix] = expanded(weights[matrix], weights.pop((*module, name)))
+    floats = jax.device_get(model).replace(params=unflatten_dict(weights), mesh=None)
+    states = [jaxslide.TrainState.create(each, optax.sgd(1.0)) for each in (model, floats)]
+    with forced_forms(forms):
+        step = jax.jit(jaxslide.train_step)
+        actual, text = step(states[0], batch)[0], step.lower(states[0], batch).compile().as_text()
+    expected, _ = jaxslide.train_step(states[1], batch, remat=False)
+    jax.tree.map(partial(close, atol=1e-3), actual.weights, expected.weights)
+    gathered = Module(text).results("all-gather")
+    assert not [each for each in gathered if each.dtype in ("s8", "s4")]
+
+
 def test_a_checkpoint_saved_on_one_mesh_loads_on_any(spread, model, tmp_path):
     jaxslide.save(spread, tmp_path / "saved")
     for other in (None, mesh(1, 2), mesh(1, 8)):
         params = jaxslide.load(tmp_path / "saved", mesh=other).params
         jax.tree.map(np.testing.assert_array_equal, params, model.params)
+
+
+def test_saving_leaves_no_copy_on_the_host(folder, tmp_path):
+    def has_copy(array):
+        return array._npy_value is not None
+
+    model = jaxslide.load(folder, mesh=mesh(1, 2))
+    cache = model.init_cache(1, 128)
+    jaxslide.save(model, tmp_path / "orbax")
+    jaxslide.save(model, tmp_path / "hf", format="hf")
+    jaxslide.save_cache(model, cache, tmp_path / "cache")
+    arrays = jax.tree.leaves((model, cache.layers))
+    assert not any(map(has_copy, arrays))
+    jax.device_get(arrays)
+    assert any(map(has_copy, arrays))
+
+
+def test_the_default_mesh_suits_a_slice_that_it_has_to_split(monkeypatch):
+    class Chip:
+        platform, device_kind, core_on_chip, process_index = "tpu", "TPU v6 lite", 0, 0
+
+        def __init__(self, index):
+            self.id, self.coords = index, (index % 4, index // 4, 0)
+
+    chips = list(map(Chip, range(16)))
+    with pytest.raises(NotImplementedError):
+        jax.make_mesh((2, 8), ("data", "model"), devices=chips)
+    monkeypatch.setattr(jax, "devices", lambda: chips)
+    chosen = choose_mesh(None, jaxslide.Config.preset("12b"), rows=4)
+    assert dict(chosen.shape) == {"data": 2, "model": 8} and set(chosen.devices.flat) == set(chips)
 
 
 def test_the_command_line_picks_a_mesh(folder, capsys):

@@ -1,8 +1,11 @@
 import pytest
+from etils import epath
+from etils.epath import backend, gpath
 
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.cli.main import main
+from jaxslide.storage import gcs
 from tests.support.gcs import run_isolated
 
 INSIDE = """
@@ -33,3 +36,14 @@ def test_any_other_scheme_is_refused(model, tmp_path, monkeypatch, capsys, url):
             use()
     assert main(["finetune", f"--data={__file__}", f"--out={url}"]) == 1
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_tensorflow_is_not_used_where_it_is_installed(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("EPATH_USE_TF", "")
+    monkeypatch.setattr(gpath, "_is_zonal_gcs_bucket", lambda bucket: False, raising=False)
+    monkeypatch.setattr(gcs, "_check_access", lambda bucket: None)  # so nothing is contacted
+    gpath._is_tf_installed.cache_clear()
+    assert epath.Path("gs://bucket/run")._backend is backend.tf_backend
+    assert gcs.open_path("bucket/run")._backend is backend.fsspec_backend

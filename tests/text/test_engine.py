@@ -36,6 +36,20 @@ def test_replies_are_the_references_past_the_window_in_reused_slots(model, spec,
         assert (reply.finish_reason, reply.prompt_tokens) == (FinishReason.LENGTH, len(prompt))
 
 
+def test_without_a_cpu_back_end_only_a_grammar_is_refused(model, spec, tokenizer, monkeypatch):
+    def only_an_accelerator(backend=None, local_devices=jax.local_devices):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu. Available backends are ['tpu']")
+        return local_devices()
+
+    monkeypatch.setattr(jax, "local_devices", only_an_accelerator)
+    engine = engine_of(model, tokenizer)
+    engine.warm_up()
+    with pytest.raises(ValueError, match="JAX_PLATFORMS=tpu,cpu"):
+        engine.submit("Hi", grammar=Grammar.regex("a+"))
+    assert engine.run([[2]], max_new_tokens=3, **NEVER)[0].tokens == spec.greedy([2], 3)
+
+
 @pytest.mark.parametrize("quantize_draft", [None, long("int8")])
 def test_random_arrivals_and_cancellations(model, tokenizer, quantize_draft):
     draft = quantize_draft and jaxslide.ModelDraft(model.quantized(quantize_draft), 3)
