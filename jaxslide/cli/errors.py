@@ -12,6 +12,7 @@ _TO_SAVE_MEMORY = {
     "batch": _TO_BATCH,
     "serve": _TO_BATCH,
     "finetune": "Lower --batch-size, --max-length or --lora-rank, or raise --microbatches.",
+    "compare_hf": "Add --quantize int8 for jaxslide, or --torch-dtype bfloat16 for transformers.",
 }
 
 

@@ -1,0 +1,68 @@
+"""`convert/compare_hf.py`, on the tiny model."""
+
+import importlib.util
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxslide
+from tests.support.checks import python
+
+SCRIPT = Path(__file__).parents[2] / "convert" / "compare_hf.py"
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+
+
+@pytest.fixture
+def compare(monkeypatch, capsys):
+    """In this process, so that a test can break jaxslide."""
+    main = runpy.run_path(str(SCRIPT))["main"]
+    main.__globals__["in_its_own_process"] = lambda function, *arguments: function(*arguments)
+
+    def compare(*arguments):
+        monkeypatch.setattr("sys.argv", ["compare_hf.py", *map(str, arguments)])
+        return main(), *capsys.readouterr()
+
+    return compare
+
+
+def largest(out, where):
+    return float(re.search(rf"logits {where} the window: (\S+)", out)[1])
+
+
+@pytest.mark.long
+@pytest.mark.torch
+def test_as_a_user_runs_it_on_a_multimodal_checkpoint(seeing):
+    out = python(SCRIPT, seeing.folder, "--mesh=1,1").stdout
+    assert "PASSED" in out and "32 of 32" in out and 0 < largest(out, "past") < 1e-4
+
+
+def test_a_window_that_is_off_by_one_fails(compare, folder, monkeypatch):
+    status, out, _ = compare(folder)
+    assert status == 0 and "PASSED" in out and "32 of 32" in out
+
+    def load(*arguments, load=jaxslide.load, **options):
+        model = load(*arguments, **options)
+        wider = model.config.replace(sliding_window=model.config.sliding_window + 1)
+        return model.replace(config=wider)
+
+    monkeypatch.setitem(vars(jaxslide), "load", load)
+    status, out, _ = compare(folder)
+    assert status == 1 and "FAILED" in out
+    assert largest(out, "within") < 1e-4 < 1e-2 < largest(out, "past")
+
+
+def test_what_cannot_be_compared_is_explained(compare, folder, tmp_path, monkeypatch):
+    (tmp_path / "short.txt").write_text("Hi")
+    for arguments, cause in [
+        (["demo"], "--to hf"),
+        ([tmp_path / "absent"], "does not exist"),
+        ([folder, "--tokens=2"], "more than the window"),
+        ([folder, "--text", tmp_path / "short.txt"], "Change --tokens or --text"),
+    ]:
+        status, out, err = compare(*arguments)
+        assert status == 2 and not out and cause in err
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "needs torch" in compare(folder)[2]
