@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import pytest
 from PIL import Image
 
@@ -41,14 +40,6 @@ def check_results(path, cells):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == plots
 
 
-def set_up():
-    """The names that the notebooks' second cell defines."""
-    pytest.importorskip("psutil")
-    names = {}
-    exec(sources(NOTEBOOKS[0])[1], names)
-    return names
-
-
 @pytest.mark.colab
 @pytest.mark.long
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -61,6 +52,7 @@ def test_every_cell_runs_on_the_demo_model(path, tmp_path):
         cell.source = cell.source.replace("MINUTES = 2", f"{untimed}\nMINUTES = 1e-9")
     nbclient.execute(notebook, cwd=tmp_path)
     check_results(path, notebook.cells)
+    assert list((tmp_path / "jax-cache").iterdir())
     assert "of the limit" not in str([cell.get("outputs") for cell in notebook.cells])
 
 
@@ -76,18 +68,25 @@ def test_the_stored_outputs_are_those_of_one_clean_run(path):
     assert path.stat().st_size < 150_000
 
 
-def test_they_share_one_setup_and_use_public_names_only():
+def test_they_share_one_folded_installer_and_use_public_names_only():
     assert [path.stem for path in NOTEBOOKS] == list(RESULTS)
+    assert {code_cells(path)[0]["metadata"]["cellView"] for path in NOTEBOOKS} == {"form"}
     for cells in map(sources, NOTEBOOKS):
-        assert cells[:2] == sources(NOTEBOOKS[0])[:2]
+        assert cells[0] == sources(NOTEBOOKS[0])[0] and 'quantize="auto"' in cells[1]
         code = "\n".join(cells).replace("from jaxslide.cli.main import main", "")
         assert set(re.findall(r"\bjaxslide\.(\w+)", code)) <= set(jaxslide.__all__)
 
 
-def test_the_image_cell_runs_on_a_model_with_vision(seeing, tmp_path):
+def test_the_first_text_comes_within_twenty_lines():
+    lines = "\n".join(sources(NOTEBOOKS[0])[1:3]).splitlines()
+    assert "jaxslide.stream(" in lines[-2] and len(list(filter(None, lines))) <= 20
+
+
+def test_the_image_cell_runs_on_a_model_with_vision(seeing, tokenizer, tmp_path):
     Image.new("RGB", (20, 10), "teal").save(tmp_path / "teal.png")
     (cell,) = (cell for cell in sources(NOTEBOOKS[0]) if "vision=True" in cell)
-    names = set_up() | {"VISION_MODEL": str(seeing.folder), "IMAGE": tmp_path / "teal.png"}
+    names = {"jaxslide": jaxslide, "tokenizer": tokenizer}
+    names |= {"MODEL": str(seeing.folder), "IMAGE": tmp_path / "teal.png"}
     exec(cell.partition("\n\n")[2].replace("del seeing, viewer", ""), names)
     assert names["viewer"].messages[0]["content"][0] == {"type": "image"}
     assert len(names["viewer"].messages) == 4
@@ -103,11 +102,12 @@ def install(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path / "notebooks")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
-    def install(source="", upload=None, present=("matplotlib", "psutil"), error=""):
+    def install(source="", upload=None, present=("matplotlib",), error="", libtpu="0.7.2"):
         asked = []
 
         def pip(command, **options):
             asked.extend(command[command.index("install") + 1 :])
+            packages[-1].version = libtpu
             return subprocess.CompletedProcess(command, int(bool(error)), "", error)
 
         packages = [SimpleNamespace(name=n, version="0.7.2") for n in ("jax", "jaxlib", *present)]
@@ -158,8 +158,16 @@ def test_the_checkout_around_a_notebook_is_installed(install, tmp_path):
 
 
 def test_only_what_is_missing_is_installed(install):
-    assert install(present=("jaxslide", "matplotlib", "psutil")) == []
-    assert install(present=("jaxslide", "psutil")) == ["matplotlib", "jax==0.7.2", "jaxlib==0.7.2"]
+    assert install(present=("jaxslide", "matplotlib")) == []
+    assert install(present=("jaxslide",)) == ["matplotlib", "jax==0.7.2", "jaxlib==0.7.2"]
+
+
+def test_colabs_tpu_gets_the_libtpu_of_its_jax(install):
+    present = ("jaxslide", "matplotlib", "libtpu")
+    assert install(upload={}, present=present) == ["jax[tpu]==0.7.2", "jax==0.7.2", "jaxlib==0.7.2"]
+    assert install(present=present) == []  # elsewhere, it is the user's own choice
+    with pytest.raises(RuntimeError, match="Restart the session"):  # as JAX is imported here
+        install(upload={}, present=present, libtpu="0.0.23")
 
 
 @pytest.mark.parametrize("upload", [{}, None], ids=["cancelled", "outside Colab"])
@@ -169,40 +177,5 @@ def test_without_a_source_the_cell_says_what_to_do(install, upload):
 
 
 def test_an_error_from_pip_is_shown(install):
-    with pytest.raises(RuntimeError, match="(?s)pip failed.*Wheel is invalid"):
+    with pytest.raises(RuntimeError, match="(?s)pip failed.*Wheel is invalid.*flax optax orbax"):
         install(WHEEL, error="ERROR: Wheel is invalid")
-
-
-def accelerator(platform, gigabytes, **attributes):
-    stats = {"bytes_limit": gigabytes * 1e9}
-    return SimpleNamespace(platform=platform, memory_stats=lambda: stats, **attributes)
-
-
-T4 = accelerator("gpu", 0.75 * 15, compute_capability="7.5")
-V5E = accelerator("tpu", 16)
-CPU = SimpleNamespace(platform="cpu", memory_stats=lambda: None)
-
-
-@pytest.mark.parametrize(
-    "notebook, device, size, expected",
-    [
-        (1, T4, "4b", ("float32", "int8")),
-        (1, T4, "12b", ("float32", "int4")),
-        (1, CPU, "4b", ("float32", "int8")),
-        (2, T4, "4b", ("float32", "int8")),
-        (2, V5E, "1b", ("float32", None)),
-        (3, V5E, "4b", ("bfloat16", None)),
-        (3, T4, "4b", ("float32", "int8")),
-        (3, T4, "12b", None),  # it generates there, but leaves no room to train
-    ],
-)
-def test_the_precision_fits_the_runtime(notebook, device, size, expected, monkeypatch):
-    names = set_up() | {"MODEL": f"google/gemma-3-{size}-it"}
-    call = re.search(r"choose_precision\(MODEL.*?\)", "".join(sources(NOTEBOOKS[notebook - 1])))[0]
-    monkeypatch.setattr(jax, "devices", lambda: [device])
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=12.7e9))
-    if expected:
-        assert eval(call, names) == dict(zip(("dtype", "quantize"), expected, strict=True))
-    else:
-        with pytest.raises(RuntimeError, match="Choose a smaller model"):
-            eval(call, names)
