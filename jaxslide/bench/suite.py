@@ -21,7 +21,8 @@ from jaxslide.ops.kernels import DECODING_KERNELS, PALLAS_KERNELS, try_pallas
 
 OUT_OF_TIME, OUT_OF_MEMORY = "out of time", "out of memory"
 # A kernel that overflows a core's own memory is broken, however small the model is.
-_ON_CHIP = re.compile(r"\b[vs]mem\b|shared memory", re.IGNORECASE)
+# Only the first line counts, since the rest of a message lists every kind of memory.
+_ON_CHIP = re.compile(r".*\b([vs]mem|shared memory)\b", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -148,7 +149,7 @@ def _run(variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
         work(result)
     except Exception as error:  # the compilers and Pallas have no common error
         is_too_large = isinstance(error, DoesNotFitError) or is_out_of_memory(error)
-        if is_too_large and not _ON_CHIP.search(str(error)):
+        if is_too_large and not _ON_CHIP.match(str(error)):
             result.skipped = OUT_OF_MEMORY
         else:
             result.failure = f"{type(error).__name__}: {str(error).strip()}"

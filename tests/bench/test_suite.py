@@ -69,7 +69,7 @@ def test_what_there_is_no_time_for_is_named(bench, monkeypatch):
 def test_trouble_in_one_variant_spares_the_others(bench, monkeypatch):
     def time_it(model, case, quantize_cache):
         if case.rows > 1:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room")
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room in hbm\nvmem used: 1M")
         if model.quantize and case.kind == "prefill":
             raise jax.errors.JaxRuntimeError("INTERNAL: a kernel did not compile")
         return 2.0 if model.quantize else 1.0
