@@ -35,7 +35,7 @@ def test_an_unknown_flag_is_two_lines(cli):
 
 
 def test_the_flags_offer_every_quantization_scheme(cli):
-    assert f"--quantize {{{','.join(SCHEMES)}}}" in cli("generate", "--help").out
+    assert f"--quantize {{{','.join(SCHEMES)},auto}}" in cli("generate", "--help").out
 
 
 @pytest.mark.long

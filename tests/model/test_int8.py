@@ -122,7 +122,7 @@ def test_a_conversation_with_both_is_saved_and_resumed(small, folder, tmp_path, 
 
 
 def test_misuse_is_explained(small, folder, tmp_path, capsys):
-    with pytest.raises(ValueError, match="quantize must be 'int8', 'int4' or None"):
+    with pytest.raises(ValueError, match="quantize must be 'int8', 'int4', 'auto' or None"):
         jaxslide.load(folder, quantize="int2")
     with pytest.raises(ValueError, match="cache's quantize must be 'int8' or None"):
         small.init_cache(1, 8, quantize="int4")
