@@ -1,6 +1,6 @@
 """Where each array lies on a mesh. One table serves weights, adapters, optimizer state and cache.
 
-A mesh of None means one device.
+A mesh of None means one device. Nothing is placed inside a caller's `shard_map`, on Manual axes.
 """
 
 import math
@@ -95,9 +95,9 @@ def shardings(
 
 def constrain(tree: PyTree, mesh: Mesh | None) -> Any:
     """`tree`, placed by the table. Pinning a program's results lets the next call reuse it."""
-    if mesh is None or not (here := _in_program(mesh)).auto_axes:
+    if mesh is None or (here := _in_program(mesh)).manual_axes:
         return tree
-    return jax.lax.with_sharding_constraint(tree, shardings(tree, here, here.auto_axes))
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, here))
 
 
 def place(tree: PyTree, mesh: Mesh | None) -> Any:
@@ -131,7 +131,7 @@ def on_each_shard(function: Callable[..., Any], mesh: Mesh | None, *arguments: P
     The first argument and the result are [batch, kv_heads, ...]. So is every other array with more
     than two dimensions, and the rest are [batch, ...].
     """
-    if mesh is None or (here := _in_program(mesh)).manual_axes:  # in a caller's own shard_map
+    if mesh is None or (here := _in_program(mesh)).manual_axes:
         return function(*arguments)
     by_head = partition(["keys"], arguments[0].shape, mesh.shape)
     by_row = PartitionSpec(*by_head[:1])
