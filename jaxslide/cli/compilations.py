@@ -14,7 +14,7 @@ def remember_compilations() -> None:
     """Use the cache, for small programs too. The user's own settings win."""
     import jax
 
-    # Only the first host writes, so a folder on each would save nothing. On GPUs the others would
+    # Only the first host writes, so a folder on each would save nothing. On GPUs the others might
     # even wait for the first one's share of the autotuning.
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))

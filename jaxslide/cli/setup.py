@@ -73,7 +73,7 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
         return None
     if shape is None:
         notice(f"Using {len(devices)} devices as --mesh {data},{model}.")
-    # `jax.make_mesh` refuses a shape that splits a side of the slice, as 8,2 does on a v6e-16.
+    # `jax.make_mesh` refuses a shape that splits a side of the slice, as 2,8 does on a v6e-16.
     grid = mesh_utils.create_device_mesh(
         (data, model), devices[: data * model], allow_split_physical_axes=True
     )

@@ -21,8 +21,8 @@ def advance(model: Gemma, state: DecodeState, max_steps: int = NO_LIMIT) -> Deco
     """Step until every row has ended, or for `max_steps`. Consumes `state`."""
     if state.settings.is_prefill_only:  # there is no step to take, so none is compiled
         return state
-    if state.settings.constraints is not None:  # a program with a callback takes one type of axes
-        model, state = axes.retyped((model, state))
+    if model.mesh is not None and state.settings.constraints is not None:
+        model, state = axes.retyped((model, state))  # a callback allows only one type of axes
     # The draft is passed apart from the state, so that its weights are not donated.
     advanced = call_donating(decode, model, state.draft, state.replace(draft=None), max_steps)
     return advanced.replace(draft=state.draft)
