@@ -14,12 +14,12 @@ class Steps:
         import numpy as np
 
         from jaxslide.checkpoints.formats import hf, hf_config
-        from jaxslide.model.params import abstract_params
-        from jaxslide.storage.files import write_json
+        from jaxslide.model.weights import abstract_params
         from jaxslide.storage.folders import claim
         from jaxslide.storage.hosts import Hosts
-        from jaxslide.storage.names import named_leaves
+        from jaxslide.storage.paths import write_json
         from jaxslide.storage.tensors import Tensor
+        from jaxslide.storage.trees import named_leaves
 
         sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
         settings = {"model_type": "gemma3_text", "sliding_window": 1024, **sizes}
@@ -52,7 +52,7 @@ class Steps:
     def time_checksums(self, folder: str) -> tuple[float, float, float]:
         """The seconds of a load, of its checksums, and of a load of version 1, which has none."""
         from jaxslide.storage import checksums
-        from jaxslide.storage.files import read_json, write_json
+        from jaxslide.storage.paths import read_json, write_json
 
         checksum, spent = checksums.checksum, []
 

@@ -44,7 +44,7 @@ class Jaxslide:
         self.model = jaxslide.load(folder, dtype="float32", vision=True)
 
     def encode(self, path: str) -> None:
-        from jaxslide.model.vision.encoder import encode_images
+        from jaxslide.model.vision import encode_images
 
         np.save(path, encode_images(self.model.vision, PIXELS, None)[0])
 

@@ -11,17 +11,16 @@ from jaxslide.decoding.drafts import LookupDraft, ModelDraft
 from jaxslide.decoding.generate import Generation, generate
 from jaxslide.decoding.score import score
 from jaxslide.decoding.state import FinishReason
+from jaxslide.engine.chat import Chat
+from jaxslide.engine.complete import complete, stream
+from jaxslide.engine.engine import Engine
+from jaxslide.engine.replies import Reply
 from jaxslide.model.activations import activations
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import Sampler
-from jaxslide.text.chat import Chat
-from jaxslide.text.completion import complete, stream
-from jaxslide.text.encoding import encode
-from jaxslide.text.engine import Engine
+from jaxslide.text.encoding import encode, encode_with_images
 from jaxslide.text.grammar import Grammar
-from jaxslide.text.multimodal import encode_with_images
-from jaxslide.text.replies import Reply
 from jaxslide.training.examples import make_batch
 from jaxslide.training.finetune import finetune
 from jaxslide.training.losses import Batch, dpo_loss

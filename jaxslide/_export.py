@@ -17,12 +17,12 @@ from jaxslide.core.config import Config, SourceSettings, VisionConfig
 from jaxslide.core.sharding import check_mesh
 from jaxslide.decoding.drafts import LookupDraft, ModelDraft
 from jaxslide.decoding.generate import Generation
-from jaxslide.decoding.score import Scores
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.logprobs import Scores
 from jaxslide.model.lora import Adapter
 from jaxslide.model.sampler import Sampler
-from jaxslide.model.vision.encoder import Vision
+from jaxslide.model.vision import Vision
 from jaxslide.ops.kv import KV
 from jaxslide.training.losses import Batch
 

@@ -18,8 +18,8 @@ from PIL import Image
 import jaxslide
 from jaxslide.cli.main import main
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.vision.encoder import Vision
-from jaxslide.model.vision.layers import ImageEncoder
+from jaxslide.model.siglip import ImageEncoder
+from jaxslide.model.vision import Vision
 
 IMAGE_TEMPLATE = """<bos>{% for m in messages %}<start_of_turn>
 {%- if m.content is string %}{{ m.content }}{% else %}

@@ -56,7 +56,7 @@ def pytest_configure(config):
 class BySharedPrograms(LoadFileScheduling):
     """The files that share the most programs go to one worker, which traces each once."""
 
-    TOGETHER = re.compile(r"/(decoding|text)/|/test_(generate|chat|window_bugs)\.py")
+    TOGETHER = re.compile(r"/(decoding|text|engine)/|/test_(generate|chat|window_bugs)\.py")
 
     def _split_scope(self, nodeid):
         return "generation" if self.TOGETHER.search(nodeid) else super()._split_scope(nodeid)

@@ -12,12 +12,12 @@ from tqdm.auto import tqdm
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.decoding.score import score
+from jaxslide.engine.engine import Engine, prepare_request, replies_in_order
+from jaxslide.engine.json_options import FIELDS, key_of, with_fields
+from jaxslide.engine.options import TextSettings
+from jaxslide.engine.request import Request
 from jaxslide.model.sampler import GREEDY
 from jaxslide.text.encoding import encode, render
-from jaxslide.text.engine import Engine, prepare_request, replies_in_order
-from jaxslide.text.json_settings import FIELDS, key_of, with_fields
-from jaxslide.text.requests import Request
-from jaxslide.text.settings import TextSettings
 from jaxslide.text.vocabulary import vocabulary_of
 
 

@@ -14,8 +14,7 @@ from jaxslide.bench import exactness, limits, timing
 from jaxslide.bench.variants import Variant, random_model, variants
 from jaxslide.checkpoints.load import load
 from jaxslide.core.config import Config
-from jaxslide.core.errors import DoesNotFitError
-from jaxslide.core.limits import is_out_of_memory
+from jaxslide.core.errors import DoesNotFitError, is_out_of_memory
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops.kernels import DECODING_KERNELS, PALLAS_KERNELS, try_pallas
 

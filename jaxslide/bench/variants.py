@@ -14,7 +14,7 @@ from jaxslide.core.config import Config
 from jaxslide.core.quantization import INT4, INT8
 from jaxslide.core.sharding import shardings
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.params import abstract_params
+from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import kernels_for
 

@@ -12,9 +12,9 @@ from jaxslide.checkpoints.validation import checked_tensors
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.lora import merge, projections
-from jaxslide.model.params import abstract_params
-from jaxslide.storage.names import tensor_name
+from jaxslide.model.weights import abstract_params
 from jaxslide.storage.tensors import Tensor, Tensors
+from jaxslide.storage.trees import tensor_name
 
 
 def adaptable(config: Config) -> dict[str, tuple[int, int]]:

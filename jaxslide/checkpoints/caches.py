@@ -13,11 +13,11 @@ from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.quantization import CACHE_SCHEMES
 from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
 from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
-from jaxslide.model.vision.encoder import Features
+from jaxslide.model.vision import Features
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, full_path
 from jaxslide.storage.identity import Identity, first_difference
 from jaxslide.storage.manifest import MANIFEST, read_manifest
+from jaxslide.storage.paths import PathLike, full_path
 from jaxslide.storage.trees import load_tree, save_tree
 
 KIND, VERSION = "cache", 3

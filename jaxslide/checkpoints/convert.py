@@ -29,10 +29,10 @@ from jaxslide.checkpoints.writing import (
 )
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import check_quantize
-from jaxslide.model.precision import resolve_dtype
-from jaxslide.storage.files import PathLike
+from jaxslide.model.weights import resolve_dtype
 from jaxslide.storage.folders import claim
 from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.paths import PathLike
 from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 

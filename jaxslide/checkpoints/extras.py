@@ -10,7 +10,7 @@ from jaxslide.checkpoints.formats import hf_vision
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.tokenizer import SETTINGS, Tokenizer
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import check_not_lfs_pointer, read_json, write_json
+from jaxslide.storage.paths import check_not_lfs_pointer, read_json, write_json
 
 SENTENCEPIECE = "tokenizer.model"  # llama.cpp's and Ollama's converters read the vocabulary here
 PROCESSOR_FILES = (hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)

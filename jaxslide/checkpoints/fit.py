@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxslide.bench.footprint import bytes_per_device
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.quantization import in_precision
-from jaxslide.core.devices import HIGHEST_FRACTION, gpu_memory_fraction, how_to_raise_fraction
 from jaxslide.core.errors import DoesNotFitError
+from jaxslide.core.machines import HIGHEST_FRACTION, gpu_memory_fraction, how_to_raise_fraction
 from jaxslide.core.quantization import SCHEMES
 from jaxslide.core.sharding import DATA, MODEL
 from jaxslide.core.terminal import notice
-from jaxslide.model.footprint import bytes_per_device
 from jaxslide.ops import backend
 from jaxslide.storage.hosts import Hosts
 

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, UInt32
 from jaxslide.core import axes
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.hooks import Sites, input_of
-from jaxslide.model.vision.encoder import Vision
+from jaxslide.model.vision import Vision
 from jaxslide.storage.identity import Identity, behaviour, digest
-from jaxslide.storage.names import named_leaves
+from jaxslide.storage.trees import named_leaves
 
 _CHUNK = 256
 _SCALES = (1e2, 1e4)  # Gemma's residual stream grows this large, and a hook may have a threshold

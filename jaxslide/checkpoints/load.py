@@ -15,12 +15,11 @@ from jaxslide.core.quantization import SCHEMES, check_quantize
 from jaxslide.core.sharding import check_mesh
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.lora import Adapter
-from jaxslide.model.precision import resolve_dtype
-from jaxslide.model.vision.encoder import Vision
+from jaxslide.model.vision import Vision
+from jaxslide.model.weights import resolve_dtype
 from jaxslide.ops.kernels import check_kernel
-from jaxslide.storage.files import PathLike
-from jaxslide.storage.names import as_tree
-from jaxslide.storage.trees import on_devices
+from jaxslide.storage.paths import PathLike
+from jaxslide.storage.trees import as_tree, on_devices
 
 
 def load(

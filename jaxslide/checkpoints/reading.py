@@ -32,8 +32,8 @@ from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, read_json
 from jaxslide.storage.manifest import MANIFEST, read_manifest
+from jaxslide.storage.paths import PathLike, read_json
 
 KIND, VERSION = "checkpoint", 2
 

@@ -21,9 +21,9 @@ from jaxslide.checkpoints.writing import (
 )
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.files import PathLike
 from jaxslide.storage.folders import Destination, claim
 from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.paths import PathLike
 from jaxslide.storage.trees import tensors_of
 
 

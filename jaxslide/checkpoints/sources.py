@@ -9,8 +9,8 @@ from pathlib import Path
 
 from jaxslide.checkpoints.hub import Snapshot
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import PathLike, StoredPath, full_path, stored_path
 from jaxslide.storage.folders import finish_writing
+from jaxslide.storage.paths import PathLike, StoredPath, full_path, stored_path
 
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<gguf>[^@]+\.gguf))?(?:@(?P<revision>\S+))?"

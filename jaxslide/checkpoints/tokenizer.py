@@ -10,7 +10,7 @@ from jaxslide.checkpoints.formats import deepmind, gguf, peft
 from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import (
+from jaxslide.storage.paths import (
     PathLike,
     check_not_lfs_pointer,
     read_json,

@@ -14,9 +14,9 @@ from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import SCHEMES, quantization_of
-from jaxslide.model.params import abstract_params
-from jaxslide.storage.names import named_leaves
+from jaxslide.model.weights import abstract_params
 from jaxslide.storage.tensors import Tensor, Tensors, blocks
+from jaxslide.storage.trees import named_leaves
 
 
 def expected_tensors(config: Config) -> dict[str, Any]:

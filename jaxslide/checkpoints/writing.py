@@ -19,10 +19,10 @@ from jaxslide.checkpoints.tokenizer import read_tokenizer
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, StoredPath, read_json, stored_path, write_json
 from jaxslide.storage.folders import Check, Destination, check_replaceable
 from jaxslide.storage.identity import first_difference
 from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
+from jaxslide.storage.paths import PathLike, StoredPath, read_json, stored_path, write_json
 
 Format = Literal["orbax", "hf", "peft"]
 """jaxslide's own format, Hugging Face's, or an adapter alone in PEFT's."""

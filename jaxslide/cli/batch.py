@@ -10,15 +10,15 @@ from tqdm.auto import tqdm
 from jaxslide.checkpoints.identity import identity_of, identity_of_tower
 from jaxslide.cli.setup import make_engine, prepare_decoding
 from jaxslide.core.terminal import notice
+from jaxslide.engine.batch import open_output
+from jaxslide.engine.batch_records import Prompter, Record, check_record, from_cells, passed_through
+from jaxslide.engine.engine import Engine
+from jaxslide.engine.options import TextSettings
 from jaxslide.model.sampler import OPTIONS, Sampler
-from jaxslide.storage.files import expand_path
 from jaxslide.storage.identity import Identity, digest
-from jaxslide.text.batch_files import open_output
-from jaxslide.text.batch_records import Prompter, Record, check_record, from_cells, passed_through
-from jaxslide.text.engine import Engine
-from jaxslide.text.settings import TextSettings
-from jaxslide.training.files import PROMPTS, read_records
-from jaxslide.training.tables import Row
+from jaxslide.storage.paths import expand_path
+from jaxslide.text.files import PROMPTS, read_records
+from jaxslide.text.tables import Row
 
 # Those that can change a reply, and say in themselves how. The others name files, or have defaults
 # that come from files.

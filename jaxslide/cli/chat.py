@@ -10,11 +10,11 @@ from jaxslide.cli.errors import explain
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.core.terminal import notice, show
-from jaxslide.model.vision.encoder import require_vision
-from jaxslide.storage.files import StoredPath, full_path, stored_path
+from jaxslide.engine import saved_chats
+from jaxslide.engine.chat import Chat
+from jaxslide.model.vision import require_vision
 from jaxslide.storage.manifest import holds
-from jaxslide.text import saved_chats
-from jaxslide.text.chat import Chat
+from jaxslide.storage.paths import StoredPath, full_path, stored_path
 from jaxslide.text.images import Picture, read_image
 
 _HELP = (

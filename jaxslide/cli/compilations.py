@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from jaxslide.core.paths import cache_folder
+from jaxslide.core.machines import cache_folder
 
 _FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '(\w+)'")
 

@@ -1,7 +1,7 @@
 """What the command line says about an error or a warning."""
 
 from jaxslide.cli import compilations
-from jaxslide.core.limits import is_out_of_memory
+from jaxslide.core.errors import is_out_of_memory
 from jaxslide.core.terminal import notice
 
 _TO_DECODE = "Shorten the prompt, lower --max-new-tokens, or add --quantize-cache or --quantize."

@@ -7,11 +7,10 @@ import shlex
 
 from jaxslide.checkpoints.sources import DEMO
 from jaxslide.checkpoints.writing import check_sources_are_outside
-from jaxslide.cli.hosts import join_hosts
-from jaxslide.cli.setup import load_model
+from jaxslide.cli.setup import join_hosts, load_model
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import notice, show
-from jaxslide.storage.files import full_path, stored_path
+from jaxslide.storage.paths import full_path, stored_path
 from jaxslide.training.finetune import finetune
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import claim_run

@@ -6,15 +6,14 @@ import os
 import sys
 from contextlib import nullcontext
 
-from jaxslide.cli.hosts import join_hosts
 from jaxslide.cli.report import Report, summary
-from jaxslide.cli.setup import prepare_decoding
+from jaxslide.cli.setup import join_hosts, prepare_decoding
 from jaxslide.core.terminal import notice, show
-from jaxslide.storage.files import expand_path
-from jaxslide.text.completion import start_replies
+from jaxslide.engine.complete import start_replies
+from jaxslide.engine.options import TextSettings
+from jaxslide.storage.paths import expand_path
 from jaxslide.text.files import read_text
 from jaxslide.text.messages import TextPrompt
-from jaxslide.text.settings import TextSettings
 
 
 def run(args: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from jaxslide import __version__
 from jaxslide.cli import values
-from jaxslide.core.devices import DEVICES
+from jaxslide.core.machines import DEVICES
 from jaxslide.core.terminal import notice
 
 Add = Callable[..., object]

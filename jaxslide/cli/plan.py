@@ -7,26 +7,30 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jaxslide.bench.footprint import (
+    Footprint,
+    TrainingFootprint,
+    abstract_state,
+    footprint,
+    training_footprint,
+)
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
 from jaxslide.cli.parser import LORA_RANK
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import SIZES, VisionConfig
-from jaxslide.core.devices import (
+from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS
+from jaxslide.core.machines import (
     DEVICES,
     HIGHEST_FRACTION,
     gpu_memory_fraction,
     how_to_raise_fraction,
 )
-from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.terminal import show
 from jaxslide.model.cache import check_max_length
-from jaxslide.model.footprint import Footprint, footprint
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.params import abstract_params
-from jaxslide.model.precision import resolve_dtype
-from jaxslide.model.vision.encoder import abstract_vision
-from jaxslide.training.footprint import TrainingFootprint, abstract_state, training_footprint
+from jaxslide.model.vision import abstract_vision
+from jaxslide.model.weights import abstract_params, resolve_dtype
 
 # Unlike `bench`, a plan needs no weights, so Google's names are known without asking the hub.
 _PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-pt)?")

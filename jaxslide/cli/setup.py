@@ -1,7 +1,9 @@
 """From flags to a model, a tokenizer and decoding options."""
 
 import argparse
+import os
 import secrets
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -19,15 +21,15 @@ from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.core.terminal import notice
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
+from jaxslide.engine.engine import Engine
+from jaxslide.engine.options import Options
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import Sampler, overridden
-from jaxslide.storage.files import PathLike, expand_path
 from jaxslide.storage.hosts import Hosts
-from jaxslide.text.engine import Engine
+from jaxslide.storage.paths import PathLike, expand_path
 from jaxslide.text.files import read_text
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.images import read_image
-from jaxslide.text.settings import Options
 
 
 def load_model(
@@ -149,3 +151,31 @@ def load_draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> 
         )
     small = load(args.draft, dtype=args.dtype, mesh=model.mesh, quantize=args.quantize)
     return ModelDraft(small, args.draft_tokens)
+
+
+def join_hosts(cluster: str | tuple[str, int, int] | None) -> Hosts:
+    """Wait for the other hosts, before anything touches a device. Only the first prints results."""
+    if isinstance(cluster, tuple):
+        jax.distributed.initialize(
+            *cluster, coordinator_bind_address=cluster[0], cluster_detection_method="deactivate"
+        )
+    elif cluster:
+        try:
+            jax.distributed.initialize(local_device_ids=_gpus_of_a_lone_task())
+        except ValueError as error:
+            raise ValueError(
+                f"--hosts auto found no cluster ({error}). Give FIRST_HOST:PORT,COUNT,INDEX."
+            ) from None
+    hosts = Hosts(jax.process_count() if cluster else 1)
+    if not hosts.is_first:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return hosts
+
+
+def _gpus_of_a_lone_task() -> list[int] | None:
+    """JAX gives each Slurm task one GPU. A task that has a node to itself should take them all."""
+    tasks, nodes = (os.environ.get(f"SLURM_{name}") for name in ("NTASKS", "STEP_NUM_NODES"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not tasks or tasks != nodes or not visible or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    return list(range(len(visible.split(","))))

@@ -1,4 +1,8 @@
-"""The errors that jaxslide raises besides plain `ValueError`."""
+"""The errors that jaxslide raises besides plain `ValueError`, and running out of memory."""
+
+import contextlib
+import re
+from collections.abc import Iterator
 
 
 class CheckpointError(ValueError):
@@ -11,3 +15,20 @@ class DoesNotFitError(CheckpointError):
 
 class CacheError(ValueError):
     """A cache was asked for something that it cannot do exactly."""
+
+
+@contextlib.contextmanager
+def when_out_of_memory(advice: str) -> Iterator[None]:
+    """Add `advice` to an error from running out of memory. Also works as a decorator."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            error.add_note(advice)
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # JAX has no class for it, and raises a RuntimeError or a ValueError with XLA's status.
+    is_jaxs = re.match(r"RESOURCE_EXHAUSTED|INTERNAL: .*Out of memory", str(error)) is not None
+    return is_jaxs or isinstance(error, MemoryError)

@@ -3,10 +3,6 @@
 Sizes in tokens are bounded by the model's context as well.
 """
 
-import contextlib
-import re
-from collections.abc import Iterator
-
 NO_LIMIT = 2**30  # more than any count of tokens, and still an int32 with a length added
 MAX_ROWS = 2**16
 MAX_CONTEXT = 2**17  # of any published Gemma 3
@@ -37,20 +33,3 @@ MAX_RESPONSE_TOKENS = 2**20  # with each of the top logprobs counted as one
 MAX_STALL_SECONDS, MAX_UPLOAD_SECONDS = 20, 300
 
 MAX_BODIES_BYTES = 2**28  # of all the calls that are being read at one time
-
-
-@contextlib.contextmanager
-def when_out_of_memory(advice: str) -> Iterator[None]:
-    """Add `advice` to an error from running out of memory. Also works as a decorator."""
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
-            error.add_note(advice)
-        raise
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # JAX has no class for it, and raises a RuntimeError or a ValueError with XLA's status.
-    is_jaxs = re.match(r"RESOURCE_EXHAUSTED|INTERNAL: .*Out of memory", str(error)) is not None
-    return is_jaxs or isinstance(error, MemoryError)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import bucket, resize_columns
-from jaxslide.core.limits import MAX_CONTEXT, when_out_of_memory
+from jaxslide.core.errors import when_out_of_memory
+from jaxslide.core.limits import MAX_CONTEXT
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.loop import advance
@@ -27,7 +28,7 @@ from jaxslide.decoding.state import DecodeState
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.model.prompt import Ids
-from jaxslide.model.vision.encoder import Pixels, encode_images
+from jaxslide.model.vision import Pixels, encode_images
 
 
 class Generation(struct.PyTreeNode):

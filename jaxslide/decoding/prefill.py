@@ -13,7 +13,7 @@ from jaxslide.core.sharding import constrain
 from jaxslide.model.cache import KVCache, append, has_unread
 from jaxslide.model.gemma import Gemma, forward
 from jaxslide.model.prompt import cut_outside_images
-from jaxslide.model.vision.placement import PlacedImages
+from jaxslide.model.vision import PlacedImages
 from jaxslide.ops import backend
 
 FREE_TOKENS = 16  # in all rows together: so few cost little more than reading the weights once

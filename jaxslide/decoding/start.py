@@ -29,7 +29,7 @@ from jaxslide.model.cache import (
 from jaxslide.model.gemma import Gemma, check_compatible
 from jaxslide.model.hooks import check_hooks
 from jaxslide.model.prompt import Prompt, has_image
-from jaxslide.model.vision.placement import PlacedImages
+from jaxslide.model.vision import PlacedImages
 from jaxslide.ops.writes import write
 
 _SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program

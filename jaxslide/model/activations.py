@@ -9,12 +9,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core import axes
 from jaxslide.core.checks import as_array, known_max
-from jaxslide.core.limits import when_out_of_memory
+from jaxslide.core.errors import when_out_of_memory
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible, forward, make_prompt
 from jaxslide.model.hooks import ATTENTION, Captured, match_sites
 from jaxslide.model.prompt import Ids, Prompt, unpack
-from jaxslide.model.vision.encoder import Pixels, encode_images
+from jaxslide.model.vision import Pixels, encode_images
 
 
 @when_out_of_memory("Ask for fewer sites, or give fewer or shorter rows.")

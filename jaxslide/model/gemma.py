@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxslide.core import axes
 from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config, SourceSettings
-from jaxslide.core.errors import CacheError
-from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, when_out_of_memory
+from jaxslide.core.errors import CacheError, when_out_of_memory
+from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize, quantization_of
 from jaxslide.core.sharding import check_mesh, constrain, place
-from jaxslide.model import lora, precision
+from jaxslide.model import lora
 from jaxslide.model.cache import (
     KVCache,
     allocate,
@@ -33,11 +33,17 @@ from jaxslide.model.cache import (
 )
 from jaxslide.model.hooks import Hook, HookFunction, Sites, make_hooks
 from jaxslide.model.layers import Decoder, Outputs
-from jaxslide.model.params import random_params
 from jaxslide.model.prompt import Ids, Prompt, unpack
 from jaxslide.model.sampler import GREEDY, Sampler
-from jaxslide.model.vision.encoder import Features, Pixels, Vision, encode_images
-from jaxslide.model.vision.placement import PlacedImages
+from jaxslide.model.vision import Features, Pixels, PlacedImages, Vision, encode_images
+from jaxslide.model.weights import (
+    cast,
+    expanded,
+    quantized,
+    random_params,
+    refuse_float16,
+    resolve_dtype,
+)
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import Positions
 
@@ -88,7 +94,7 @@ class Gemma(struct.PyTreeNode):
             dtype: "float32" or "bfloat16". None is what suits the device, as in `load`.
             mesh: The devices to spread the weights over, with the axes "data" and "model".
         """
-        dtype, mesh = precision.resolve_dtype(dtype), check_mesh(mesh)
+        dtype, mesh = resolve_dtype(dtype), check_mesh(mesh)
         return cls(random_params(config, dtype, mesh, check_key(key)), config, mesh=mesh)
 
     @property
@@ -113,8 +119,8 @@ class Gemma(struct.PyTreeNode):
         Args:
             dtype: "float32" or "bfloat16". Gemma 3's activations overflow float16.
         """
-        dtype = precision.resolve_dtype(dtype)
-        params, vision = precision.cast((self.params, self.vision), dtype)
+        dtype = resolve_dtype(dtype)
+        params, vision = cast((self.params, self.vision), dtype)
         return self.replace(params=params, vision=vision)
 
     @when_out_of_memory("Pass quantize= to load, which never holds the model in floats.")
@@ -126,9 +132,7 @@ class Gemma(struct.PyTreeNode):
         """
         if not check_quantize(quantize):
             return self
-        return self.replace(
-            params=precision.quantized(self.params, quantize, self.dtype, self.mesh)
-        )
+        return self.replace(params=quantized(self.params, quantize, self.dtype, self.mesh))
 
     def with_hooks(self, hooks: Mapping[str, HookFunction]) -> "Gemma":
         """The same model with a function at each site, after any that it has there already.
@@ -188,9 +192,7 @@ class Gemma(struct.PyTreeNode):
             return self
         weights = flatten_dict(self.params)
         for path, factors in self.adapter.factors().items():
-            weight = precision.expanded(
-                weights[(*path, "weight")], weights.pop((*path, "scale"), None)
-            )
+            weight = expanded(weights[(*path, "weight")], weights.pop((*path, "scale"), None))
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         settings = self.source_settings.with_origin(has_merged_adapter=True)
         params = place(unflatten_dict(weights), self.mesh)
@@ -213,7 +215,7 @@ class Gemma(struct.PyTreeNode):
             max_rewind: How far a row can always rewind. Each local layer grows by as many slots.
             quantize: "int8" rounds keys and values to 8 bits, for half the memory of bfloat16.
         """
-        precision.refuse_float16(self.dtype)
+        refuse_float16(self.dtype)
         context = self.config.max_position_embeddings
         if max_length is None:
             max_length = min(4096, context)
@@ -348,7 +350,7 @@ def forward(
 
     The caller then decides how many of them to `append`. The `wanted` sites are captured.
     """
-    precision.refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
+    refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
     decoder = _bind(model, remat)
     x = decoder.embed(tokens)
     at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)

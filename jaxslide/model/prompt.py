@@ -17,8 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxslide.core.buckets import bucket, resize_columns
 from jaxslide.core.checks import array_module, as_array, require
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.vision.encoder import Features
-from jaxslide.model.vision.placement import PlacedImages
+from jaxslide.model.vision import Features, PlacedImages
 
 Ids = Array | np.ndarray | Sequence[Any]
 """An integer array [batch, time], or one list of ids for each row."""

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-from jaxslide.core.paths import cache_folder
+from jaxslide.core.machines import cache_folder
 
 _SOURCE = Path(__file__).with_name("cpu_kernel.cc")
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"

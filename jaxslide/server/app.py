@@ -16,12 +16,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxslide.core.limits import MAX_BODIES_BYTES, MAX_BODY_BYTES
+from jaxslide.engine.calls import Call, Form
+from jaxslide.engine.engine import Engine
 from jaxslide.server.access import Access, client_of
-from jaxslide.server.calls import Call, Form
 from jaxslide.server.errors import client_has_left, error_json, refusing_bad_input, server_failed
 from jaxslide.server.responses import Writer
 from jaxslide.server.worker import Ticket, Worker
-from jaxslide.text.engine import Engine
 from jaxslide.text.vocabulary import vocabulary_of
 
 Result = TypeVar("Result")

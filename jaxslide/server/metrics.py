@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxslide.decoding.scheduler import Stats
+from jaxslide.engine.scheduler import Stats
 
 _GAUGES = {
     "running": "Requests in a slot.",

@@ -13,12 +13,12 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from jaxslide.server.calls import Form
-from jaxslide.server.choices import ChatChoice, Json, TextChoice, usage
+from jaxslide.engine.calls import Form
+from jaxslide.engine.choices import ChatChoice, Json, TextChoice, usage
+from jaxslide.engine.replies import Reply
+from jaxslide.engine.request import Event
 from jaxslide.server.errors import error_json, server_failed
 from jaxslide.server.worker import Ticket
-from jaxslide.text.replies import Reply
-from jaxslide.text.requests import Event
 from jaxslide.text.vocabulary import Vocabulary
 
 _ITEMS_AT_ONCE = 64

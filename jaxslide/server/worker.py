@@ -15,10 +15,10 @@ from functools import partial
 
 from starlette.exceptions import HTTPException
 
+from jaxslide.engine.engine import Engine, enqueue
+from jaxslide.engine.request import Event, Request
 from jaxslide.server.errors import client_has_left
 from jaxslide.server.metrics import Metrics
-from jaxslide.text.engine import Engine, enqueue
-from jaxslide.text.requests import Event, Request
 
 _FAILURES_TO_BE_UNHEALTHY = 2  # in a row
 _SECONDS_BETWEEN_TRIALS = 0.5

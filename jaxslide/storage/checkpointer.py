@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxslide.core.limits import is_out_of_memory
+from jaxslide.core.errors import is_out_of_memory
 from jaxslide.core.quantization import INT4
-from jaxslide.storage.files import StoredPath, os_error
+from jaxslide.storage.paths import StoredPath, os_error
 
 
 def save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import gcs, journal
-from jaxslide.storage.files import PathLike, StoredPath, files_under, full_path, move_file
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.locks import BusyError, locked
+from jaxslide.storage.paths import PathLike, StoredPath, files_under, full_path, move_file
 
 Check = Callable[[StoredPath], None]
 _PROBE = f"{journal.WORK}/probe"

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import (
+from jaxslide.storage.paths import (
     StoredPath,
     files_under,
     full_path,

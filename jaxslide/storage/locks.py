@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxslide.storage.files import StoredPath, os_error
+from jaxslide.storage.paths import StoredPath, os_error
 
 LEASE_SECONDS = 30.0
 _RENEWALS = 10  # in the time of one lease

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import StoredPath, read_json, write_json
 from jaxslide.storage.folders import finish_writing
+from jaxslide.storage.paths import StoredPath, read_json, write_json
 
 MANIFEST = "jaxslide.json"
 

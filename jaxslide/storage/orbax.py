@@ -18,10 +18,10 @@ from jaxtyping import Array
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import shardings
 from jaxslide.storage import checkpointer, checksums
-from jaxslide.storage.files import StoredPath
 from jaxslide.storage.folders import Destination, explained
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.manifest import MANIFEST
+from jaxslide.storage.paths import StoredPath
 from jaxslide.storage.tensors import Tensor, Tensors, split_by_size
 
 ARRAYS = "arrays"

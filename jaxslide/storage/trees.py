@@ -1,10 +1,12 @@
 """Pytrees of arrays, between their devices and a folder of their own."""
 
+import re
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
@@ -12,11 +14,10 @@ from jaxtyping import Array, PyTree
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import shardings, with_contexts_types
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, StoredPath
 from jaxslide.storage.folders import check_replaceable, claim
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
-from jaxslide.storage.names import named_leaves
+from jaxslide.storage.paths import PathLike, StoredPath
 from jaxslide.storage.tensors import Tensor, Tensors, on_host
 
 
@@ -84,3 +85,19 @@ def load_tree(
             )
     arrays = on_devices(tensors, mesh)
     return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])
+
+
+def tensor_name(path: tuple[Any, ...]) -> str:
+    """The checkpoint's name for a leaf of a parameter tree."""
+    dotted = jax.tree_util.keystr(path, simple=True, separator=".")
+    return re.sub(r"\blayers_(\d+)", r"layers.\1", dotted)
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def as_tree(named: dict[str, Any]) -> PyTree:
+    """The inverse of `named_leaves`."""
+    flat = {re.sub(r"\blayers\.(\d+)", r"layers_\1", name): leaf for name, leaf in named.items()}
+    return unflatten_dict(flat, sep=".")

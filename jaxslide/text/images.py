@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, ImageOps
 from jaxslide.core import limits
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import VisionConfig
-from jaxslide.storage.files import expand_path
+from jaxslide.storage.paths import expand_path
 
 Picture = str | os.PathLike[str] | Image.Image
 """The path of an image file, a data URL, or an image from Pillow."""

@@ -11,11 +11,15 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.storage.files import PathLike, local_copy, stored_path
+from jaxslide.storage.paths import PathLike, local_copy, stored_path
+from jaxslide.text.files import (
+    Contents,
+    read_records,
+    read_texts,
+)
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 from jaxslide.training.examples import Example, check_not_mixed, encode_record
-from jaxslide.training.files import EXAMPLES, read_records
-from jaxslide.training.records import Record
+from jaxslide.training.records import Record, form_of
 
 Data = PathLike | Iterable[Record]
 """A file of JSON Lines, JSON, CSV, Parquet or plain text, or the records themselves."""
@@ -158,3 +162,6 @@ def show_targets(tokenizer: Tokenizer, example: Example) -> str:
     if len(stretches) > 9:
         stretches[8:] = [f"\n... and {len(stretches[8:]) // 2} more replies"]
     return "".join(stretches)
+
+
+EXAMPLES = Contents(form_of, "`prompt` and `completion`, or `text`", read_texts)

@@ -13,9 +13,9 @@ from jaxslide.core.checks import check_count
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.terminal import notice
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.files import PathLike
 from jaxslide.storage.folders import Destination
 from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.paths import PathLike
 from jaxslide.training.dataset import Data, Examples, hold_out, name_of, read_dataset, show_targets
 from jaxslide.training.loop import Loop
 from jaxslide.training.losses import LossFunction, dpo_loss

@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxslide.core import axes
 from jaxslide.core.buckets import resize_columns
-from jaxslide.decoding.score import score_targets
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.logprobs import score_targets
 from jaxslide.model.prompt import Prompt
 
 LossFunction = Callable[[Gemma, Any], tuple[ArrayLike, ArrayLike]]

@@ -19,11 +19,11 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage import orbax
-from jaxslide.storage.files import PathLike, StoredPath
 from jaxslide.storage.folders import Destination, check_replaceable, claim
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.identity import Identity, as_stored, behaviour, first_difference
 from jaxslide.storage.manifest import holds, read_manifest
+from jaxslide.storage.paths import PathLike, StoredPath
 from jaxslide.training.dataset import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe

@@ -14,8 +14,8 @@ from jaxslide.core import axes
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.files import PathLike, StoredPath, full_path
 from jaxslide.storage.manifest import read_manifest
+from jaxslide.storage.paths import PathLike, StoredPath, full_path
 from jaxslide.storage.trees import load_tree, save_tree
 
 KIND, VERSION = "training state", 3

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core import axes
 from jaxslide.core.checks import as_pytree, check_count
-from jaxslide.core.limits import when_out_of_memory
+from jaxslide.core.errors import when_out_of_memory
 from jaxslide.core.sharding import constrain
 from jaxslide.model.gemma import Gemma
 from jaxslide.training.losses import LossFunction, check_batch, default_loss

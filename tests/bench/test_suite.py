@@ -14,7 +14,7 @@ from jaxslide.core import ring
 from jaxslide.core.config import SIZES
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.params import abstract_params
+from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend, cpu_kernel
 from tests.support.compilations import traced_apart
 

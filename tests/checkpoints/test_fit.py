@@ -8,10 +8,10 @@ import jaxslide
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.cli.main import main
 from jaxslide.core.config import SIZES
-from jaxslide.model.params import abstract_params
+from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend
-from jaxslide.storage.names import named_leaves
 from jaxslide.storage.tensors import Tensor
+from jaxslide.storage.trees import named_leaves
 from tests.support.checks import same_tree
 
 T4 = backend.Memory("gpu", "Tesla T4", 11_870_000_000, 11_870_000_000)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.text.batch_files import open_output
+from jaxslide.engine.batch import open_output
 from tests.support import pictures, stand_ins, tiny
 from tests.support.checks import with_our_devices
 from tests.support.servers import wait_until

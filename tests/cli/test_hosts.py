@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jaxslide.cli.compilations import remember_compilations
-from jaxslide.cli.hosts import join_hosts
+from jaxslide.cli.setup import join_hosts
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxslide
 from jaxslide.checkpoints.convert import convert
-from jaxslide.model.vision.encoder import encode_images
+from jaxslide.model.vision import encode_images
 from jaxslide.ops import attention, backend
 from tests.support import tiny
 from tests.support.checks import (

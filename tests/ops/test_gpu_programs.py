@@ -6,10 +6,10 @@ With `-m "" -n0 -s`, pytest also compiles the slow sizes, and prints the figures
 import jax
 import pytest
 
+from jaxslide.bench.footprint import footprint
 from jaxslide.core.config import SIZES
-from jaxslide.core.devices import DEVICES
-from jaxslide.decoding.slots import fill_slot
-from jaxslide.model.footprint import footprint
+from jaxslide.core.machines import DEVICES
+from jaxslide.engine.slots import fill_slot
 from tests.support import gpus
 from tests.support.gpus import default_dtype
 from tests.support.hlo import Module

@@ -8,7 +8,7 @@ import pytest
 
 import jaxslide
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.model.vision import abstract_vision
 from jaxslide.ops import backend, cpu
 from tests.support.programs import Program, Target, cache_of, two_layers
 

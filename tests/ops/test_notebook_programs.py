@@ -9,9 +9,9 @@ import jax
 import pytest
 
 from jaxslide import Config
+from jaxslide.bench.footprint import abstract_state, training_footprint
 from jaxslide.core.config import interleave
-from jaxslide.core.devices import DEVICES
-from jaxslide.training.footprint import abstract_state, training_footprint
+from jaxslide.core.machines import DEVICES
 from tests.support import gpus, notebook_programs
 from tests.support.notebook_programs import PROGRAMS
 from tests.support.programs import Target, cache_of, memory, tpu

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxslide
+from jaxslide.bench.footprint import footprint
 from jaxslide.core.config import SIZES, VisionConfig
-from jaxslide.core.devices import DEVICES
-from jaxslide.model.footprint import footprint
-from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.core.machines import DEVICES
+from jaxslide.model.vision import abstract_vision
 from tests.support.hlo import Module
 from tests.support.programs import (
     CHUNK,

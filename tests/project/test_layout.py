@@ -23,6 +23,7 @@ ORDER = [
     "storage",
     "checkpoints",
     "text",
+    "engine",
     "training",
     "bench",
     "server",

@@ -15,7 +15,7 @@ from jaxslide.cli.setup import choose_mesh
 from jaxslide.core.sharding import suggested_shape
 from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
-from jaxslide.model.precision import expanded
+from jaxslide.model.weights import expanded
 from jaxslide.ops.backend import forced_forms
 from tests.support import engines, tiny
 from tests.support.checks import close, is_greedy, long, on_two_hosts, rows

@@ -11,7 +11,7 @@ from PIL import Image
 
 import jaxslide
 from jaxslide.core import limits
-from jaxslide.text import requests
+from jaxslide.engine import request
 from jaxslide.text.vocabulary import CALL_MARKERS
 from tests.support import chats, stand_ins, tiny
 from tests.support.pictures import data_url, showing
@@ -321,8 +321,8 @@ def test_a_block_never_ends_inside_an_image(serve, seeing, tokenizer):
 
 
 def test_the_choices_of_a_call_share_one_encoding(server, monkeypatch):
-    encode, calls = requests.TextSettings.encode, []
-    monkeypatch.setattr(requests.TextSettings, "encode", lambda *a: calls.append(1) or encode(*a))
+    encode, calls = request.TextSettings.encode, []
+    monkeypatch.setattr(request.TextSettings, "encode", lambda *a: calls.append(1) or encode(*a))
     fetch(server, "/v1/chat/completions", {"messages": HI, "n": 5, "max_tokens": 1})
     assert calls == [1]
 

@@ -11,7 +11,7 @@ import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.convert import convert
 from jaxslide.storage import checkpointer
-from jaxslide.storage.names import named_leaves
+from jaxslide.storage.trees import named_leaves
 from tests.support.checks import on_two_hosts, python, same_tree
 
 SHARDED = """

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxslide
 from jaxslide.core.config import VisionConfig
-from jaxslide.model.vision.encoder import abstract_vision
+from jaxslide.model.vision import abstract_vision
 from tests.support.programs import cache_of
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"

@@ -12,17 +12,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jaxslide
+from jaxslide.bench.footprint import abstract_state
 from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
 from jaxslide.core.quantization import device_bytes
-from jaxslide.decoding import loop, prefill, slots
+from jaxslide.decoding import loop, prefill
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.slot_settings import Caps, stack
 from jaxslide.decoding.state import DecodeState, TopTokens
-from jaxslide.model.params import abstract_params
+from jaxslide.engine import slots
+from jaxslide.engine.slot_settings import Caps, stack
+from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend
 from jaxslide.training import step
-from jaxslide.training.footprint import abstract_state
 from tests.support.hlo import Module
 
 CHUNK = backend.ACCELERATOR_CHUNK

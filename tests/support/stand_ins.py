@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxslide import FinishReason
-from jaxslide.decoding import scheduler
-from jaxslide.decoding.slots import Progress, RowCaches
 from jaxslide.decoding.state import TopTokens
+from jaxslide.engine import scheduler
+from jaxslide.engine.slots import Progress, RowCaches
 from jaxslide.ops import backend
 from tests.support.tiny import EOS
 

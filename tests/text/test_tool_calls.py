@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxslide import Chat, complete
-from jaxslide.text.tool_calls import split_tool_calls
+from jaxslide.text.tools import split_tool_calls
 from jaxslide.text.vocabulary import vocabulary_of
 from tests.support import chats, tiny
 from tests.support.chats import A, U, call

@@ -204,7 +204,7 @@ def test_parquet(read, tmp_path, monkeypatch):
 def test_a_slow_read_shows_progress(read, monkeypatch, capsys):
     read(LINES[0])
     assert not capsys.readouterr().err
-    monkeypatch.setattr("jaxslide.training.files._SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr("jaxslide.text.files._SECONDS_BEFORE_PROGRESS", 0)
     read(LINES[0])
     assert "Reading" in capsys.readouterr().err
 

@@ -6,7 +6,7 @@ import pytest
 
 import jaxslide
 from jaxslide import Batch, CheckpointError, TrainState, train_step
-from jaxslide.storage.names import named_leaves
+from jaxslide.storage.trees import named_leaves
 from tests.support.checks import close, long, same_tree, transformers_model
 from tests.support.programs import Target
 from tests.support.tiny import ids

@@ -2,7 +2,7 @@
 
 from jaxslide.checkpoints.sources import Source
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import read_json
+from jaxslide.storage.paths import read_json
 
 _TREE = "_METADATA"  # where Orbax lists the names of the arrays
 _EMBEDDING = "input_embedding"  # in all of that library's layouts, flat or nested

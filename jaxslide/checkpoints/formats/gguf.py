@@ -14,7 +14,7 @@ from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
 from jaxslide.model.sampler import OPTIONS
-from jaxslide.storage.files import StoredPath, check_not_lfs_pointer, local_copy
+from jaxslide.storage.paths import StoredPath, check_not_lfs_pointer, local_copy
 from jaxslide.storage.tensors import Tensor, Tensors
 
 Metadata = dict[str, Any]

@@ -15,14 +15,14 @@ from jaxslide.checkpoints.formats import deepmind
 from jaxslide.checkpoints.sources import Source
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import (
+from jaxslide.storage.folders import Destination
+from jaxslide.storage.paths import (
     StoredPath,
     check_not_lfs_pointer,
     local_copy,
     read_json,
     write_json,
 )
-from jaxslide.storage.folders import Destination
 from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 SINGLE = "model.safetensors"

@@ -11,9 +11,9 @@ from jaxslide.checkpoints.formats.hf_config import GELU_TANH, Json, number, sect
 from jaxslide.checkpoints.validation import checked_tensors
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.errors import CheckpointError
-from jaxslide.model.vision.encoder import abstract_vision
-from jaxslide.storage.names import named_leaves
+from jaxslide.model.vision import abstract_vision
 from jaxslide.storage.tensors import Tensor, Tensors
+from jaxslide.storage.trees import named_leaves
 
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # name: (transformers' default, the most that is accepted)

@@ -15,9 +15,9 @@ from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION, StoredAdapt
 from jaxslide.checkpoints.formats import hf
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage.files import StoredPath, read_json, write_json
 from jaxslide.storage.folders import Destination
 from jaxslide.storage.identity import Identity
+from jaxslide.storage.paths import StoredPath, read_json, write_json
 from jaxslide.storage.tensors import Tensor, Tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

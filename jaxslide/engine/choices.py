@@ -1,0 +1,153 @@
+"""An engine's events as OpenAI's choices. A whole reply is written as a stream's only piece."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from jaxslide.decoding.state import FinishReason
+from jaxslide.engine.calls import Form
+from jaxslide.engine.jobs import Token
+from jaxslide.engine.replies import Reply
+from jaxslide.engine.request import Event
+from jaxslide.engine.transcript import Listed, Spelling, Transcript, spelling_of
+from jaxslide.text.detokenizer import Detokenizer
+from jaxslide.text.tools import text_around_calls
+from jaxslide.text.vocabulary import CALL_MARKERS, Vocabulary
+
+Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+
+class Choice:
+    """Writes the pieces of one choice, in order."""
+
+    def __init__(self, form: Form, vocabulary: Vocabulary, index: int) -> None:
+        self.form, self.vocabulary, self.index = form, vocabulary, index
+        self.transcript, self.is_first = Transcript(vocabulary), True
+
+    def piece(self, events: Sequence[Event]) -> Json:
+        last, reason = events[-1], None
+        if last.reply is not None:
+            reason = "stop" if last.reply.finish_reason == FinishReason.STOP else "length"
+        logprobs = None if self.form.top_logprobs is None else self.logprobs(events)
+        written = {"index": self.index, "logprobs": logprobs, "finish_reason": reason}
+        written |= self.content("".join(event.text for event in events), last)
+        self.is_first = False
+        return written
+
+    def content(self, text: str, last: Event) -> Json:
+        raise NotImplementedError
+
+    def logprobs(self, events: Sequence[Event]) -> Json:
+        raise NotImplementedError
+
+    def listed(self, events: Sequence[Event]) -> Listed:
+        return [each for event in events for each in self.transcript.add(event)]
+
+    def spelling(self, token: int) -> Spelling:
+        return spelling_of(self.vocabulary, token)
+
+
+class ChatChoice(Choice):
+    _text, _num_sent = "", 0
+
+    def content(self, text: str, last: Event) -> Json:
+        message: Json = {"role": "assistant"} if self.is_first else {}
+        written: Json = {"delta" if self.form.streams else "message": message}
+        self._text += text
+        shown, reply = self._text, last.reply
+        if self.form.has_tools and reply is None:
+            shown = _before_any_call(shown)
+        elif self.form.has_tools and reply is not None and reply.tool_calls:
+            shown = text_around_calls(self.vocabulary, reply.tokens, reply.text)
+            message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
+            if reply.finish_reason == FinishReason.STOP:
+                written["finish_reason"] = "tool_calls"
+        new, self._num_sent = shown[self._num_sent :], len(shown)
+        message["content"] = new or (None if "tool_calls" in message else "")
+        return written
+
+    def logprobs(self, events: Sequence[Event]) -> Json:
+        def entry(spelling: Spelling, logprob: float) -> Json:
+            logprob = max(logprob, _LEAST_LOGPROB)
+            return {"token": spelling.name, "logprob": logprob, "bytes": tuple(spelling.data)}
+
+        def with_top(token: Token, spelling: Spelling) -> Json:
+            top = [entry(self.spelling(each), logprob) for each, logprob in token.top.items()]
+            return entry(spelling, token.logprob) | {"top_logprobs": top}
+
+        return {"content": [with_top(*each) for each in self.listed(events)], "refusal": None}
+
+
+class TextChoice(Choice):
+    def __init__(self, form: Form, vocabulary: Vocabulary, index: int) -> None:
+        super().__init__(form, vocabulary, index)
+        self._detokenizer, self._length = Detokenizer(vocabulary), 0
+
+    @property
+    def _echoes(self) -> bool:
+        return self.is_first and self.form.echoes
+
+    def content(self, text: str, last: Event) -> Json:
+        prompt = self.vocabulary.decode(last.request.job.ids) if self._echoes else ""
+        return {"text": prompt + text}
+
+    def logprobs(self, events: Sequence[Event]) -> Json:
+        job = events[0].request.job
+        if self.form.echoes and not self.form.has_stop_strings:
+            # Every token, since lm-eval finds a prompt's end by dropping the one that follows.
+            listed = self._as_they_are([token for event in events for token in event.tokens])
+        else:
+            listed = self.listed(events)
+        unscored = job.ids[:1] if self._echoes else []  # nothing predicts a first token
+        listed = self._as_they_are(job.prompt_scores if self._echoes else []) + listed
+        tokens, nulls = [token for token, _ in listed], [None for _ in unscored]
+        spellings = [*map(self.spelling, unscored), *(spelling for _, spelling in listed)]
+        return {
+            "tokens": [spelling.name for spelling in spellings],
+            "token_logprobs": [*nulls, *(max(token.logprob, _LEAST_LOGPROB) for token in tokens)],
+            "top_logprobs": [*nulls, *(self._top(*each) for each in listed)],
+            "text_offset": [self._offset(each) for each in (*unscored, *(t.id for t in tokens))],
+        }
+
+    def _as_they_are(self, tokens: list[Token]) -> Listed:
+        return [(token, self.spelling(token.id)) for token in tokens]
+
+    def _top(self, token: Token, spelling: Spelling) -> dict[str, float]:
+        """With the token itself. Where two ids have one name, the likelier has it."""
+        named: dict[str, float] = {}
+        for each, logprob in (token.top | {token.id: token.logprob}).items():
+            name = spelling.name if each == token.id else self.spelling(each).name
+            named.setdefault(name, max(logprob, _LEAST_LOGPROB))
+        return named
+
+    def _offset(self, token: int) -> int:
+        settled = self._detokenizer.add([token])
+        self._length += len(settled)
+        return self._length - min(len(self.vocabulary.decode([token])), len(settled))
+
+
+def usage(replies: Sequence[Reply], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt_tokens = sum(reply.prompt_tokens for reply in replies[::n])
+    completion_tokens = sum(len(reply.tokens) for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in replies[::n])},
+    }
+
+
+def _before_any_call(text: str) -> str:
+    """Whether a call is whole shows only at the end, so what may be one is held back till then."""
+    marker = CALL_MARKERS[0]
+    before = text.partition(marker)[0]
+    begun = next(n for n in range(len(marker), -1, -1) if before.endswith(marker[:n]))
+    return before[: len(before) - begun]
+
+
+def _tool_call(index: int, call: Json) -> Json:
+    function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+    return call | {"index": index, "id": f"call_{secrets.token_hex(12)}", "function": function}
