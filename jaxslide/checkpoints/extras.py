@@ -9,6 +9,7 @@ from typing import Any
 from jaxslide.checkpoints.formats import hf_vision
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.tokenizer import SETTINGS, Tokenizer
+from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.paths import check_not_lfs_pointer, read_json, write_json
 
@@ -122,7 +123,8 @@ def _write_added_tokens(vocabulary: dict[str, Any], folder: Path) -> None:
 
 def end_of_text(tokenizer: Tokenizer) -> list[int]:
     """The token that training ends a plain text with, if there is one."""
-    token = tokenizer.get_added_vocab().get("<eos>", tokenizer.eos_token_id)
+    added = tokenizer.get_added_vocab()
+    token = added.get(chat_format_of(added).eos, tokenizer.eos_token_id)
     return [] if token is None else [token]
 
 

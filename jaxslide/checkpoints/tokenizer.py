@@ -9,6 +9,7 @@ from typing import Any
 from jaxslide.checkpoints.formats import deepmind, gguf, peft
 from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import HubSource, Source, locate
+from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.paths import (
     PathLike,
@@ -21,13 +22,6 @@ from jaxslide.storage.paths import (
 Tokenizer = Any
 """A fast tokenizer from transformers."""
 
-MARKERS = (
-    "<start_of_turn>",
-    "<end_of_turn>",
-    "<start_of_image>",
-    "<end_of_image>",
-    "<image_soft_token>",
-)
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = {"gemma3": Path(__file__).with_name("gemma3.jinja")}
 
@@ -93,7 +87,8 @@ def read_tokenizer(location: Source) -> Tokenizer:
     tokenizer.name_or_path = f"{location.name}@{revision}" if revision else location.name
     # Only special tokens can be kept out of users' text, and some files do not flag the markers.
     added = tokenizer.added_tokens_decoder.values()
-    unflagged = [token.content for token in added if token.content in MARKERS and not token.special]
+    markers = chat_format_of({token.content for token in added}).turn_and_image_markers
+    unflagged = [token.content for token in added if token.content in markers and not token.special]
     tokenizer.backend_tokenizer.add_special_tokens(unflagged)
     if not tokenizer.chat_template and (path := location.file("chat_template.json")):
         tokenizer.chat_template = read_json(path).get("chat_template")

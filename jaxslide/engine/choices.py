@@ -13,7 +13,7 @@ from jaxslide.engine.request import Event
 from jaxslide.engine.transcript import Listed, Spelling, Transcript, spelling_of
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.tools import text_around_calls
-from jaxslide.text.vocabulary import CALL_MARKERS, Vocabulary
+from jaxslide.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -58,7 +58,7 @@ class ChatChoice(Choice):
         self._text += text
         shown, reply = self._text, last.reply
         if self.form.has_tools and reply is None:
-            shown = _before_any_call(shown)
+            shown = _before_any_call(shown, self.vocabulary.chat_format.tools.start_of_call)
         elif self.form.has_tools and reply is not None and reply.tool_calls:
             shown = text_around_calls(self.vocabulary, reply.tokens, reply.text)
             message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
@@ -140,9 +140,8 @@ def usage(replies: Sequence[Reply], n: int) -> Json:
     }
 
 
-def _before_any_call(text: str) -> str:
+def _before_any_call(text: str, marker: str) -> str:
     """Whether a call is whole shows only at the end, so what may be one is held back till then."""
-    marker = CALL_MARKERS[0]
     before = text.partition(marker)[0]
     begun = next(n for n in range(len(marker), -1, -1) if before.endswith(marker[:n]))
     return before[: len(before) - begun]

@@ -31,7 +31,7 @@ from jaxslide.text.grammar import Grammar, Matcher
 from jaxslide.text.messages import TextPrompt
 from jaxslide.text.rendering import read_template_arguments
 from jaxslide.text.tools import Tools, read_tools
-from jaxslide.text.vocabulary import CALL_MARKERS, Vocabulary
+from jaxslide.text.vocabulary import Vocabulary
 
 Grammars = Grammar | None | Sequence[Grammar | None]
 """One grammar for all prompts, or one for each."""
@@ -115,7 +115,8 @@ class TextSettings(Settings):
         Also returns each row's stop strings. A row with a grammar has none: they could cut it.
         """
         settings, strings = self._ending_turns(model, vocabulary, is_turn)
-        if not self.may_call and (start := vocabulary.controls.get(CALL_MARKERS[0])) is not None:
+        start = vocabulary.controls.get(vocabulary.chat_format.tools.start_of_call)
+        if not self.may_call and start is not None:
             assert isinstance(self.sampler, Sampler)
             sampler = overridden(self.sampler, {"logit_bias": {start: -math.inf}})
             settings = dataclasses.replace(settings, sampler=sampler)

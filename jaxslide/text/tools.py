@@ -11,8 +11,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxslide.core.chat_format import GEMMA_3
 from jaxslide.text.values import check_json, from_json, to_plain, without_nulls
-from jaxslide.text.vocabulary import CALL_MARKERS, Vocabulary
+from jaxslide.text.vocabulary import Vocabulary
 
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 """JSON schemas, or functions with type hints and a Google-style docstring."""
@@ -67,6 +68,7 @@ def _schema_of(function: Any) -> dict[str, Any]:
         raise ValueError(f"Cannot describe the tool {function.__name__}: {error}") from None
 
 
+CALL_MARKERS = GEMMA_3.tools.in_replies
 _START, _END, _QUOTE = CALL_MARKERS
 _STRING = rf"{_QUOTE}(?:(?!{_QUOTE}).)*+{_QUOTE}"
 _CALL = re.compile(

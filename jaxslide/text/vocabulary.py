@@ -9,18 +9,11 @@ from typing import NamedTuple
 
 import tokenizers
 
-from jaxslide.checkpoints.tokenizer import MARKERS, Tokenizer
+from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.limits import MAX_CHARACTERS
 from jaxslide.text.templates import ChatTemplate
 
-CALL_MARKERS = ("<start_function_call>", "<end_function_call>", "<escape>")
-_REPLY_ENDS = ("<end_of_turn>", "<start_function_response>")
-_GEMMA_MARKERS = {
-    *MARKERS,
-    *("<bos>", "<eos>", "<pad>", "<unk>"),
-    *("<start_function_declaration>", "<end_function_declaration>"),
-    *("<start_function_response>", "<end_function_response>"),
-}
 _REASONING_TAGS = {"<think>", "</think>"}  # templates write them between turns, but so do replies
 _LONG_TEXT = 2**15  # characters, which take about 10 ms
 _STAND_IN = ";"  # no template escapes it, and it sorts like "<"
@@ -50,6 +43,7 @@ class Vocabulary:
 
     Attributes:
         template: The chat template.
+        chat_format: What its control tokens mean.
         controls: The id of each token that users' text never becomes: the special tokens, and the
             added tags that the template writes.
         markers: The control tokens that give a conversation its structure: BOS, EOS, and those of
@@ -66,8 +60,10 @@ class Vocabulary:
         self.bos, self.eos = tokenizer.bos_token, tokenizer.eos_token
         added = dict(sorted(tokenizer.backend_tokenizer.get_added_tokens_decoder().items()))
 
-        named = {self.bos, self.eos, tokenizer.pad_token, tokenizer.unk_token, *_GEMMA_MARKERS}
-        written = " ".join([template.text, template.sample, *CALL_MARKERS, *_GEMMA_MARKERS])
+        self.chat_format = chat_format = chat_format_of({each.content for each in added.values()})
+        known = {*chat_format.special_tokens, *chat_format.tools.in_prompts}
+        named = {self.bos, self.eos, tokenizer.pad_token, tokenizer.unk_token, *known}
+        written = " ".join([template.text, template.sample, *chat_format.tools.in_replies, *known])
         self.controls = {
             token.content: index
             for index, token in added.items()
@@ -80,8 +76,8 @@ class Vocabulary:
         self.reply_tokens = self.controls.keys() - self.markers
         self.unseen = {index: text for text, index in self.controls.items() if text in self.markers}
 
-        self.end_of_text = self.controls.get("<eos>", self.controls.get(self.eos))
-        ends = [self.eos, *_REPLY_ENDS]
+        self.end_of_text = self.controls.get(chat_format.eos, self.controls.get(self.eos))
+        ends = [self.eos, chat_format.end_of_turn, chat_format.tools.start_of_result]
         for after_reply in (template.after_last_reply, template.between_turns):
             ends += self.pattern.findall(after_reply)[:1]
         self.stop_tokens = {self.controls[end]: end for end in ends if end in self.controls}

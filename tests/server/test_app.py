@@ -11,8 +11,8 @@ from PIL import Image
 
 import jaxslide
 from jaxslide.core import limits
+from jaxslide.core.chat_format import GEMMA_3
 from jaxslide.engine import request
-from jaxslide.text.vocabulary import CALL_MARKERS
 from tests.support import chats, stand_ins, tiny
 from tests.support.pictures import data_url, showing
 from tests.support.servers import wait_until
@@ -21,7 +21,7 @@ pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
 # The `openai` package calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
-START, END, _ = CALL_MARKERS
+START, END, _ = GEMMA_3.tools.in_replies
 KEY, HI = "sesame", [{"role": "user", "content": "Hi there"}]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxslide.checkpoints.formats import hf_config
+from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
@@ -196,7 +197,9 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
 def parse_stop_tokens(metadata: Metadata) -> tuple[int, ...]:
     """A file names one end token, so the other of Gemma's two is found by its spelling."""
     pieces = metadata.get("tokenizer.ggml.tokens", [])
-    ids = {pieces.index(piece) for piece in ("<eos>", "<end_of_turn>") if piece in pieces}
+    chat_format = chat_format_of(pieces)
+    ends = (chat_format.eos, chat_format.end_of_turn)
+    ids = {pieces.index(piece) for piece in ends if piece in pieces}
     return tuple(sorted(ids | {metadata.get("tokenizer.ggml.eos_token_id", 1)}))
 
 

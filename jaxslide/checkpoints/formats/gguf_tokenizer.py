@@ -5,11 +5,11 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
+from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.errors import CheckpointError
 
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
-_ALWAYS_SPECIAL = re.compile(r"<(pad|eos|bos|unk|(start|end)_of_(turn|image)|image_soft_token)>")
-_NEVER_SPECIAL = re.compile(r"<(mask|unused\d+|escape|(start|end)_function_\w+)>")
+_RESERVED = re.compile(r"<(mask|unused\d+)>")
 # Ollama types the user-defined pieces as normal. In Gemma's vocabulary, only they look like this.
 _ALWAYS_ADDED = re.compile(r"</?\w+>|\[\w+]|\n+|\t+|▁▁+")
 
@@ -36,20 +36,23 @@ def tokenizer_arguments(metadata: dict[str, Any]) -> dict[str, Any]:
         halves = [(piece[:cut], piece[cut:]) for cut in range(len(piece) - 1, 0, -1)]
         merges += [(left, right) for left, right in halves if left in vocab and right in vocab]
 
+    chat_format = chat_format_of(vocab)
     backend = Tokenizer(
-        models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+        models.BPE(vocab, merges, unk_token=chat_format.unk, fuse_unk=True, byte_fallback=True)
     )
     backend.normalizer = normalizers.Replace(" ", "▁")
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
+    always_special = set(chat_format.special_tokens)
+    tool_markers = {*chat_format.tools.in_prompts, *chat_format.tools.in_replies}
     added = []
     for piece, kind in kinds.items():
-        special = _ALWAYS_SPECIAL.fullmatch(piece) or (
-            kind == _CONTROL and not _NEVER_SPECIAL.fullmatch(piece)
+        special = piece in always_special or (
+            kind == _CONTROL and piece not in tool_markers and not _RESERVED.fullmatch(piece)
         )
         if special or kind in (_CONTROL, _USER_DEFINED):
-            added.append(AddedToken(piece, special=bool(special), normalized=False))
+            added.append(AddedToken(piece, special=special, normalized=False))
     backend.add_tokens(added)
 
     roles = {"pad": ("padding", 0), "eos": ("eos", 1), "bos": ("bos", 2), "unk": ("unknown", 3)}

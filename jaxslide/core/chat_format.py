@@ -1,0 +1,81 @@
+"""`ChatFormat`: the control tokens in which a family of models writes conversations.
+
+A chat template says where they go. This says what they mean, and nothing else spells one out.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolMarkers:
+    """The markers around a tool's declaration, a call, a result, and a string inside those."""
+
+    start_of_declaration: str
+    end_of_declaration: str
+    start_of_call: str
+    end_of_call: str
+    start_of_result: str
+    end_of_result: str
+    quote: str
+
+    @property
+    def in_replies(self) -> tuple[str, ...]:
+        """Those that the model writes, which are part of its reply's text."""
+        return (self.start_of_call, self.end_of_call, self.quote)
+
+    @property
+    def in_prompts(self) -> tuple[str, ...]:
+        """Those that only a template writes."""
+        declaration = (self.start_of_declaration, self.end_of_declaration)
+        return (*declaration, self.start_of_result, self.end_of_result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatFormat:
+    """How each control token is spelled. `image_token` is the one that an image's features fill."""
+
+    start_of_turn: str
+    end_of_turn: str
+    start_of_image: str
+    end_of_image: str
+    image_token: str
+    tools: ToolMarkers
+    bos: str = "<bos>"
+    eos: str = "<eos>"
+    pad: str = "<pad>"
+    unk: str = "<unk>"
+
+    @property
+    def turn_and_image_markers(self) -> tuple[str, ...]:
+        image = (self.start_of_image, self.end_of_image, self.image_token)
+        return (self.start_of_turn, self.end_of_turn, *image)
+
+    @property
+    def special_tokens(self) -> tuple[str, ...]:
+        """Those that a tokenizer of this family flags as special, or should."""
+        return (self.bos, self.eos, self.pad, self.unk, *self.turn_and_image_markers)
+
+
+GEMMA_3 = ChatFormat(
+    start_of_turn="<start_of_turn>",
+    end_of_turn="<end_of_turn>",
+    start_of_image="<start_of_image>",
+    end_of_image="<end_of_image>",
+    image_token="<image_soft_token>",
+    tools=ToolMarkers(  # only FunctionGemma has these
+        start_of_declaration="<start_function_declaration>",
+        end_of_declaration="<end_function_declaration>",
+        start_of_call="<start_function_call>",
+        end_of_call="<end_function_call>",
+        start_of_result="<start_function_response>",
+        end_of_result="<end_function_response>",
+        quote="<escape>",
+    ),
+)
+CHAT_FORMATS = (GEMMA_3,)
+
+
+def chat_format_of(tokens: Container[str]) -> ChatFormat:
+    """The format whose turns a vocabulary of these `tokens` can end, or else Gemma 3's."""
+    return next((each for each in CHAT_FORMATS if each.end_of_turn in tokens), GEMMA_3)
