@@ -14,7 +14,6 @@ from tqdm.auto import tqdm
 from jaxslide.core.limits import MAX_CHARACTERS
 from jaxslide.text.tables import find_header, read_rows
 from jaxslide.text.values import TOO_DEEP
-from jaxslide.training.records import form_of
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -98,7 +97,7 @@ def _text_records(path: Path, lines: Iterator[str], contents: "Contents") -> Rec
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', "".join(line[:999] for line in head)):
         return _json_records(path, lines)
     header = find_header(head[:1], contents.is_record, tabs_first=True)
-    if header and len(header.names) > 1 and form_of(header.names) != "text":
+    if header and len(header.names) > 1 and contents.is_surely_record(header.names):
         return read_rows(path, header, lines)  # a spreadsheet's "Text" formats end in .txt
     for number, line in enumerate(head, 1):
         keys = re.findall(r"""["'](\w+)["']\s*:""", line)
@@ -143,16 +142,22 @@ class Contents(NamedTuple):
 
     Attributes:
         is_record: Whether fields of these names make a record.
+        is_surely_record: The same, but false for names that ordinary prose could begin with.
         columns: Examples of such names, for an error.
         read_plain_text: Splits a file that has no fields.
     """
 
     is_record: Callable[[list[str]], object]
+    is_surely_record: Callable[[list[str]], object]
     columns: str
     read_plain_text: Callable[[Path, Iterable[str]], Records]
 
 
-PROMPTS = Contents({"prompt", "messages"}.intersection, "`prompt` or `messages`", _prompts)
+def _has_prompt(names: list[str]) -> bool:
+    return "prompt" in names or "messages" in names
+
+
+PROMPTS = Contents(_has_prompt, _has_prompt, "`prompt` or `messages`", _prompts)
 
 
 def _json_records(path: Path, lines: Iterator[str]) -> Records:

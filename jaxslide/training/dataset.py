@@ -164,4 +164,9 @@ def show_targets(tokenizer: Tokenizer, example: Example) -> str:
     return "".join(stretches)
 
 
-EXAMPLES = Contents(form_of, "`prompt` and `completion`, or `text`", read_texts)
+EXAMPLES = Contents(
+    is_record=form_of,
+    is_surely_record=lambda names: form_of(names) != "text",
+    columns="`prompt` and `completion`, or `text`",
+    read_plain_text=read_texts,
+)
