@@ -12,9 +12,8 @@ import numpy as np
 from jaxslide.bench.limits import Limits
 from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding.generate import generate
-from jaxslide.decoding.loop import advance
+from jaxslide.decoding.loop import advance, start
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.start import start
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.ops import backend

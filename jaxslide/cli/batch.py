@@ -10,8 +10,14 @@ from tqdm.auto import tqdm
 from jaxslide.checkpoints.identity import identity_of, identity_of_tower
 from jaxslide.cli.setup import make_engine, prepare_decoding
 from jaxslide.core.terminal import notice
-from jaxslide.engine.batch import open_output
-from jaxslide.engine.batch_records import Prompter, Record, check_record, from_cells, passed_through
+from jaxslide.engine.batch import (
+    Prompter,
+    Record,
+    check_record,
+    from_cells,
+    open_output,
+    passed_through,
+)
 from jaxslide.engine.engine import Engine
 from jaxslide.engine.options import TextSettings
 from jaxslide.model.sampler import OPTIONS, Sampler

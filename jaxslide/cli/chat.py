@@ -10,7 +10,7 @@ from jaxslide.cli.errors import explain
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.core.terminal import notice, show
-from jaxslide.engine import saved_chats
+from jaxslide.engine import conversation
 from jaxslide.engine.chat import Chat
 from jaxslide.model.vision import require_vision
 from jaxslide.storage.manifest import holds
@@ -80,7 +80,7 @@ def _handle_entry(
 def _save(chat: Chat, name: str, own_folders: set[StoredPath]) -> None:
     """Only a folder that this chat has saved to, or was resumed from, is replaced."""
     folder = full_path(name)
-    if folder not in own_folders and holds(folder, saved_chats.KIND):
+    if folder not in own_folders and holds(folder, conversation.KIND):
         raise ValueError(f"{name} already holds another conversation. Choose a new folder.")
     chat.save(folder, overwrite=folder in own_folders)
     own_folders.add(folder)

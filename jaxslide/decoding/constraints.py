@@ -7,14 +7,16 @@ code names a constraint by a number, so a new one compiles nothing.
 import abc
 import itertools
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
-from jaxtyping import Array, Bool, Int, UInt8
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 
 _HANDLES = itertools.count(1)
 _ALIVE: weakref.WeakValueDictionary[int, "Constraint"] = weakref.WeakValueDictionary()
@@ -90,3 +92,51 @@ def allowed_tokens(
     rows = jnp.column_stack([handles, pending + 1 - starts, counts, nearby])
     masks = io_callback(on_host, jax.ShapeDtypeStruct(shape, jnp.uint8), rows)
     return jnp.unpackbits(masks, axis=-1, count=vocab_size, bitorder="little").astype(bool)
+
+
+Process = Callable[
+    [Float[Array, " vocab"], Int[Array, " max_length"], Int[Array, ""]], Float[Array, " vocab"]
+]
+"""From one row's logits, its tokens and their number, to the logits that the sampler gets."""
+
+
+@jax.named_scope("process")
+def apply_processes(
+    processes: tuple[Process | None, ...],
+    logits: Float[Array, "batch time vocab"],
+    positions: Int[Array, "batch time"],
+    history: Int[Array, "batch capacity"],
+) -> Float[Array, "batch time vocab"]:
+    def for_rows(process: Process | None, rows: slice) -> Array:
+        if process is None:
+            return logits[rows]
+
+        def for_position(logits: Array, tokens: Array, length: Array) -> Array:
+            # Guesses lie past the length, and nothing may depend on whether there is a draft.
+            context = jnp.where(jnp.arange(len(tokens)) < length, tokens, 0)
+            processed = axes.call_back(process, logits, context, length, has_rows=False)
+            return _checked(processed, logits)
+
+        for_row = jax.vmap(for_position, in_axes=(0, None, 0))
+        return jax.vmap(for_row)(logits[rows], history[rows], positions[rows])
+
+    if len(processes) == 1:
+        return for_rows(processes[0], slice(None))
+    return jnp.concatenate([for_rows(each, slice(i, i + 1)) for i, each in enumerate(processes)])
+
+
+def _checked(result: Any, logits: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
+    if getattr(result, "shape", None) != logits.shape:
+        found = f"shape {list(result.shape)}" if hasattr(result, "shape") else repr(result)[:40]
+        raise ValueError(
+            f"process returned {found}. It is given one row's logits, tokens and length, and must "
+            f"return logits of shape {list(logits.shape)}."
+        )
+    return jnp.asarray(result, logits.dtype)
+
+
+def check_process(process: Process, vocab_size: int, max_length: int) -> None:
+    """Trace it now, so that a mistake in it is raised before any cache is donated."""
+    logits = jax.ShapeDtypeStruct((1, 1, vocab_size), jnp.float32)
+    positions, history = (jax.ShapeDtypeStruct((1, n), jnp.int32) for n in (1, max_length))
+    jax.eval_shape(apply_processes, (process,), logits, positions, history)

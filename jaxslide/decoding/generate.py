@@ -13,7 +13,7 @@ from jaxslide.core.errors import when_out_of_memory
 from jaxslide.core.limits import MAX_CONTEXT
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.loop import advance
+from jaxslide.decoding.loop import advance, start
 from jaxslide.decoding.settings import (
     MAX_NEW_TOKENS,
     Keys,
@@ -23,7 +23,6 @@ from jaxslide.decoding.settings import (
     StopTokens,
     TokenLimits,
 )
-from jaxslide.decoding.start import start
 from jaxslide.decoding.state import DecodeState
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt

@@ -7,14 +7,35 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxslide.core import axes
-from jaxslide.core.checks import call_donating
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import call_donating, known_max
+from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import NO_LIMIT
 from jaxslide.core.sharding import constrain
+from jaxslide.decoding.constraints import check_process
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.state import DecodeState
+from jaxslide.decoding.prefill import prefill
+from jaxslide.decoding.settings import RowSettings, Settings
+from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.decoding.step import step
-from jaxslide.model.cache import has_unread
-from jaxslide.model.gemma import Gemma
+from jaxslide.model.cache import (
+    KVCache,
+    can_rewind_to,
+    check_max_length,
+    check_room,
+    copy,
+    has_unread,
+    keep_valid,
+    require_rows,
+    reusable_lengths,
+    truncate,
+    write_tokens,
+)
+from jaxslide.model.gemma import Gemma, check_compatible
+from jaxslide.model.hooks import check_hooks
+from jaxslide.model.prompt import Prompt, has_image
+from jaxslide.model.vision import PlacedImages
+from jaxslide.ops.writes import write
 
 
 def advance(model: Gemma, state: DecodeState, max_steps: int = NO_LIMIT) -> DecodeState:
@@ -45,3 +66,130 @@ def decode(
 
     _, state = lax.while_loop(is_unfinished, take_step, (jnp.int32(0), state))
     return constrain(state, model.mesh)
+
+
+_SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
+
+
+def start(
+    model: Gemma,
+    prompt: Prompt,
+    settings: Settings,
+    *,
+    cache: KVCache | None = None,
+    donate: bool = False,
+) -> DecodeState:
+    """Check the request, and prefill all of each prompt but its pending token."""
+    # Every check comes before the first donation, so that an error costs the caller nothing.
+    row_settings = settings.for_rows(model, prompt.batch_size)
+    prompt_length = known_max(prompt.lengths, default=prompt.width)
+    must_copy = cache is not None and not donate
+    if cache is None:
+        check_max_length(model.config, max(known_max(prompt.lengths, default=1), 1))
+        capacity = capacity_for(model, prompt_length + settings.longest_reply)
+        cache = model.init_cache(prompt.batch_size, capacity, quantize=settings.quantize_cache)
+    prompt = prompt.resized(bucket(prompt.width, minimum=16))
+    cache = _check_cache(model, cache, prompt, settings)
+    cache = _check_pending_tokens(cache, prompt, row_settings)
+    check_hooks(model.config, model.hooks, prompt.batch_size)
+    for process in filter(None, row_settings.processes):
+        check_process(process, model.config.vocab_size, cache.max_length)
+
+    state, prefill_lengths, images = call_donating(
+        _write_prompt, copy(cache) if must_copy else cache, prompt, row_settings
+    )
+    state = state.replace(cache=prefill(model, state.cache, prefill_lengths, prompt_length, images))
+    if settings.draft is None:
+        return state
+    draft, draft_cache = settings.draft.start(state.cache, prompt_length, donate)
+    return state.replace(draft=draft, draft_cache=draft_cache)
+
+
+def capacity_for(model: Gemma, num_tokens: int) -> int:
+    """The bucket for a cache of `num_tokens`, within the model's limit."""
+    return min(bucket(num_tokens, _SMALLEST_CACHE), model.config.max_position_embeddings)
+
+
+def _check_cache(model: Gemma, cache: KVCache, prompt: Prompt, settings: Settings) -> KVCache:
+    check_compatible(cache, model)
+    if settings.quantize_cache not in (None, cache.quantize):
+        raise CacheError(
+            f"This cache is not {settings.quantize_cache}. Leave quantize_cache out, or the cache."
+        )
+    return check_room(cache, prompt)
+
+
+def _check_pending_tokens(cache: KVCache, prompt: Prompt, settings: RowSettings) -> KVCache:
+    """Every row that wants a reply needs a last token that the decode loop can read."""
+    wants_no_reply = settings.max_new_tokens == 0
+    cache = require_rows(
+        cache,
+        (cache.lengths + prompt.lengths > 0) | wants_no_reply,
+        lambda row: (
+            f"Prompt {row} is empty and has no cached tokens to continue. "
+            "Give it at least the BOS token."
+        ),
+    )
+    if cache.image_token is None or settings.is_prefill_only:
+        return cache
+    return require_rows(
+        cache,
+        ~_would_read_image_as_text(cache, prompt) | wants_no_reply,
+        lambda row: (
+            f"Row {row} would have to read part of an image again as text. End its prompt "
+            "with a token of text, such as <end_of_image>."
+        ),
+    )
+
+
+@axes.jit
+def _would_read_image_as_text(cache: KVCache, prompt: Prompt) -> Bool[Array, " batch"]:
+    """The decode loop has no images, and neither has a prefill of what the cache held before.
+
+    After an empty prompt, the pending token is the cache's last one. If the rings cannot rewind by
+    that one token, the whole row is read again.
+    """
+    lengths, image_token = jnp.asarray(prompt.lengths), cache.image_token
+    in_prompt = has_image(prompt.packed_ids(), lengths - 1, lengths, image_token)
+    reread_from = jnp.where(can_rewind_to(cache, cache.lengths - 1), cache.lengths - 1, 0)
+    in_cache = has_image(cache.tokens, reread_from, cache.lengths, image_token)
+    return constrain(jnp.where(lengths > 0, in_prompt, in_cache), cache.mesh)
+
+
+@partial(axes.jit, donate_argnames="cache")
+def _write_prompt(
+    cache: KVCache, prompt: Prompt, settings: RowSettings
+) -> tuple[DecodeState, Int[Array, " batch"], PlacedImages | None]:
+    """Put the prompt's ids in the cache. Also returns how far to prefill, and with which images."""
+    cache = keep_valid(cache, prompt.valid)
+    counts = jnp.where(cache.valid, prompt.lengths, 0)
+    cache = write_tokens(cache, prompt.packed_ids(), cache.lengths, counts)
+    images = prompt.placed_images()
+    if images is not None:
+        only_text = jnp.full_like(cache.tokens, -1)
+        images = images.replace(index=write(only_text, images.index, cache.lengths, counts))
+
+    starts = cache.lengths + counts
+    ends = jnp.minimum(starts + settings.max_new_tokens, cache.max_length)
+    ends = jnp.where(cache.valid, ends, starts)
+
+    # The last token stays pending, so prefill needs no logits. After an empty prompt that token
+    # has been read already, so the cache is rewound to before it.
+    has_pending_token = ends > starts
+    prefill_lengths = starts - has_pending_token
+    kept = reusable_lengths(cache, cache.tokens, prefill_lengths)
+    cache = truncate(cache, jnp.where(cache.valid, kept, cache.lengths))
+
+    state = DecodeState(
+        cache=cache,
+        settings=settings,
+        starts=starts,
+        ends=ends,
+        logprobs=jnp.zeros(cache.tokens.shape, jnp.float32),
+        drafted=jnp.zeros_like(starts),
+        accepted=jnp.zeros_like(starts),
+        top=TopTokens.zeros(cache, settings.max_top_logprobs)
+        if settings.max_top_logprobs
+        else None,
+    )
+    return constrain((state, prefill_lengths, images), cache.mesh)

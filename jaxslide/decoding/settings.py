@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import (
@@ -20,12 +22,16 @@ from jaxslide.core.checks import (
 )
 from jaxslide.core.limits import MAX_TOP_LOGPROBS, NO_LIMIT
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
-from jaxslide.decoding.constraints import Constraint
+from jaxslide.decoding.constraints import (
+    Constraint,
+    Process,
+    apply_processes,
+)
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.row_settings import Process, RowSettings
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import Prompt
-from jaxslide.model.sampler import GREEDY, Sampler, for_rows
+from jaxslide.model.sampler import GREEDY, OPTIONS, Sampler, candidates_for, for_rows, threefry_keys
+from jaxslide.ops.sampling import RowSamplers, sample
 
 MAX_NEW_TOKENS = 256
 
@@ -39,6 +45,64 @@ Keys = Array | int | None | Sequence[Array | int]
 """One JAX key or integer seed for all rows, or one for each."""
 StopTokens = Iterable[int] | None | Sequence[Iterable[int]]
 """The ids that end a reply: one list for all rows, or one for each. None is the checkpoint's."""
+
+
+class RowSettings(struct.PyTreeNode):
+    """A pytree of each row's values, which change without a compilation.
+
+    A setting that no row uses is None or empty, and costs nothing.
+
+    Attributes:
+        max_new_tokens: Each row's limit.
+        min_new_tokens: How many tokens each row has before it may choose a stop token.
+        stop_tokens: The ids that end each row, padded with -1.
+        top_logprobs: How many of the likeliest tokens each row reports.
+        constraints: The handle of each row's `Constraint`, or 0.
+        samplers: Each row's sampler and key.
+        processes: One function for all rows, or one for each. Only their leaves have no row axis.
+        is_prefill_only: Whether no row wants a token.
+        max_top_logprobs: The bucket for the largest of `top_logprobs`, or 0.
+    """
+
+    max_new_tokens: Int[Array | np.ndarray, " batch"]
+    min_new_tokens: Int[Array | np.ndarray, " batch"] | None
+    stop_tokens: Int[Array | np.ndarray, "batch stops"]
+    top_logprobs: Int[Array | np.ndarray, " batch"] | None
+    constraints: Int[Array | np.ndarray, " batch"] | None
+    samplers: RowSamplers
+    processes: tuple[Process | None, ...]
+    is_prefill_only: bool = struct.field(pytree_node=False)
+    max_top_logprobs: int = struct.field(pytree_node=False)
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether tokens may be ruled out before the sampler."""
+        masks = (self.min_new_tokens, self.constraints)
+        return bool(self.processes) or any(each is not None for each in masks)
+
+    def choose(
+        self,
+        starts: Int[Array, " batch"],
+        logits: Float[Array, "batch time vocab"],
+        positions: Int[Array, "batch time"],
+        history: Int[Array, "batch capacity"],
+        allowed: Bool[Array, "batch time vocab"] | None = None,
+    ) -> Int[Array, "batch time"]:
+        """The tokens at `positions` of replies that began at `starts`, or `NO_TOKEN`.
+
+        The masks come after `process`, which therefore cannot undo them.
+        """
+        if self.processes:
+            logits = apply_processes(self.processes, logits, positions, history)
+        if self.min_new_tokens is not None:
+            is_early = positions < (starts + self.min_new_tokens)[:, None]
+            rows, nothing = jnp.arange(len(logits))[:, None], jnp.zeros_like(logits[:, 0], bool)
+            places = nothing.at[rows, self.stop_tokens]
+            is_stop = places.set(True, mode="drop", wrap_negative_indices=False)
+            logits = jnp.where(is_early[:, :, None] & is_stop[:, None], -jnp.inf, logits)
+        if allowed is not None:
+            logits = jnp.where(allowed, logits, -jnp.inf)
+        return sample(self.samplers, logits, positions, history, starts, self.is_masked)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -228,3 +292,92 @@ def _check_draft(draft: Draft | None, model: Gemma) -> None:
             f"draft must be a ModelDraft, a LookupDraft or another Draft, not {draft!r:.60}."
         )
     draft.check(model)
+
+
+@dataclasses.dataclass(frozen=True)
+class Caps:
+    """The most that one request may ask for, since each of these is the size of an array."""
+
+    top_k: int = 255
+    logit_bias: int = 300
+    stop_tokens: int = 16
+    top_logprobs: int = 20
+
+    @classmethod
+    def needed_by(cls, row: RowSettings, vocab_size: int) -> "Caps":
+        samplers = row.samplers
+        return cls(
+            top_k=min(int(samplers.options.get("top_k", [0])[0]), vocab_size),
+            logit_bias=int(np.sum(_or(samplers.bias_tokens, vocab_size) < vocab_size)),
+            stop_tokens=int(np.sum(row.stop_tokens >= 0)),
+            top_logprobs=int(_or(row.top_logprobs, 0)[0]),
+        )
+
+    def __or__(self, other: "Caps") -> "Caps":
+        return Caps(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
+
+    def check(self, row: RowSettings, vocab_size: int) -> None:
+        for name, needed in dataclasses.asdict(Caps.needed_by(row, vocab_size)).items():
+            what = name if name.startswith("top") else f"The size of {name}"
+            check_count(what, needed, 0, getattr(self, name))
+
+
+def stack(
+    rows: Sequence[RowSettings], caps: Caps, vocab_size: int, processes: tuple[Process | None, ...]
+) -> RowSettings:
+    """One batch from the settings of single rows, in the cheapest form that serves them all."""
+    samplers = [row.samplers for row in rows]
+    has_constraints = any(row.constraints is not None for row in rows)
+    has_controls = has_constraints or any(map(_uses_controls, rows))
+
+    def column(values: Sequence[Any], off: Any) -> np.ndarray:
+        return np.concatenate([_or(value, off) for value in values], dtype=np.result_type(off))
+
+    def table(values: Sequence[Any], width: int, off: Any) -> np.ndarray:
+        filled = np.full((len(rows), width), off)
+        for line, value in zip(filled, values, strict=True):
+            if value is not None:
+                line[: value.shape[1]] = value[0, :width]
+        return filled
+
+    def control(value: Any) -> Any:
+        return value if has_controls else None
+
+    zero = np.int32(0)
+    keys = [each.key if each.key is None else jax.random.key_data(each.key) for each in samplers]
+    return RowSettings(
+        max_new_tokens=column([row.max_new_tokens for row in rows], zero),
+        min_new_tokens=control(column([row.min_new_tokens for row in rows], zero)),
+        stop_tokens=table([row.stop_tokens for row in rows], caps.stop_tokens, np.int32(-1)),
+        top_logprobs=control(column([row.top_logprobs for row in rows], zero)),
+        constraints=column([row.constraints for row in rows], zero) if has_constraints else None,
+        samplers=RowSamplers(
+            options={
+                name: column([each.options.get(name) for each in samplers], option.off)
+                for name, option in OPTIONS.items()
+                if has_controls or not option.affects_greedy
+            },
+            key=threefry_keys(table(jax.device_get(keys), 2, np.uint32(0))),
+            bias_tokens=control(
+                table([s.bias_tokens for s in samplers], caps.logit_bias, np.int32(vocab_size))
+            ),
+            biases=control(table([s.biases for s in samplers], caps.logit_bias, np.float32(0))),
+            num_candidates=column([each.num_candidates for each in samplers], zero),
+            max_candidates=candidates_for(caps.top_k),
+            samples_whole_vocabulary=True,
+        ),
+        processes=processes,
+        is_prefill_only=False,
+        max_top_logprobs=min(caps.top_logprobs, vocab_size) if has_controls else 0,
+    )
+
+
+def _uses_controls(row: RowSettings) -> bool:
+    has_penalty = any(OPTIONS[name].affects_greedy for name in row.samplers.options)
+    others = (row.min_new_tokens, row.top_logprobs, row.samplers.biases)
+    return has_penalty or any(each is not None for each in others)
+
+
+def _or(value: Any, off: Any) -> np.ndarray:
+    """A row's value of a setting, which is left out if the row does not use it."""
+    return np.array([off]) if value is None else value

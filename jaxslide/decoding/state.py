@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.settings import RowSettings
 from jaxslide.model.cache import KVCache
 from jaxslide.ops.sampling import top_k
 

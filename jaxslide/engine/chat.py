@@ -9,21 +9,23 @@ from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_assignment, check_count, is_deleted
 from jaxslide.core.errors import CacheError
 from jaxslide.decoding.generate import Generation
-from jaxslide.decoding.start import capacity_for, start
-from jaxslide.engine.options import Options, TextSettings
-from jaxslide.engine.replies import Reply, ReplyStream
-from jaxslide.engine.saved_chats import SavedChat, read_chat, write_chat
-from jaxslide.engine.snapshots import Snapshot
-from jaxslide.engine.stream_lock import StreamLock
-from jaxslide.engine.turns import (
+from jaxslide.decoding.loop import capacity_for, start
+from jaxslide.engine.conversation import (
     NewMessages,
+    SavedChat,
     Turn,
     as_messages,
     encode_turns,
     features_of,
+    read_chat,
     read_turns,
     reply_turn,
+    write_chat,
 )
+from jaxslide.engine.options import Options, TextSettings
+from jaxslide.engine.replies import Reply, ReplyStream
+from jaxslide.engine.snapshots import Snapshot
+from jaxslide.engine.stream_lock import StreamLock
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.model.vision import is_same_vision

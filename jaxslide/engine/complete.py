@@ -6,15 +6,14 @@ from typing import Literal, Unpack, cast, overload
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.errors import CacheError, when_out_of_memory
-from jaxslide.decoding.row_settings import Process
-from jaxslide.decoding.settings import is_list
-from jaxslide.decoding.start import capacity_for, start
+from jaxslide.decoding.constraints import Process
+from jaxslide.decoding.loop import capacity_for, start
+from jaxslide.decoding.settings import Caps, is_list
 from jaxslide.engine.engine import Engine, replies_in_order
 from jaxslide.engine.options import Options, TextSettings, check_prompts
 from jaxslide.engine.replies import Reply, ReplyStream
 from jaxslide.engine.request import Request, encode_prompt
 from jaxslide.engine.reuse import cache_for_prompts, count_reusable, resume
-from jaxslide.engine.slot_settings import Caps
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.model.prompt import image_starts

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import importlib.util
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
@@ -14,18 +15,21 @@ from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_assignment, check_count, is_deleted
 from jaxslide.core.errors import CacheError, when_out_of_memory
 from jaxslide.core.sharding import place_like
+from jaxslide.decoding.constraints import Process, can_call_the_host
 from jaxslide.decoding.drafts import Draft
-from jaxslide.decoding.row_settings import Process
-from jaxslide.decoding.settings import Settings, is_list
-from jaxslide.engine.jobs import Job
+from jaxslide.decoding.prefill import FREE_TOKENS
+from jaxslide.decoding.settings import Caps, Settings, is_list
+from jaxslide.engine.jobs import Context, Job, keys_of
 from jaxslide.engine.options import Options, TextSettings, check_prompts
 from jaxslide.engine.replies import Reply, failed_reply
 from jaxslide.engine.request import AnyPrompt, EncodedPrompt, Event, Request, encode_prompt
 from jaxslide.engine.scheduler import LOOK_AHEAD, Scheduler, Stats
-from jaxslide.engine.slot_settings import Caps
-from jaxslide.engine.warm_up import trial_requests
 from jaxslide.model.gemma import Gemma
+from jaxslide.model.sampler import Sampler
+from jaxslide.model.vision import Pixels
+from jaxslide.ops import backend
 from jaxslide.text.encoding import Pictures, images_for_each_prompt
+from jaxslide.text.grammar import Grammar
 
 _SHARED = ("draft", "quantize_cache", "process")
 _FIXED = (
@@ -321,3 +325,32 @@ def _settings_of(options: Options) -> TextSettings:
         if options.get(name) is not None:
             raise TypeError(f"All requests share `{name}`. Pass it to Engine(...) instead.")
     return TextSettings().with_options(options)
+
+
+def trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Iterator[Request]:
+    short = TextSettings(max_new_tokens=2, stop_tokens=[0])
+
+    def encoded(ids: list[int], pixels: Pixels | None = None) -> EncodedPrompt:
+        return EncodedPrompt(ids, Context(keys_of(ids, pixels, model.image_token)), pixels)
+
+    def request(length: int = 2, **options: Any) -> Request:
+        settings = dataclasses.replace(short, **options)
+        return Request(model, tokenizer, encoded([0] * min(length, max_length - 1)), settings)
+
+    chunk = FREE_TOKENS
+    while chunk <= backend.prefill_chunk():
+        yield request(chunk + 1, sampler=Sampler(), key=0)
+        chunk *= 4
+    yield request(top_logprobs=1)
+    if importlib.util.find_spec("llguidance") and can_call_the_host():
+        yield request(grammar=Grammar.regex(".*"))
+
+    scored = request()
+    scored.job.scores_prompt = True
+    yield scored
+
+    if model.vision is not None and model.vision.config.mm_tokens_per_image + 1 < max_length:
+        config = model.vision.config
+        ids = [config.image_token_index] * config.mm_tokens_per_image + [0]
+        pixels = np.zeros((1, 3, config.image_size, config.image_size), np.float32)
+        yield Request(model, tokenizer, encoded(ids, pixels), short)

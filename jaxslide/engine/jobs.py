@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.settings import RowSettings
 from jaxslide.decoding.state import FinishReason, TopTokens
 from jaxslide.model.prompt import image_starts
 from jaxslide.model.vision import Pixels

@@ -10,7 +10,7 @@ import numpy as np
 from jaxslide.core.limits import NO_LIMIT
 from jaxslide.decoding.generate import Generation, to_generation
 from jaxslide.decoding.loop import advance
-from jaxslide.decoding.row_settings import RowSettings
+from jaxslide.decoding.settings import RowSettings
 from jaxslide.decoding.state import DecodeState, FinishReason
 from jaxslide.engine.options import TextSettings
 from jaxslide.model.gemma import Gemma

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.errors import CacheError
-from jaxslide.decoding.start import capacity_for
+from jaxslide.decoding.loop import capacity_for
 from jaxslide.engine.prefixes import shared_length
 from jaxslide.model.cache import KVCache, reusable_lengths
 from jaxslide.model.gemma import Gemma, check_compatible, make_prompt

@@ -13,13 +13,11 @@ import jax
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import size
 from jaxslide.decoding.prefill import FREE_TOKENS
-from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.settings import Caps, Settings
 from jaxslide.decoding.state import FinishReason
-from jaxslide.engine.job_prefill import JobPrefill, copied
 from jaxslide.engine.jobs import Job
 from jaxslide.engine.prefixes import PrefixStore, usable_length
-from jaxslide.engine.slot_settings import Caps
-from jaxslide.engine.slots import Progress, RowCaches, Slots
+from jaxslide.engine.slots import JobPrefill, Progress, RowCaches, Slots, copied
 from jaxslide.model.cache import earliest_length
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops import backend

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import to_generation
+from jaxslide.decoding.loop import start
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.start import start
 from jaxslide.engine.reuse import count_reusable, resume
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma

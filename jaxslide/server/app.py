@@ -16,8 +16,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxslide.core.limits import MAX_BODIES_BYTES, MAX_BODY_BYTES
-from jaxslide.engine.calls import Call, Form
 from jaxslide.engine.engine import Engine
+from jaxslide.engine.openai_requests import Call, Form
 from jaxslide.server.access import Access, client_of
 from jaxslide.server.errors import client_has_left, error_json, refusing_bad_input, server_failed
 from jaxslide.server.responses import Writer

@@ -13,8 +13,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from jaxslide.engine.calls import Form
-from jaxslide.engine.choices import ChatChoice, Json, TextChoice, usage
+from jaxslide.engine.openai_requests import Form
+from jaxslide.engine.openai_responses import ChatChoice, Json, TextChoice, usage
 from jaxslide.engine.replies import Reply
 from jaxslide.engine.request import Event
 from jaxslide.server.errors import error_json, server_failed

@@ -8,7 +8,7 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
-from jaxslide.engine import turns
+from jaxslide.engine import conversation
 from tests.support import chats, tiny
 from tests.support.checks import close, image_logits
 from tests.support.pictures import PAN_AND_SCAN, A, B, C, picture, processor
@@ -85,8 +85,8 @@ def test_text_stays_text_and_counts_must_match(seeing, model, tokenizer):
 
 
 def test_a_conversation_encodes_each_image_once(seeing, tokenizer, tmp_path, monkeypatch):
-    encoded, encode = [], turns.encode_images
-    monkeypatch.setattr(turns, "encode_images", lambda *a: encoded.append(1) or encode(*a))
+    encoded, encode = [], conversation.encode_images
+    monkeypatch.setattr(conversation, "encode_images", lambda *a: encoded.append(1) or encode(*a))
     chat = jaxslide.Chat(seeing.model, tokenizer, max_new_tokens=5, max_rewind=0)
     seen = []
     for message, images in [("One", [A]), ("None", []), ("Two", [B, C])]:

@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 
 import jaxslide
-from jaxslide.decoding.loop import decode
+from jaxslide.decoding.loop import decode, start
 from jaxslide.decoding.settings import Settings
-from jaxslide.decoding.start import start
 from jaxslide.model.gemma import make_prompt
 from tests.support import tiny
 

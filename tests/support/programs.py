@@ -17,10 +17,9 @@ from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
 from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding import loop, prefill
-from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.settings import Caps, Settings, stack
 from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.engine import slots
-from jaxslide.engine.slot_settings import Caps, stack
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend
 from jaxslide.training import step
