@@ -190,7 +190,7 @@ class ModelDraft(struct.PyTreeNode):
             is_guess = position > pending
             counts = is_active.astype(jnp.int32)
             cache = write_tokens(cache, token, position, counts * is_guess)
-            cache = append(keep_valid(cache, ~jnp.isnan(confidence)), chunks, counts)
+            cache = append(keep_valid(cache, ~jnp.isnan(confidence)), chunks, hidden, counts)
             is_confident = (confidence >= self.min_confidence) | ~is_guess
             return cache, is_active & cache.valid & is_confident & (position < pending + room)
 

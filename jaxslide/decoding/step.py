@@ -26,10 +26,11 @@ from jaxslide.ops.writes import write
 
 
 class _Choices(NamedTuple):
-    """For each token that was read: the token chosen after it, and its own keys and values."""
+    """For each token that was read: the token chosen after it, and what the model made of it."""
 
     tokens: Int[Array, "batch time"]
     logprobs: Float[Array, "batch time"]
+    hidden: Float[Array, "batch time hidden"]
     top: TopTokens | None
     chunks: tuple[KV, ...]
 
@@ -85,6 +86,7 @@ def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool =
         return _Choices(
             pad_axis(tokens, width, axis=1),
             pad_axis(log_probability(logits, tokens), width, axis=1),
+            pad_axis(hidden, width, axis=1),
             *jax.tree.map(partial(pad_axis, size=width, axis=2), (top, chunks)),
         )
 
@@ -114,7 +116,7 @@ def _accept(state: DecodeState, guess: Guess, choices: _Choices) -> DecodeState:
     cache = write_tokens(cache, choices.tokens, pending + 1, num_kept)
     num_read = jnp.minimum(1 + num_accepted, ends - pending)
     return state.replace(
-        cache=append(cache, choices.chunks, num_read),
+        cache=append(cache, choices.chunks, choices.hidden, num_read),
         ends=ends,
         logprobs=write(state.logprobs, choices.logprobs, pending + 1, num_kept),
         top=jax.tree.map(

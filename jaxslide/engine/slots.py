@@ -248,4 +248,5 @@ def _scored_prefill(
     hidden, chunks, _ = forward(model, ids[:, :-1], cache)
     logits = to_logits(model, hidden)
     scores = log_probability(logits, ids[:, 1:]), TopTokens.of(logits, num_top)
-    return constrain((append(cache, chunks, lengths - cache.lengths), scores), model.mesh)
+    cache = append(cache, chunks, hidden, lengths - cache.lengths)
+    return constrain((cache, scores), model.mesh)

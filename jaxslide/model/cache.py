@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import pad_axis, round_up
@@ -212,16 +212,23 @@ def keep_valid(cache: KVCache, ok: Bool[Array | np.ndarray, " batch"]) -> KVCach
 
 
 @jax.named_scope("append")
-def append(cache: KVCache, chunks: Sequence[KV], counts: Int[Array, " batch"]) -> KVCache:
+def append(
+    cache: KVCache,
+    chunks: Sequence[KV],
+    hidden: Float[Array, "batch time width"],
+    counts: Int[Array, " batch"],
+) -> KVCache:
     """Keep the first `counts` keys and values of a chunk whose ids are in `cache.tokens` already.
 
     The rest (padding, finished rows, rejected drafts) is never written, so it evicts nothing.
+
+    `hidden` is the last activation that the caller needs, which is the final hidden state if it
+    makes logits. A row in which that is not finite becomes invalid.
     """
-    # Besides catching broken weights, this makes every write wait for the last layer, and so for
-    # every read. XLA would otherwise copy each ring to keep its old contents readable.
-    valid = cache.valid & (
-        (counts == 0) | jnp.isfinite(chunks[-1].values[:, :, 0]).all(axis=(1, 2))
-    )
+    # Besides catching broken weights, this makes every write wait for `hidden`, and so for every
+    # read. XLA would otherwise copy each ring to keep its old contents readable.
+    is_finite = jnp.isfinite(hidden[:, 0]).all(axis=1)
+    valid = cache.valid & (is_finite | (counts == 0))
     counts = jnp.where(valid, counts, 0).astype(jnp.int32)
 
     def write_slots(buffer: Array, chunk: Array) -> Array:

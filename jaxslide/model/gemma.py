@@ -318,7 +318,7 @@ def _read_prompt(
         valid = cache.valid
         counts = jnp.where(valid, prompt.lengths, 0)
         cache = write_tokens(cache, ids, cache.lengths, counts)
-        cache = constrain(append(cache, chunks, counts), model.mesh)
+        cache = constrain(append(cache, chunks, hidden, counts), model.mesh)
 
     if last_only:
         last = prompt.lengths[:, None, None] - 1
