@@ -115,7 +115,6 @@ def leading_bos(vocabulary: Vocabulary, ids: list[int]) -> tuple[list[int], int]
 
 Pictures = Picture | Sequence[Picture]
 """One image or a list of them."""
-IMAGE = "<start_of_image>"
 _WITH_CROPS = "Here is the original image {} and here are some crops to help you see better {}"
 
 
@@ -185,7 +184,7 @@ def with_pictures(messages: list[dict[str, Any]], pictures: list[Any]) -> list[d
         if parts:
             empty = [{"type": "image"} for _ in pictures]
             last["content"] = empty + parts
-    _check_count(len(empty), len(pictures))
+    _check_count(len(empty), len(pictures), "image marker")
     for part, picture in zip(empty, pictures, strict=True):
         part["image"] = picture
     return messages
@@ -217,8 +216,9 @@ def encode_with_views(
         )
     if views:
         rendered = _with_image_tokens(model, vocabulary, rendered, views)
-    elif model.vision and "<image_soft_token>" not in rendered.guarded:
-        _check_count(rendered.guarded.count(IMAGE), 0)
+    elif model.vision and vocabulary.chat_format.image_token not in rendered.guarded:
+        marker = vocabulary.chat_format.start_of_image
+        _check_count(rendered.guarded.count(marker), 0, marker)
     return encode_rendered(vocabulary, rendered)
 
 
@@ -232,7 +232,7 @@ def _with_image_tokens(
         raise ValueError(f"This tokenizer lacks the image tokens {ids}. Use the model's own.")
     begin, soft, end = (spellings[each] for each in ids)
     between = rendered.guarded.split(begin)
-    _check_count(len(between) - 1, len(views))
+    _check_count(len(between) - 1, len(views), begin)
 
     # Expanded as text, since these newlines merge with their neighbours into other tokens.
     one = f"\n\n{begin}{soft * config.mm_tokens_per_image}{end}\n\n"
@@ -246,17 +246,18 @@ def _with_image_tokens(
 
 
 def _after_images(vocabulary: Vocabulary, plain: Rendered, num_images: int) -> Rendered:
-    if IMAGE in plain.text:
+    marker = vocabulary.chat_format.start_of_image
+    if marker in plain.text:
         raise ValueError(
-            f"In plain text, {IMAGE} is only text. To place images with it, begin the prompt "
+            f"In plain text, {marker} is only text. To place images with it, begin the prompt "
             f"with {vocabulary.bos}; or leave it out, and they come first."
         )
-    return Rendered(IMAGE * num_images + plain.text, IMAGE * num_images + plain.guarded)
+    return Rendered(marker * num_images + plain.text, marker * num_images + plain.guarded)
 
 
-def _check_count(places: int, images: int) -> None:
+def _check_count(places: int, images: int, marker: str) -> None:
     if places != images:
         raise ValueError(
             f"The prompt has places for {places} images, and {images} were given. Pass one for "
-            f"each image part or {IMAGE}, with a chat template that keeps them."
+            f"each image part or {marker}, with a chat template that keeps them."
         )

@@ -104,7 +104,7 @@ def _read_part(given: Any) -> dict[str, Any]:
             raise ValueError(f"A text part needs a string as `text`, and this is {given!r:.60}.")
         return {"type": "text", **part}
     if kind not in _IMAGE_TYPES:
-        raise ValueError(f"A part has the type {kind!r:.40}, and Gemma 3 reads text and images.")
+        raise ValueError(f"A part has the type {kind!r:.40}, and jaxslide reads text and images.")
     if part.pop("text", "") or len(pictures) > 1:
         raise ValueError("An image part has text or a second picture. Give each a part of its own.")
     for name in pictures:

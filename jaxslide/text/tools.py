@@ -1,22 +1,30 @@
-"""Tools and calls as callers give them, and the calls in a reply.
+"""Tool calling: the tools and calls that a caller gives, and the calls in a model's reply.
 
-FunctionGemma writes a call like this:
+A caller describes tools and earlier calls as transformers or OpenAI does. The model writes a call
+between the markers of its chat format, with each string between two `quote` markers:
 
-    <start_function_call>call:get_weather{city:<escape>Oslo<escape>,days:2}<end_function_call>
+    [start_of_call]call:get_weather{city:[quote]Oslo[quote],days:2}[end_of_call]
 """
 
+import functools
 import inspect
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxslide.core.chat_format import GEMMA_3
+from jaxslide.core.chat_format import ToolMarkers
 from jaxslide.text.values import check_json, from_json, to_plain, without_nulls
 from jaxslide.text.vocabulary import Vocabulary
 
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 """JSON schemas, or functions with type hints and a Google-style docstring."""
+
+_JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+# Put inside text that only spells a marker, so that no pattern takes it for one. It is a lone
+# surrogate, which decoded text never has.
+_BREAK = "\ud800"
 
 
 def read_tools(tools: Tools | None) -> list[dict[str, Any]]:
@@ -68,60 +76,84 @@ def _schema_of(function: Any) -> dict[str, Any]:
         raise ValueError(f"Cannot describe the tool {function.__name__}: {error}") from None
 
 
-CALL_MARKERS = GEMMA_3.tools.in_replies
-_START, _END, _QUOTE = CALL_MARKERS
-_STRING = rf"{_QUOTE}(?:(?!{_QUOTE}).)*+{_QUOTE}"
-_CALL = re.compile(
-    rf"{_START}\s*call:\s*([^\s{{<]+)\s*(\{{(?:{_STRING}|(?!{_START}|{_END}).)*+){_END}", re.DOTALL
-)
-_WORD = re.compile(rf"({_STRING}|[^\s{{}}\[\],:][^{{}}\[\],:]*)(\s*:)?", re.DOTALL)
-_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
-# Stands for the "<" of a marker that was only spelled out. Decoded text has no lone surrogates.
-_INERT = "\ud800"
-
-
 def split_tool_calls(
     vocabulary: Vocabulary, ids: Sequence[int]
 ) -> tuple[str, list[dict[str, Any]]]:
     """The text around a reply's calls, and the calls. A cut or malformed call stays in the text."""
-    calls = []
-
-    def take(match: re.Match[str]) -> str:
-        try:
-            arguments = from_json(_WORD.sub(_as_json, match[2]), "A call")
-        except ValueError:
-            return match[0]
-        calls.append({"type": "function", "function": {"name": match[1], "arguments": arguments}})
-        return ""
-
-    return _CALL.sub(take, _decode(vocabulary, ids)).replace(_INERT, "<"), calls
+    parser = _parser_for(vocabulary.chat_format.tools)
+    return parser.split(_decode_with_markers(vocabulary, ids))
 
 
 def text_around_calls(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> str:
-    """A reply's `text` without its calls. Its `ids` go on to whatever stopped it."""
-    stop = vocabulary.decode(ids)[len(text) :]
-    return split_tool_calls(vocabulary, ids)[0].removesuffix(stop)
+    """A reply's `text` without its calls. The `ids` may go on past `text`, into a stop string."""
+    after_text = vocabulary.decode(ids)[len(text) :]
+    around_calls, _ = split_tool_calls(vocabulary, ids)
+    return around_calls.removesuffix(after_text)
 
 
-def _decode(vocabulary: Vocabulary, ids: Sequence[int]) -> str:
-    """Where the tokenizer has a token for a marker, only that token counts as the marker."""
-    markers = {vocabulary.controls[m]: m for m in CALL_MARKERS if m in vocabulary.controls}
-    ends = [i for i, token in enumerate(ids) if token in markers]
-    text, start = "", 0
-    for end in [*ends, len(ids)]:
-        between = vocabulary.decode(ids[start:end])
+def _decode_with_markers(vocabulary: Vocabulary, ids: Sequence[int]) -> str:
+    """The text of a reply. If a marker has a token, any other way to spell it gets a `_BREAK`."""
+    markers = {
+        vocabulary.controls[marker]: marker
+        for marker in vocabulary.chat_format.tools.in_replies
+        if marker in vocabulary.controls
+    }
+    decoded = ""
+    for is_marker, run in itertools.groupby(ids, markers.__contains__):
+        if is_marker:
+            decoded += "".join(markers[token] for token in run)
+            continue
+        text = vocabulary.decode(list(run))
         for marker in markers.values():
-            between = between.replace(marker, _INERT + marker[1:])
-        text += between + (markers[ids[end]] if end < len(ids) else "")
-        start = end + 1
-    return text
+            text = text.replace(marker, marker[0] + _BREAK + marker[1:])
+        decoded += text
+    return decoded
 
 
-def _as_json(match: re.Match[str]) -> str:
-    word, colon = match[1].strip(), match[2] or ""
-    if not colon and word == "None":  # how the template writes a null
-        return "null"
-    if not colon and _LITERAL.fullmatch(word):
-        return word
-    text = word.removeprefix(_QUOTE).removesuffix(_QUOTE)
-    return json.dumps(text.replace(_INERT, "<")) + colon
+class _CallParser:
+    """Reads the calls that are written with one chat format's markers."""
+
+    def __init__(self, markers: ToolMarkers) -> None:
+        start = re.escape(markers.start_of_call)
+        end = re.escape(markers.end_of_call)
+        quote = re.escape(markers.quote)
+        first_characters = re.escape("".join({marker[0] for marker in markers.in_replies}))
+
+        string = rf"{quote}(?:(?!{quote}).)*+{quote}"
+        name = rf"[^\s{{{first_characters}]+"
+        arguments = rf"\{{(?:{string}|(?!{start}|{end}).)*+"
+        bare_word = r"[^\s{}\[\],:][^{}\[\],:]*"
+        self._call = re.compile(
+            rf"{start}\s*call:\s*(?P<name>{name})\s*(?P<arguments>{arguments}){end}", re.DOTALL
+        )
+        self._word = re.compile(rf"(?P<word>{string}|{bare_word})(?P<colon>\s*:)?", re.DOTALL)
+        self._quote = markers.quote
+
+    def split(self, text: str) -> tuple[str, list[dict[str, Any]]]:
+        calls = []
+
+        def take_call(match: re.Match[str]) -> str:
+            as_json = self._word.sub(self._word_as_json, match["arguments"])
+            try:
+                function = {"name": match["name"], "arguments": from_json(as_json, "A call")}
+            except ValueError:
+                return match[0]
+            calls.append({"type": "function", "function": function})
+            return ""
+
+        rest = self._call.sub(take_call, text)
+        return rest.replace(_BREAK, ""), calls
+
+    def _word_as_json(self, match: re.Match[str]) -> str:
+        """A key or a value as JSON writes it. The punctuation between them is JSON's already."""
+        word = match["word"].strip()
+        colon = match["colon"] or ""
+        if not colon and word == "None":  # how the template writes a null
+            return "null"
+        if not colon and _JSON_LITERAL.fullmatch(word):
+            return word
+        text = word.removeprefix(self._quote).removesuffix(self._quote)
+        return json.dumps(text.replace(_BREAK, "")) + colon
+
+
+_parser_for = functools.cache(_CallParser)

@@ -63,11 +63,12 @@ class Vocabulary:
         self.chat_format = chat_format = chat_format_of({each.content for each in added.values()})
         known = {*chat_format.special_tokens, *chat_format.tools.in_prompts}
         named = {self.bos, self.eos, tokenizer.pad_token, tokenizer.unk_token, *known}
-        written = " ".join([template.text, template.sample, *chat_format.tools.in_replies, *known])
+        written = f"{template.text} {template.sample}"
         self.controls = {
             token.content: index
             for index, token in added.items()
             if token.special
+            or token.content in (*known, *chat_format.tools.in_replies)
             or (re.fullmatch(r"<.+>|\[.+]", token.content) and token.content in written)
         }
         self.pattern = any_of(self.controls)

@@ -24,10 +24,6 @@ from jaxslide.training.records import Record, form_of
 Data = PathLike | Iterable[Record]
 """A file of JSON Lines, JSON, CSV, Parquet or plain text, or the records themselves."""
 
-_SPELLED = (
-    "with text that spells a token like <start_of_turn>, which is learned as plain text; for "
-    "chats, use `messages`, or begin each `text` with <bos>"
-)
 _MOST_NOTES = 50  # a file could have another field in every record
 
 
@@ -99,7 +95,7 @@ def read_dataset(
             tokens.extend(piece.tokens)
             targets.extend(piece.targets)
             ends.append(len(tokens))
-        for note in [*its_notes, _SPELLED] if spells_control else its_notes:
+        for note in [*its_notes, _spelled_note(vocabulary)] if spells_control else its_notes:
             if note not in notes and len(notes) >= _MOST_NOTES and note.endswith("not used"):
                 note = "with other fields, which are not used"
             count, first = notes.get(note, (0, place))
@@ -114,6 +110,14 @@ def read_dataset(
         worse = dataclasses.replace(examples, spans=spans[1::2])
         examples = dataclasses.replace(examples, spans=spans[::2], rejected=worse)
     return Dataset(examples, notes)
+
+
+def _spelled_note(vocabulary: Vocabulary) -> str:
+    return (
+        f"with text that spells a token like {vocabulary.chat_format.start_of_turn}, which is "
+        "learned as plain text; for chats, use `messages`, or begin each `text` with "
+        f"{vocabulary.bos}"
+    )
 
 
 def name_of(data: Data) -> str:

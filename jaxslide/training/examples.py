@@ -158,7 +158,10 @@ def _encode_single(vocabulary: Vocabulary, record: Record) -> Encoded:
 
 def _check_no_image(vocabulary: Vocabulary, encoded: Encoded, is_ids: bool) -> None:
     """In rendered text an image is its first marker, and in ids it is its own tokens."""
-    for marker in ["<image_soft_token>"] + ["<start_of_image>"] * (not is_ids):
+    markers = [vocabulary.chat_format.image_token]
+    if not is_ids:
+        markers.append(vocabulary.chat_format.start_of_image)
+    for marker in markers:
         if encoded.example and vocabulary.controls.get(marker) in encoded.example.tokens:
             raise ValueError(f"The record has {marker}, and training takes only text. Remove it.")
 
