@@ -19,7 +19,7 @@ class Reader:
         jaxslide.make_batch(self.tokenizer, [{"prompt": "Warm", "completion": "up"}])
 
     def read(self, path: str) -> int:
-        from jaxslide.training.dataset import read_dataset
+        from jaxslide.training.data.dataset import read_dataset
 
         return len(read_dataset(path, self.tokenizer, 2**20, 2**20).examples.tokens)
 

@@ -151,3 +151,7 @@ def _name_tool_results(messages: list[dict[str, Any]]) -> None:
         name = names_by_id.get(str(message.get("tool_call_id")), only_name)
         if name and message["role"] == "tool":
             message.setdefault("name", name)
+
+
+# These say what to learn, so they change nothing in a prompt.
+LEARNING_FLAGS = ("weight", "train", "loss")

@@ -12,9 +12,9 @@ from typing import Any
 
 from jaxslide.core.limits import MAX_INLINED_VALUES, MAX_NESTING
 from jaxslide.text.messages import parts_of
+from jaxslide.text.sentinels import Labels
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending
 from jaxslide.text.tools import signature_of
-from jaxslide.text.tracing import Labels
 from jaxslide.text.values import TOO_DEEP, to_plain
 
 # These say nothing about which calls are right.

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jaxslide.core.limits import MAX_NESTING
@@ -60,3 +60,24 @@ def check_json(value: Any, name: str) -> Any:
     except TypeError as error:
         raise ValueError(f"{name} must hold only what JSON can: {error}.") from None
     return value
+
+
+# Each is known to say where a record or a message came from, and nothing that a model should read.
+# A name that only looks like these is not among them: `position_ids` decides what is learned.
+_BOOKKEEPING = {
+    *("id", "_id", "uid", "uuid", "index", "idx", "hash", "call_id", "tool_call_id"),
+    *("message_id", "parent_id", "conversation_id", "thread_id", "session_id", "user_id"),
+    *("prompt_id", "example_id", "sample_id", "task_id", "request_id"),
+    *("meta", "metadata", "source", "split", "category", "model", "status"),
+    *("time", "timestamp", "date", "created", "created_at", "updated_at"),
+    *("annotations", "logprobs", "cache_control", "detail"),
+    *("unnamed: 0", "__index_level_0__"),  # the index of a table from pandas
+}
+
+
+def meaningful_fields(fields: Mapping[Any, Any], read: Collection[str]) -> Iterator[str]:
+    """The names of the fields that are not `read`, not empty, and not bookkeeping such as `id`."""
+    for name, value in fields.items():
+        is_empty = isinstance(value, str | list | dict) and not value
+        if name not in read and not is_empty and str(name).lower() not in _BOOKKEEPING:
+            yield str(name)

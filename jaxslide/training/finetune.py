@@ -16,7 +16,14 @@ from jaxslide.model.gemma import Gemma
 from jaxslide.storage.folders import Destination
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike
-from jaxslide.training.dataset import Data, Examples, hold_out, name_of, read_dataset, show_targets
+from jaxslide.training.data.dataset import (
+    Data,
+    Examples,
+    hold_out,
+    name_of,
+    read_dataset,
+    show_targets,
+)
 from jaxslide.training.loop import Loop
 from jaxslide.training.losses import LossFunction, dpo_loss
 from jaxslide.training.recipe import Recipe

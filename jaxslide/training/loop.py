@@ -7,7 +7,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxslide.model.gemma import Gemma
-from jaxslide.training.dataset import Examples
+from jaxslide.training.data.dataset import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import Metrics, RunFolder

@@ -15,8 +15,8 @@ from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.lora import StackedAdapter, Targets
-from jaxslide.training.dataset import Examples
-from jaxslide.training.examples import Example, collate
+from jaxslide.training.data.dataset import Examples, collate
+from jaxslide.training.data.examples import Example
 from jaxslide.training.losses import DPO_BETA, Batch
 from jaxslide.training.state import TrainState
 

@@ -24,7 +24,7 @@ from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.identity import Identity, as_stored, behaviour, first_difference
 from jaxslide.storage.manifest import holds, read_manifest
 from jaxslide.storage.paths import PathLike, StoredPath
-from jaxslide.training.dataset import Examples
+from jaxslide.training.data.dataset import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.state import KIND, VERSION, TrainState, read_state, write_state

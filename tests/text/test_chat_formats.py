@@ -12,7 +12,7 @@ from jaxslide.core import chat_format
 from jaxslide.core.chat_format import GEMMA_3, ChatFormat, ToolMarkers
 from jaxslide.text.tools import split_tool_calls
 from jaxslide.text.vocabulary import vocabulary_of
-from jaxslide.training.dataset import read_dataset
+from jaxslide.training.data.dataset import read_dataset
 from tests.support import chats, tiny
 from tests.support.chats import A, U, call
 from tests.support.checks import scripted

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from jaxslide.training.dataset import read_dataset, show_targets
-from jaxslide.training.examples import Example
+from jaxslide.training.data.dataset import read_dataset, show_targets
+from jaxslide.training.data.examples import Example
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import run_identity
 from tests.support.tiny import TURNS, VOCAB

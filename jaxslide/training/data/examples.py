@@ -1,26 +1,19 @@
 """Training records to ids, with the tokens to learn marked."""
 
 import bisect
-import collections
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import check_count
-from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
 from jaxslide.text.encoding import encode_rendered, is_rendered, leading_bos, render
-from jaxslide.text.rendering import render_messages
-from jaxslide.text.vocabulary import Rendered, Vocabulary, any_of, vocabulary_of
-from jaxslide.training.dialogues import Dialogue
-from jaxslide.training.fields import LeftOut
-from jaxslide.training.losses import Batch
-from jaxslide.training.pairs import split_pair
-from jaxslide.training.records import Ids, Record, Text, read_record
-from jaxslide.training.targets import reply_spans
+from jaxslide.text.rendering import Rendering, render_messages
+from jaxslide.text.sentinels import without_labels
+from jaxslide.text.templates import Ending, shared_start
+from jaxslide.text.vocabulary import Rendered, Vocabulary, any_of
+from jaxslide.training.data.dialogues import Dialogue, LeftOut
+from jaxslide.training.data.records import Ids, Record, Text, read_record, split_pair
 
 
 class Example(NamedTuple):
@@ -42,80 +35,6 @@ class Encoded(NamedTuple):
     notes: list[str]
     spells_control: bool = False
     rejected: Example | None = None
-
-
-def make_batch(
-    tokenizer: Tokenizer,
-    records: Iterable[Record],
-    *,
-    length: int | None = None,
-    pairs: bool = False,
-) -> Batch:
-    """Encode records for `train_step` or `loss`.
-
-    Of a conversation, only the assistant's turns and their end markers are targets. A record that
-    is marked as not to be learned gets no row. A warning counts such records, and names any fields
-    that were not used.
-
-    Args:
-        tokenizer: The model's tokenizer.
-        records: Any iterable of strings or dicts, such as a `datasets.Dataset`. A dict has
-            `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`,
-            `text`, or `input_ids` and `labels`. If all have `chosen` and `rejected`, the batch is
-            one of pairs, for DPO.
-        length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
-        pairs: Take `chosen` and `rejected` even from records that have another form as well.
-    """
-    if isinstance(records, str | Mapping):
-        raise ValueError(
-            "make_batch takes a list of records. For one record, pass [record]; for some rows of "
-            "a Dataset, pass dataset.select(indices), since a slice of one is a dict of columns."
-        )
-    vocabulary = vocabulary_of(tokenizer)
-    examples: list[Example] = []
-    rejected: list[Example] = []
-    counts: collections.Counter[str] = collections.Counter()
-    for index, record in enumerate(records):
-        check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
-        try:
-            example, notes, _, worse = encode_record(vocabulary, record, pairs)
-            examples += [example] if example else []
-            rejected += [worse] if worse else []
-            check_not_mixed(len(examples), len(rejected))
-        except ValueError as error:
-            raise ValueError(f"Record {index}: {error}") from None
-        counts.update(notes)
-    summary = "; ".join(f"{count} {note}" for note, count in counts.items())
-    if counts and not examples:
-        raise ValueError(f"No record is left to learn from: {summary}.")
-    if counts:
-        warnings.warn(f"Among these records: {summary}.", stacklevel=2)
-    return collate(examples, length, rejected)
-
-
-def check_not_mixed(num_examples: int, num_pairs: int) -> None:
-    if num_pairs not in (0, num_examples):
-        raise ValueError(
-            "Some records have `chosen` and `rejected`, and others do not. DPO and supervised "
-            "training have different losses, so run one after the other."
-        )
-
-
-def collate(
-    examples: Sequence[Example], length: int | None = None, rejected: Sequence[Example] = ()
-) -> Batch:
-    if not examples:
-        raise ValueError("A batch needs at least one record.")
-    if length is None:
-        length = bucket(max(len(example.tokens) for example in [*examples, *rejected]), minimum=16)
-    shape = (len(examples), check_count("length", length, 2))
-    check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
-    tokens: Any = np.zeros(shape, np.int32)
-    targets: Any = np.zeros(shape, bool)
-    for row, example in enumerate(examples):
-        tokens[row, : len(example.tokens)] = example.tokens[:length]
-        targets[row, : len(example.tokens)] = example.targets[:length]
-    return Batch(tokens, targets, rejected=collate(rejected, length) if rejected else None)
 
 
 def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -> Encoded:
@@ -240,3 +159,64 @@ def _spells_control(vocabulary: Vocabulary, rendered: Rendered) -> bool:
     if rendered.text == rendered.guarded:
         return False
     return vocabulary.pattern.findall(rendered.text) != vocabulary.pattern.findall(rendered.guarded)
+
+
+def reply_spans(
+    vocabulary: Vocabulary, rendering: Rendering, replies: list[int]
+) -> Iterator[tuple[int, int]]:
+    """The characters of each of the messages `replies`, with its end marker."""
+    template, (text, guarded) = vocabulary.template, rendering.rendered
+    conversation, anchors = rendering.trace
+    contexts = _contexts([message["role"] for message in conversation.messages])
+    plain_marker = {template.end_of_reply} & set(vocabulary.stop_strings)
+    end_marker = any_of([*vocabulary.stop_tokens.values(), *plain_marker])
+
+    def end_of_rendering(last: int, ending: Ending) -> int:
+        """How much of the text is also there when the conversation ends at the message `last`."""
+        if last in anchors:
+            label, anchor = anchors[last]
+            near = conversation._replace(
+                messages=[conversation.messages[i] for i in contexts[last]]
+            )
+            _, found, tail = (template.try_render(near, ending) or "").partition(label)
+            if found:
+                tail = without_labels(tail)
+                return anchor + len(shared_start(tail, text[anchor : anchor + len(tail) + 1]))
+        start = rendering.conversation._replace(
+            messages=rendering.conversation.messages[: last + 1]
+        )
+        return len(shared_start(template.render(start, ending), text))
+
+    previous_end = 0
+    for index in replies:
+        if index == 0:
+            raise ValueError(
+                "Message 1 is a reply to nothing. Remove it, or give it a weight of 0."
+            )
+        start = end_of_rendering(index - 1, "prompted")
+        _, written = anchors.get(index, ("", start))
+        _, following = anchors.get(index + 1, ("", len(text)))
+        marker = end_marker.search(guarded, written, following)
+        end = marker.end() if marker else end_of_rendering(index, "closed")
+        if not previous_end <= start < end:
+            raise ValueError(
+                f"The chat template's text does not show where message {index + 1} is."
+            )
+        yield start, end
+        previous_end = end
+
+
+def _contexts(roles: list[str]) -> list[list[int]]:
+    """For each message, a short conversation that ends in it and that templates accept.
+
+    That is the system prompt, the latest question, and all from the latest reply to that question.
+    """
+    system = [0] if roles[0] in ("system", "developer") else []
+    contexts, question, since = [], 0, 0
+    for index, role in enumerate(roles):
+        if role == "user":
+            question = since = index
+        contexts.append(sorted({*system, question, *range(since, index + 1)}))
+        if role == "assistant":
+            since = index
+    return contexts

@@ -1,16 +1,21 @@
 """A whole training file as examples, with notes on whatever is left out, cut or ignored."""
 
 import array
+import collections
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, Self
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.core.buckets import bucket
+from jaxslide.core.checks import check_count
+from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
 from jaxslide.storage.paths import PathLike, local_copy, stored_path
 from jaxslide.text.files import (
     Contents,
@@ -18,8 +23,12 @@ from jaxslide.text.files import (
     read_texts,
 )
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
-from jaxslide.training.examples import Example, check_not_mixed, encode_record
-from jaxslide.training.records import Record, form_of
+from jaxslide.training.data.examples import (
+    Example,
+    encode_record,
+)
+from jaxslide.training.data.records import Record, form_of
+from jaxslide.training.losses import Batch
 
 Data = PathLike | Iterable[Record]
 """A file of JSON Lines, JSON, CSV, Parquet or plain text, or the records themselves."""
@@ -174,3 +183,77 @@ EXAMPLES = Contents(
     columns="`prompt` and `completion`, or `text`",
     read_plain_text=read_texts,
 )
+
+
+def make_batch(
+    tokenizer: Tokenizer,
+    records: Iterable[Record],
+    *,
+    length: int | None = None,
+    pairs: bool = False,
+) -> Batch:
+    """Encode records for `train_step` or `loss`.
+
+    Of a conversation, only the assistant's turns and their end markers are targets. A record that
+    is marked as not to be learned gets no row. A warning counts such records, and names any fields
+    that were not used.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        records: Any iterable of strings or dicts, such as a `datasets.Dataset`. A dict has
+            `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`,
+            `text`, or `input_ids` and `labels`. If all have `chosen` and `rejected`, the batch is
+            one of pairs, for DPO.
+        length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
+        pairs: Take `chosen` and `rejected` even from records that have another form as well.
+    """
+    if isinstance(records, str | Mapping):
+        raise ValueError(
+            "make_batch takes a list of records. For one record, pass [record]; for some rows of "
+            "a Dataset, pass dataset.select(indices), since a slice of one is a dict of columns."
+        )
+    vocabulary = vocabulary_of(tokenizer)
+    examples: list[Example] = []
+    rejected: list[Example] = []
+    counts: collections.Counter[str] = collections.Counter()
+    for index, record in enumerate(records):
+        check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
+        try:
+            example, notes, _, worse = encode_record(vocabulary, record, pairs)
+            examples += [example] if example else []
+            rejected += [worse] if worse else []
+            check_not_mixed(len(examples), len(rejected))
+        except ValueError as error:
+            raise ValueError(f"Record {index}: {error}") from None
+        counts.update(notes)
+    summary = "; ".join(f"{count} {note}" for note, count in counts.items())
+    if counts and not examples:
+        raise ValueError(f"No record is left to learn from: {summary}.")
+    if counts:
+        warnings.warn(f"Among these records: {summary}.", stacklevel=2)
+    return collate(examples, length, rejected)
+
+
+def check_not_mixed(num_examples: int, num_pairs: int) -> None:
+    if num_pairs not in (0, num_examples):
+        raise ValueError(
+            "Some records have `chosen` and `rejected`, and others do not. DPO and supervised "
+            "training have different losses, so run one after the other."
+        )
+
+
+def collate(
+    examples: Sequence[Example], length: int | None = None, rejected: Sequence[Example] = ()
+) -> Batch:
+    if not examples:
+        raise ValueError("A batch needs at least one record.")
+    if length is None:
+        length = bucket(max(len(example.tokens) for example in [*examples, *rejected]), minimum=16)
+    shape = (len(examples), check_count("length", length, 2))
+    check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
+    tokens: Any = np.zeros(shape, np.int32)
+    targets: Any = np.zeros(shape, bool)
+    for row, example in enumerate(examples):
+        tokens[row, : len(example.tokens)] = example.tokens[:length]
+        targets[row, : len(example.tokens)] = example.targets[:length]
+    return Batch(tokens, targets, rejected=collate(rejected, length) if rejected else None)
