@@ -17,7 +17,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 FENCED = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # The examples of these pages are in the default run. All others are left to the long tier.
-BY_DEFAULT = ("README", "converting", "messages", "ring", "storage", "tools")
+BY_DEFAULT = ("README", "checkpoints", "ring", "storage")
 
 
 def read(path):
@@ -39,11 +39,9 @@ def in_its_tier(page):
     return pytest.param(page, id=name_of(page), marks=marks)
 
 
-@pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES if has_examples(page)])
-def test_examples_run(page, tmp_path, monkeypatch, request):
-    source = request.getfixturevalue("seeing").folder if page.stem == "images" else "demo"
-    text = re.sub(r"google/gemma-3-[\w-]+", str(source), read(page))
-
+def run_examples(page, text, source, tmp_path, monkeypatch):
+    """Run the examples in `text`, which is from `page`, with `source` in place of Gemma."""
+    text = re.sub(r"google/gemma-3-[\w-]+", str(source), text)
     monkeypatch.chdir(tmp_path)
     for name in re.findall(r"\w+\.jpg", text):
         Image.new("RGB", (20, 10), "teal").save(name)
@@ -60,6 +58,19 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
                 if command.startswith("bench"):  # its first check, and no more
                     shortened = shortened.replace("bench", "bench --minutes 1e-9", 1)
                 assert main(shlex.split(shortened, comments=True)) == 0, command
+
+
+@pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES if has_examples(page)])
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    source = request.getfixturevalue("seeing").folder if page.stem == "images" else "demo"
+    run_examples(page, read(page), source, tmp_path, monkeypatch)
+
+
+def test_the_example_of_messages_runs(tmp_path, monkeypatch):
+    """It is quick enough for the default run, unlike the rest of its page."""
+    page = DOCS / "how-to" / "chat.md"
+    messages, _ = read(page).split("## Hold a conversation")
+    run_examples(page, messages, "demo", tmp_path, monkeypatch)
 
 
 def links(page):
