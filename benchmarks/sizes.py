@@ -15,7 +15,7 @@ from harness import Process, header, row, spread
 from peers import Case, Engine, race, serve
 
 from jaxslide.checkpoints.validation import expected_tensors
-from jaxslide.core.config import SIZES, Config
+from jaxslide.core.config import SIZES, Config, layer_configs
 
 CASES = [
     Case("Decode, batch 1", 1, 4, 32),
@@ -27,15 +27,16 @@ PAIRS = {"bfloat16": KINDS.BF16, "int8": KINDS.Q8_0, "int4": KINDS.Q4_0}
 
 
 def write_gguf(path: Path, config: Config, kind: KINDS) -> None:
+    layer = layer_configs(config)[0]  # all of them have the same sizes
     writer = gguf.GGUFWriter(path, "gemma3")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(layer.intermediate_size)
     writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
+    writer.add_head_count(layer.num_attention_heads)
+    writer.add_head_count_kv(layer.num_key_value_heads)
+    writer.add_key_length(layer.head_dim)
+    writer.add_value_length(layer.head_dim)
     writer.add_sliding_window(config.sliding_window)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_tokenizer_model("llama")

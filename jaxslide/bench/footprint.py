@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh
-from jaxtyping import PyTree
 
-from jaxslide.core.quantization import INT4, device_bytes
-from jaxslide.core.sharding import DATA, MODEL, shardings
+from jaxslide.core.config import Config, layer_configs
+from jaxslide.core.quantization import INT4
+from jaxslide.core.sharding import DATA, MODEL, bytes_per_device
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.logprobs import LOGIT_ROWS
 from jaxslide.ops.backend import ACCELERATOR_CHUNK
@@ -30,26 +30,22 @@ class Footprint(NamedTuple):
 def footprint(
     model: Gemma, rows: int, context: int, shape: tuple[int, int], quantize_cache: str | None = None
 ) -> Footprint:
-    """`model` may hold shapes in place of weights."""
-    config, mesh = model.config, AbstractMesh(shape, (DATA, MODEL))
+    """What generating takes on a mesh of `shape`. `model` may hold shapes in place of weights."""
+    config = model.config
+    mesh = AbstractMesh(shape, (DATA, MODEL))
     cache = jax.eval_shape(partial(model.init_cache, rows, context, quantize=quantize_cache))
-    own_rows = rows if rows % shape[0] else rows // shape[0]
-    per_token = 8 * (4 * config.hidden_size + config.intermediate_size // shape[1])
-    working = (
-        own_rows * ACCELERATOR_CHUNK * per_token + _CODE_BYTES_PER_LAYER * config.num_hidden_layers
-    )
+    own_rows = _rows_per_device(rows, mesh)
+    hidden = config.hidden_size
+    wide = _widest_mlp(config) / mesh.shape[MODEL]
+    vocab = config.vocab_size / mesh.shape[MODEL]
+
+    working = _CODE_BYTES_PER_LAYER * config.num_hidden_layers
+    working += own_rows * ACCELERATOR_CHUNK * 8 * (4 * hidden + int(wide))
     if model.quantize and model.dtype == jnp.float32 and own_rows > FEW_ROWS:
-        working += 4 * config.vocab_size * config.hidden_size / shape[1]  # the head, widened
+        working += 4 * vocab * hidden  # the head, widened
     if model.quantize == INT4.name:  # prefill widens a layer's largest matrices
-        working += (
-            2 * model.dtype.itemsize * config.hidden_size * config.intermediate_size / shape[1]
-        )
+        working += 2 * model.dtype.itemsize * hidden * wide
     return Footprint(bytes_per_device(model, mesh), bytes_per_device(cache, mesh), int(working))
-
-
-def bytes_per_device(tree: PyTree, mesh: AbstractMesh) -> int:
-    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings(tree, mesh)), strict=True)
-    return sum(device_bytes(at.shard_shape(leaf.shape), leaf.dtype) for leaf, at in pairs)
 
 
 class TrainingFootprint(NamedTuple):
@@ -73,11 +69,13 @@ def training_footprint(
     state: TrainState, rows: int, length: int, microbatches: int, shape: tuple[int, int]
 ) -> TrainingFootprint:
     """For a step that donates its state. The counts of temporaries are fitted to GPU programs."""
-    model, mesh = state.frozen, AbstractMesh(shape, (DATA, MODEL))
-    config, rows = model.config, rows // microbatches
-    tokens = length * (rows if rows % shape[0] else rows // shape[0])
+    model = state.frozen
+    config = model.config
+    mesh = AbstractMesh(shape, (DATA, MODEL))
+    tokens = length * _rows_per_device(rows // microbatches, mesh)
     hidden = config.hidden_size
-    wide, vocab = config.intermediate_size / shape[1], config.vocab_size / shape[1]
+    wide = _widest_mlp(config) / mesh.shape[MODEL]
+    vocab = config.vocab_size / mesh.shape[MODEL]
 
     # In numbers of floats. Each layer's input is kept, and the head and the layers take turns.
     kept = tokens * hidden * config.num_hidden_layers
@@ -94,3 +92,12 @@ def training_footprint(
         state=trained + bytes_per_device(state.opt_state, mesh),
         working=int(4 * (kept + max(head, layer)) + gradients),
     )
+
+
+def _rows_per_device(rows: int, mesh: AbstractMesh) -> int:
+    """Rows that the mesh does not divide stay whole on each device."""
+    return rows if rows % mesh.shape[DATA] else rows // mesh.shape[DATA]
+
+
+def _widest_mlp(config: Config) -> int:
+    return max(layer.intermediate_size for layer in layer_configs(config))

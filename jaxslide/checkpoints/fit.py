@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxslide.bench.footprint import bytes_per_device
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.quantization import in_precision
 from jaxslide.core.errors import DoesNotFitError
 from jaxslide.core.machines import HIGHEST_FRACTION, gpu_memory_fraction, how_to_raise_fraction
 from jaxslide.core.quantization import SCHEMES
-from jaxslide.core.sharding import DATA, MODEL
+from jaxslide.core.sharding import DATA, MODEL, bytes_per_device
 from jaxslide.core.terminal import notice
 from jaxslide.ops import backend
 from jaxslide.storage.hosts import Hosts

@@ -1,5 +1,6 @@
 """The shape of a Gemma 3 model, with Hugging Face's field names."""
 
+import functools
 from dataclasses import dataclass, field, fields, replace
 from math import isqrt
 from typing import Any
@@ -95,7 +96,7 @@ class Config:
     @property
     def windows(self) -> tuple[int | None, ...]:
         """Each layer's window, or None where the layer is global."""
-        return tuple(self.sliding_window if kind == LOCAL else None for kind in self.layer_types)
+        return tuple(layer.window for layer in layer_configs(self))
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,15 @@ class VisionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
-    """All that one layer needs to know. `window` is None in a global layer."""
+    """All that there is to know about one layer. Code asks this, and not `Config`, for its sizes.
+
+    Equal layers share one trace, so it does not hold the layer's own index.
+
+    Attributes:
+        window: How many tokens a query sees, or None in a global layer.
+        keys_from: The index of an earlier layer whose keys and values this one reads, and whose
+            window and KV heads it has. None if it makes its own, as all of Gemma 3's layers do.
+    """
 
     hidden_size: int
     intermediate_size: int
@@ -171,10 +180,24 @@ class LayerConfig:
     window: int | None
     rope_theta: float
     rope_scaling_factor: float
+    keys_from: int | None = None
 
 
-def layer_configs(config: Config) -> list[LayerConfig]:
-    global_layer = LayerConfig(
+@functools.cache
+def layer_configs(config: Config) -> tuple[LayerConfig, ...]:
+    return tuple(_layer_config(config, index) for index in range(config.num_hidden_layers))
+
+
+def key_owners(config: Config) -> dict[int, LayerConfig]:
+    """The layers that make their own keys and values, by index. A cache holds only these."""
+    layers = enumerate(layer_configs(config))
+    return {index: layer for index, layer in layers if layer.keys_from is None}
+
+
+def _layer_config(config: Config, index: int) -> LayerConfig:
+    is_local = config.layer_types[index] == LOCAL
+    scaling_factor = config.rope_local_scaling_factor if is_local else config.rope_scaling_factor
+    return LayerConfig(
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         num_attention_heads=config.num_attention_heads,
@@ -182,17 +205,10 @@ def layer_configs(config: Config) -> list[LayerConfig]:
         head_dim=config.head_dim,
         query_pre_attn_scalar=config.query_pre_attn_scalar,
         rms_norm_eps=config.rms_norm_eps,
-        window=None,
-        rope_theta=config.rope_theta,
-        rope_scaling_factor=config.rope_scaling_factor,
+        window=config.sliding_window if is_local else None,
+        rope_theta=config.rope_local_base_freq if is_local else config.rope_theta,
+        rope_scaling_factor=scaling_factor,
     )
-    local_layer = replace(
-        global_layer,
-        window=config.sliding_window,
-        rope_theta=config.rope_local_base_freq,
-        rope_scaling_factor=config.rope_local_scaling_factor,
-    )
-    return [local_layer if kind == LOCAL else global_layer for kind in config.layer_types]
 
 
 def interleave(num_layers: int, period: int = 6) -> tuple[str, ...]:
@@ -201,7 +217,8 @@ def interleave(num_layers: int, period: int = 6) -> tuple[str, ...]:
 
 
 def _published(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> Config:
-    is_small, is_largest = layers < 34, layers == 62
+    is_small = layers < 34
+    is_largest = layers == 62
     return Config(
         vocab_size=262144 if is_small else 262208,
         hidden_size=hidden,

@@ -12,6 +12,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from jaxslide.core.quantization import device_bytes
+
 DATA, MODEL = "data", "model"
 
 # A name in an array's path: the mesh axes that split its leading dimensions. The rest is copied to
@@ -91,6 +93,11 @@ def shardings(
         return NamedSharding(mesh, partition(_names_of(at + path), leaf.shape, sizes))
 
     return jax.tree.map_with_path(of_leaf, tree)
+
+
+def bytes_per_device(tree: PyTree, mesh: AbstractMesh) -> int:
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings(tree, mesh)), strict=True)
+    return sum(device_bytes(at.shard_shape(leaf.shape), leaf.dtype) for leaf, at in pairs)
 
 
 def constrain(tree: PyTree, mesh: Mesh | None) -> Any:

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.checks import as_array, check_count, is_deleted, require
-from jaxslide.core.config import LOCAL, Config, LayerConfig, layer_configs
+from jaxslide.core.config import Config, LayerConfig, key_owners
 from jaxslide.core.errors import CacheError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.core.sharding import constrain, on_each_shard
@@ -157,8 +157,10 @@ def ring_size_for(config: Config, max_rewind: int) -> int:
 
 
 def _capacities(config: Config, max_length: int, ring_size: int) -> list[int]:
+    """The number of slots in each of a cache's `layers`."""
     slots = round_up(max_length, SLOT_MULTIPLE)
-    return [min(ring_size, slots) if window else slots for window in config.windows]
+    layers = key_owners(config).values()
+    return [min(ring_size, slots) if layer.window else slots for layer in layers]
 
 
 @partial(axes.jit, static_argnums=range(8))
@@ -173,12 +175,12 @@ def allocate(
     image_token: int | None,
 ) -> KVCache:
     def empty(layer: LayerConfig, capacity: int) -> KV:
-        shape = (batch_size, layer.num_key_value_heads, capacity, layer.head_dim)
-        zeros = KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        zeros = KV.zeros(layer, batch_size, capacity, dtype)
         return jax.tree.map(jnp.zeros_like, zeros.quantized()) if quantize else zeros
 
+    capacities = _capacities(config, max_length, ring_size)
     cache = KVCache(
-        layers=tuple(map(empty, layer_configs(config), _capacities(config, max_length, ring_size))),
+        layers=tuple(map(empty, key_owners(config).values(), capacities)),
         tokens=jnp.zeros((batch_size, max_length), jnp.int32),
         lengths=jnp.zeros(batch_size, jnp.int32),
         furthest=jnp.zeros(batch_size, jnp.int32),
@@ -250,10 +252,11 @@ def has_unread(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, ""]
     return (cache.valid & (cache.lengths < lengths)).any()
 
 
-def earliest_length(cache: KVCache, furthest: ring.Length) -> ring.Length:
+def earliest_length(cache: KVCache, furthest: ring.Length) -> ring.Length | int:
     """How far back a row can rewind once it has been at `furthest`. It can always go to 0."""
-    earliest = ring.earliest_length(furthest, cache.config.sliding_window, cache.ring_size)
-    return earliest * (LOCAL in cache.config.layer_types)
+    if not any(cache.config.windows):  # a global layer overwrites nothing
+        return 0
+    return ring.earliest_length(furthest, cache.config.sliding_window, cache.ring_size)
 
 
 def can_rewind_to(cache: KVCache, lengths: Int[Array, " batch"]) -> Bool[Array, " batch"]:

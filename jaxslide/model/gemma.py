@@ -357,8 +357,8 @@ def forward(
     if images is not None:
         x = images.fill(x)
         at = Positions(at.starts, images.ahead, images.tokens_per_image - 1)
-    past = [None] * len(decoder.layers) if cache is None else cache.layers
-    return decoder(x, past, at, Sites(model.hooks, wanted))
+    rings = None if cache is None else cache.layers
+    return decoder(x, rings, at, Sites(model.hooks, wanted))
 
 
 @jax.named_scope("head")

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxslide.core import axes
 from jaxslide.core.checks import as_pytree
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, layer_configs
 
 HookFunction = Callable[
     [Float[Array, "batch time width"], Int[Array, "batch time"]], Float[Array, "batch time width"]
@@ -128,7 +128,9 @@ def _visit_each(sites: Sites, inputs: dict[str, tuple[Array, Array]]) -> list[Ar
 
 def input_of(config: Config, site: str, batch: int, time: int) -> tuple[Any, Any]:
     """The shapes of the two arguments that a hook at `site` gets."""
-    is_heads = site.endswith("heads")
-    width = config.num_attention_heads * config.head_dim if is_heads else config.hidden_size
+    width = config.hidden_size
+    if site.endswith(".heads"):
+        layer = layer_configs(config)[int(site.split(".")[1])]
+        width = layer.num_attention_heads * layer.head_dim
     x = jax.ShapeDtypeStruct((batch, time, width), jnp.float32)
     return x, jax.ShapeDtypeStruct((batch, time), jnp.int32)

@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxslide.core.config import Config, LayerConfig, layer_configs
+from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
 from jaxslide.core.sharding import by_rows
 from jaxslide.model.hooks import ATTENTION, Captured, Sites
 from jaxslide.ops.attention import attention_probabilities
@@ -83,39 +83,55 @@ def rotate(
 
 
 class Attention(nn.Module):
+    """Attends to the cache's ring, `past`, and to the `chunk` of the tokens' own keys and values.
+
+    A layer that reads another's keys is given that layer's chunk. Any other is given None.
+    """
+
     config: LayerConfig
     dtype: jnp.dtype
     attend: Attend
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions, sites: Sites
+        self,
+        x: Float[Array, "batch time hidden"],
+        chunk: KV | None,
+        past: KV | None,
+        at: Positions,
+        sites: Sites,
     ) -> tuple[Float[Array, "batch time hidden"], KV, Captured]:
-        config = self.config
+        layer = self.config
         batch, time, hidden = x.shape
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        rope = (config.rope_theta, config.rope_scaling_factor, self.attend.mesh)
+        heads, kv_heads = layer.num_attention_heads, layer.num_key_value_heads
         positions = at.of_tokens(time)
         captured: Captured = {}
 
         def to_heads(name: str, count: int) -> Array:
-            projection = Linear(hidden, count * config.head_dim, self.dtype, name=name)
-            return projection(x).reshape(batch, time, count, config.head_dim)
+            projection = Linear(hidden, count * layer.head_dim, self.dtype, name=name)
+            return projection(x).reshape(batch, time, count, layer.head_dim)
 
-        norm = partial(RMSNorm, config.rms_norm_eps)
-        q = rotate(norm(name="q_norm")(to_heads("q_proj", heads)), positions, *rope)
-        k = rotate(norm(name="k_norm")(to_heads("k_proj", kv_heads)), positions, *rope)
-        v = to_heads("v_proj", kv_heads)
+        def norm_and_rotate(name: str, y: Array) -> Array:
+            y = RMSNorm(layer.rms_norm_eps, name=name)(y)
+            mesh = self.attend.mesh
+            return rotate(y, positions, layer.rope_theta, layer.rope_scaling_factor, mesh)
 
-        chunk = KV(k.swapaxes(1, 2).astype(self.dtype), v.swapaxes(1, 2).astype(self.dtype))
-        q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, config.head_dim)
-        inputs = (q * config.query_pre_attn_scalar**-0.5, chunk, past, at, config.window)
+        q = norm_and_rotate("q_norm", to_heads("q_proj", heads))
+        if chunk is None:
+            k = norm_and_rotate("k_norm", to_heads("k_proj", kv_heads))
+            v = to_heads("v_proj", kv_heads)
+            chunk = KV(k.swapaxes(1, 2).astype(self.dtype), v.swapaxes(1, 2).astype(self.dtype))
+
+        q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, layer.head_dim)
+        q *= layer.query_pre_attn_scalar**-0.5
         if sites.wants(ATTENTION):
-            sites.visit(ATTENTION, attention_probabilities(*inputs), positions, captured)
-        y = jnp.moveaxis(self.attend(*inputs), 3, 1).reshape(batch, time, -1)
+            probabilities = attention_probabilities(q, chunk, past, at, layer.window)
+            sites.visit(ATTENTION, probabilities, positions, captured)
+        y = self.attend(q, chunk, past, at, layer.window)
+        y = jnp.moveaxis(y, 3, 1).reshape(batch, time, -1)
         y = sites.visit("heads", y, positions, captured)
-        o_proj = Linear(heads * config.head_dim, hidden, self.dtype, name="o_proj")
-        return o_proj(y), chunk, captured
+        y = Linear(heads * layer.head_dim, hidden, self.dtype, name="o_proj")(y)
+        return y, chunk, captured
 
 
 class MLP(nn.Module):
@@ -137,17 +153,28 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time hidden"], past: KV | None, at: Positions, sites: Sites
+        self,
+        x: Float[Array, "batch time hidden"],
+        chunk: KV | None,
+        past: KV | None,
+        at: Positions,
+        sites: Sites,
     ) -> tuple[Float[Array, "batch time hidden"], KV, Captured]:
-        norm, mesh = partial(RMSNorm, self.config.rms_norm_eps), self.attend.mesh
+        norm = partial(RMSNorm, self.config.rms_norm_eps)
         attention = Attention(self.config, self.dtype, self.attend, name="self_attn")
-        y, chunk, captured = attention(norm(name="input_layernorm")(x), past, at, sites)
-        site = partial(sites.visit, positions=at.of_tokens(x.shape[1]), captured=captured)
-        x += site("attn_out", norm(name="post_attention_layernorm")(by_rows(y, mesh)))
         mlp = MLP(self.config, self.dtype, name="mlp")
-        y = mlp(site("mlp_in", norm(name="pre_feedforward_layernorm")(x)))
-        x += site("mlp_out", norm(name="post_feedforward_layernorm")(by_rows(y, mesh)))
-        return site("residual", x), chunk, captured
+
+        y = norm(name="input_layernorm")(x)
+        y, chunk, captured = attention(y, chunk, past, at, sites)
+        visit = partial(sites.visit, positions=at.of_tokens(x.shape[1]), captured=captured)
+        y = norm(name="post_attention_layernorm")(by_rows(y, self.attend.mesh))
+        x += visit("attn_out", y)
+
+        y = norm(name="pre_feedforward_layernorm")(x)
+        y = mlp(visit("mlp_in", y))
+        y = norm(name="post_feedforward_layernorm")(by_rows(y, self.attend.mesh))
+        x += visit("mlp_out", y)
+        return visit("residual", x), chunk, captured
 
 
 @partial(jax.jit, static_argnames=("block", "remat"))
@@ -163,7 +190,13 @@ def _apply(
 
 
 class Outputs(NamedTuple):
-    """The last norm's output, each layer's new keys and values, and the sites that were wanted."""
+    """What one pass through the layers makes.
+
+    Attributes:
+        hidden: The last norm's output.
+        chunks: The new keys and values of each layer that makes its own.
+        captured: The activations at the sites that were wanted.
+    """
 
     hidden: Float[Array, "batch time hidden"]
     chunks: tuple[KV, ...]
@@ -201,23 +234,25 @@ class Decoder(nn.Module):
     def __call__(
         self,
         x: Float[Array, "batch time hidden"],
-        past: Sequence[KV | None],
+        rings: Sequence[KV] | None,
         at: Positions,
         sites: Sites,
     ) -> Outputs:
-        chunks, positions = [], at.of_tokens(x.shape[1])
+        """Run the layers and the last norm. `rings` are a cache's `layers`, if there is a cache."""
+        # Both are by the index of the layer that owns the keys.
+        past = {} if rings is None else dict(zip(key_owners(self.config), rings, strict=True))
+        chunks: dict[int, KV] = {}
+        positions = at.of_tokens(x.shape[1])
         captured: Captured = {}
+
         x = sites.visit("embed", x, positions, captured)
-        for index, (layer, ring) in enumerate(zip(self.layers, past, strict=True)):
-            inputs = (x, ring, at, sites.in_layer(index))
-            if self.is_initializing():
-                x, chunk, in_layer = layer(*inputs)
-            else:
-                x, chunk, in_layer = _apply(*layer.unbind(), *inputs, remat=self.remat)
-            chunks.append(chunk)
+        for index, block in enumerate(self.layers):
+            owner = index if block.config.keys_from is None else block.config.keys_from
+            inputs = (x, chunks.get(owner), past.get(owner), at, sites.in_layer(index))
+            x, chunks[owner], in_layer = _apply(*block.unbind(), *inputs, remat=self.remat)
             captured |= in_layer
         x = sites.visit("final", self.norm(x), positions, captured)
-        return Outputs(x, tuple(chunks), captured)
+        return Outputs(x, tuple(chunks.values()), captured)
 
     def logits(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         logits = (self.embed_tokens if self.config.tie_word_embeddings else self.lm_head)(x)

@@ -1,7 +1,7 @@
 """The decoder's weights: random ones, their shapes, and their precision."""
 
-import dataclasses
 import functools
+from collections.abc import Iterable
 from functools import partial
 
 import jax
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core import axes
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.quantization import (
     INT4,
     matrix_shape,
@@ -24,7 +24,7 @@ from jaxslide.core.sharding import constrain
 from jaxslide.model.hooks import Sites
 from jaxslide.model.layers import Decoder
 from jaxslide.ops import backend
-from jaxslide.ops.kv import Positions
+from jaxslide.ops.kv import KV, Positions
 
 
 def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
@@ -89,23 +89,35 @@ def _rounded(
     return constrain({module: parts}, mesh)
 
 
-@functools.partial(axes.jit, static_argnums=(0, 1, 2))
+@partial(axes.jit, static_argnames=("config", "dtype", "mesh"))
 def random_params(config: Config, dtype: jnp.dtype, mesh: Mesh | None, key: Array) -> PyTree:
-    def touch_every_weight(decoder: Decoder) -> None:
-        x = decoder.embed(jnp.zeros((1, 1), jnp.int32))
-        past, at = [None] * config.num_hidden_layers, Positions(jnp.zeros(1, int))
-        decoder.logits(decoder(x, past, at, Sites()).hidden)
-
-    params = Decoder(config, dtype).init(key, method=touch_every_weight)["params"]
-    return constrain(jax.tree.map(lambda weight: weight.astype(dtype), params), mesh)
+    return constrain(_initialize(config, dtype, range(config.num_hidden_layers), key), mesh)
 
 
 @functools.cache
 def abstract_params(config: Config, dtype: jnp.dtype, quantize: str | None = None) -> PyTree:
     """The shape and dtype of every weight, without allocating any."""
-    # All layers have the same weights, and tracing one is quicker than tracing 62.
-    shallow = dataclasses.replace(config, layer_types=config.layer_types[:1])
-    shapes = jax.eval_shape(lambda: random_params(shallow, dtype, None, jax.random.key(0)))
+    # Equal layers have equal shapes, so only the first of each kind is traced.
+    layers = layer_configs(config)
+    firsts = [layers.index(layer) for layer in layers]
+    shapes = jax.eval_shape(lambda: _initialize(config, dtype, set(firsts), jax.random.key(0)))
     if quantize:
         shapes = jax.eval_shape(lambda floats: quantized(floats, quantize, dtype), shapes)
-    return shapes | {f"layers_{i}": shapes["layers_0"] for i in range(config.num_hidden_layers)}
+    return shapes | {f"layers_{i}": shapes[f"layers_{first}"] for i, first in enumerate(firsts)}
+
+
+def _initialize(config: Config, dtype: jnp.dtype, layers: Iterable[int], key: Array) -> PyTree:
+    """Random weights for the `layers` with these indices, and for all that is outside a layer."""
+
+    def use_each_weight(decoder: Decoder) -> None:
+        x = decoder.embed(jnp.zeros((1, 1), jnp.int32))
+        at = Positions(jnp.zeros(1, jnp.int32))
+        for index in layers:
+            block = decoder.layers[index]
+            owns_keys = block.config.keys_from is None
+            chunk = None if owns_keys else KV.zeros(block.config, 1, 1, dtype)
+            block(x, chunk, None, at, Sites())
+        decoder.logits(decoder.norm(x))
+
+    params = Decoder(config, dtype).init(key, method=use_each_weight)["params"]
+    return jax.tree.map(lambda weight: weight.astype(dtype), params)

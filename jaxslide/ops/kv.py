@@ -8,6 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxslide.core.config import LayerConfig
 from jaxslide.core.quantization import INT8
 
 # The rows of a TPU tile. A TPU keeps a buffer of any other capacity in another layout than the
@@ -22,6 +23,11 @@ class KV(NamedTuple):
     values: Shaped[Array, "batch kv_heads slots head_dim"]
     key_scales: Float[Array, "batch kv_heads slots"] | None = None
     value_scales: Float[Array, "batch kv_heads slots"] | None = None
+
+    @classmethod
+    def zeros(cls, layer: LayerConfig, batch_size: int, slots: int, dtype: jnp.dtype) -> "KV":
+        shape = (batch_size, layer.num_key_value_heads, slots, layer.head_dim)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     @property
     def dtype(self) -> jnp.dtype:
