@@ -1,4 +1,4 @@
-"""Ids to text as they arrive, in pieces that join to exactly the text of all the ids at once."""
+"""Ids to text as they arrive, in chunks that join to exactly the text of all the ids at once."""
 
 import bisect
 import functools
@@ -25,7 +25,7 @@ def check_stop_strings(stop: str | Sequence[str]) -> list[str]:
 
 
 class _StopStrings:
-    """Searches in a time that does not grow with the number of strings.
+    """Searches for stop strings, in a time that does not grow with their number.
 
     Attributes:
         markers: The surrogate for each marker that some string names.
@@ -41,11 +41,13 @@ class _StopStrings:
         self._in_order = sorted(self._strings)
 
     def search(self, text: str, known: int) -> tuple[int | None, int]:
-        """Where the first string that ends after `known` characters begins, if there is one.
+        """Look for strings that end after the first `known` characters of `text`.
 
-        Also returns where the end of `text` that could yet become one begins.
+        Returns where the first whole one begins, or None. Also returns the offset from which the
+        rest of `text` could still grow into one.
         """
-        found, possible = None, len(text)
+        found = None
+        possible = len(text)
         for start in reversed(range(len(text))):
             for end in range(max(known, start) + 1, len(text) + 1):
                 if not self._is_start_of_one(text[start:end]):
@@ -76,16 +78,18 @@ class Detokenizer:
     def __init__(
         self, vocabulary: Vocabulary, stop: Sequence[str] = (), min_tokens: int = 0
     ) -> None:
-        self._vocabulary, self._min_tokens = vocabulary, min_tokens
-        self.stop, self._stop = stop, _stop_strings(vocabulary, tuple(stop))
+        self._vocabulary = vocabulary
+        self._min_tokens = min_tokens
+        self._stop = _stop_strings(vocabulary, tuple(stop))
+        self.stop = stop
         self.stopped = False
         self.num_tokens = 0
         self._context: list[int] = []  # some tokenizers drop a space at the very start
-        self._waiting: list[int] = []
-        self._held = ""
+        self._waiting: list[int] = []  # ids that are not yet decoded
+        self._held = ""  # decoded text that could begin a stop string
 
     def add(self, ids: Sequence[int], *, final: bool = False) -> str:
-        """The text that `ids` settle. After a stop string there is no more."""
+        """The new text that can no longer change. After a stop string there is no more."""
         text = ""
         for token in ids:  # one by one, so that how they are grouped cannot matter
             if self.stopped:
@@ -106,13 +110,15 @@ class Detokenizer:
         return bool(self._vocabulary.decode([token])) and not is_byte
 
     def _release(self, final: bool, marker: str = "") -> str:
+        """Decode the waiting ids, and return as much text as no stop string could claim."""
         decode = self._vocabulary.decode
         settled = decode(self._context + self._waiting)[len(decode(self._context)) :]
-        self._context, self._waiting = self._waiting[-1:], []
+        self._context = self._waiting[-1:]
+        self._waiting = []
         text = self._held + settled + marker
         if text == self._held and not final:
             return ""
-        # One that lies wholly in the held text came too early.
+        # A stop string that lies wholly in the held text came before `min_tokens`.
         found, possible = self._stop.search(text, known=len(self._held))
         if found is not None and self.num_tokens > self._min_tokens:
             self.stopped = True

@@ -1,4 +1,7 @@
-"""`Grammar`: the form that a reply must have. llguidance works out which tokens keep to it."""
+"""`Grammar`, which a reply must match, and `Matcher`, which says what tokens may come next.
+
+llguidance does the work of both.
+"""
 
 import dataclasses
 import decimal
@@ -25,7 +28,8 @@ from jaxslide.text import grammar_trial
 from jaxslide.text.values import check_json, from_json, to_plain
 from jaxslide.text.vocabulary import Vocabulary, check_text
 
-# Otherwise llguidance tokenizes fixed text itself, and would make a control token of "<eos>".
+# Otherwise llguidance tokenizes fixed text itself, and would turn any that spells a control
+# token into that token.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -59,6 +63,7 @@ class Grammar:
         for each in objects:
             _check_multiple(each.get("multipleOf"))
         grammar = cls._checked(_json_rule(schema), "JSON schema")
+        # A random reply may never reach a nested object, so those that can get stuck are tried too.
         if outlines := _outlines(objects):
             in_turn = {"type": "array", "prefixItems": outlines, "minItems": len(outlines)}
             cls._checked(_json_rule(in_turn | {"items": False}), "JSON schema")
@@ -93,17 +98,18 @@ class Grammar:
     def _checked(cls, rule: str, kind: str, needs_trial: bool = True) -> "Grammar":
         check_count(f"The length of the {kind}", len(rule), 1, MAX_GRAMMAR_CHARACTERS)
         lark = f"{_OPTIONS}start: {rule}\n"
-        _llguidance()
-        problem = _tried_apart(lark) if needs_trial else grammar_trial.problem_of(lark, 0, 0)
-        if problem := _cause(problem):
-            raise ValueError(
-                f"This {kind} is not supported: {problem}. Change or remove that part."
-            )
+        _llguidance()  # raises if it is missing, before another process fails to import it
+        if needs_trial:
+            problem = _problem_in_subprocess(lark)
+        else:
+            problem = grammar_trial.problem_of(lark, num_bytes=0, seconds=0)
+        if cause := _cause(problem):
+            raise ValueError(f"This {kind} is not supported: {cause}. Change or remove that part.")
         return cls(lark)
 
 
 @functools.lru_cache(maxsize=64)
-def _tried_apart(lark: str) -> str:
+def _problem_in_subprocess(lark: str) -> str:
     """What a trial in a process of its own finds wrong with the grammar, if anything."""
     arguments = {
         "lark": lark,
@@ -125,9 +131,11 @@ def _tried_apart(lark: str) -> str:
         )
     except subprocess.TimeoutExpired:  # raised, so that it is not remembered
         raise ValueError(f"This grammar is not supported: {too_much}. Simplify it.") from None
+    if trial.returncode < 0:  # it was killed at one of its limits
+        return too_much
     if trial.returncode > 0:
         raise RuntimeError(f"A grammar could not be tried: {trial.stderr.decode(errors='replace')}")
-    return too_much if trial.returncode else json.loads(trial.stdout)
+    return json.loads(trial.stdout)
 
 
 def _json_rule(schema: dict[str, Any]) -> str:
@@ -137,8 +145,9 @@ def _json_rule(schema: dict[str, Any]) -> str:
 def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        yield from _objects_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _objects_in(item)
 
 
@@ -154,15 +163,19 @@ def _check_multiple(step: Any) -> None:
 
 
 def _outlines(objects: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each closed object with patterns, with its names alone. A trial may not get that deep."""
+    """The objects that allow only given names and patterns, with 0 in place of every value."""
     outlines = []
     for each in objects:
-        names, patterns = each.get("properties"), each.get("patternProperties")
+        names = each.get("properties")
+        patterns = each.get("patternProperties")
         is_closed = each.get("additionalProperties") is False
         if is_closed and isinstance(names, dict) and isinstance(patterns, dict):
             outline = {
                 "properties": {name: {"const": 0} for name in names},
-                "patternProperties": {key: own and {"const": 0} for key, own in patterns.items()},
+                "patternProperties": {
+                    pattern: {"const": 0} if schema else schema  # false stays false
+                    for pattern, schema in patterns.items()
+                },
                 "required": list(names),
             }
             outlines.append({"type": "object", "additionalProperties": False, **outline})
@@ -188,12 +201,12 @@ class Matcher(Constraint):
         self, grammar: Grammar, vocabulary: Vocabulary, stop_tokens: Sequence[int], vocab_size: int
     ) -> None:
         super().__init__()
-        self._matcher = _built(grammar, vocabulary, vocab_size).deep_copy()
+        self._matcher = _initial_matcher(grammar, vocabulary, vocab_size).deep_copy()
         if self.error:
             raise ValueError(f"The grammar cannot be used: {self.error}")
         num_bits = 8 * len(self._matcher.compute_bitmask())
-        self._stops = _bits(stop_tokens, num_bits)
-        self._text = ~(self._stops | _bits(vocabulary.controls.values(), num_bits))
+        self._stop_bits = _bits(stop_tokens, num_bits)
+        self._text_bits = ~(self._stop_bits | _bits(vocabulary.controls.values(), num_bits))
         self._stop_tokens = stop_tokens
 
     @property
@@ -208,8 +221,7 @@ class Matcher(Constraint):
     def masks(self, guesses: list[int]) -> list[UInt8[np.ndarray, " bytes"]]:
         masks = [self._mask()]
         for token in guesses:
-            is_allowed = 0 <= token < 8 * len(masks[-1]) and masks[-1][token // 8] >> token % 8 & 1
-            if not is_allowed or token in self._stop_tokens:
+            if not _is_set(masks[-1], token) or token in self._stop_tokens:
                 break
             self._matcher.consume_token(token)
             masks.append(self._mask())
@@ -218,8 +230,13 @@ class Matcher(Constraint):
         return masks
 
     def _mask(self) -> UInt8[np.ndarray, " bytes"]:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8) & self._text
-        return mask | self._stops if self._matcher.is_accepting() else mask
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8) & self._text_bits
+        return mask | self._stop_bits if self._matcher.is_accepting() else mask
+
+
+def _is_set(bits: UInt8[np.ndarray, " bytes"], index: int) -> bool:
+    byte, bit = divmod(index, 8)
+    return 0 <= byte < len(bits) and bool(bits[byte] & (1 << bit))
 
 
 def _bits(ids: Iterable[int], size: int) -> UInt8[np.ndarray, " bytes"]:
@@ -229,14 +246,14 @@ def _bits(ids: Iterable[int], size: int) -> UInt8[np.ndarray, " bytes"]:
 
 
 @functools.lru_cache(maxsize=4)
-def _built(grammar: Grammar, vocabulary: Vocabulary, vocab_size: int) -> Any:
+def _initial_matcher(grammar: Grammar, vocabulary: Vocabulary, vocab_size: int) -> Any:
     """A matcher that is only ever copied, so that many replies need one build."""
     return _llguidance().LLMatcher(_tokenizer(vocabulary, vocab_size), grammar.lark, log_level=0)
 
 
 @functools.lru_cache(maxsize=2)
 def _tokenizer(vocabulary: Vocabulary, vocab_size: int) -> Any:
-    """This takes some seconds for Gemma's vocabulary."""
+    """llguidance's view of the vocabulary, which takes some seconds to build for Gemma's."""
     any_control = min(vocabulary.controls.values())  # `Matcher` has its own stop tokens
     size = max(vocab_size, vocabulary.size)
     return _llguidance().LLTokenizer(vocabulary.to_json(), n_vocab=size, eos_token=any_control)

@@ -18,7 +18,10 @@ _ENDINGS = b'",]}'  # these are preferred, or a reply would stay in its first st
 
 
 def problem_of(lark: str, num_bytes: int, seconds: float) -> str:
-    """Writes replies of about `num_bytes` together, or for about so many `seconds`."""
+    """What is wrong with the grammar, or "".
+
+    It writes random replies until they have `num_bytes` together, or for so many `seconds`.
+    """
     import llguidance
 
     # A warning says that a part is ignored, so a reply might not match.
@@ -26,14 +29,17 @@ def problem_of(lark: str, num_bytes: int, seconds: float) -> str:
     if problems:
         return problems[0]
     start = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), lark, log_level=0)
-    generator, deadline = random.Random(0), time.process_time() + seconds
-    matcher, reply = start.deep_copy(), bytearray()
+    generator = random.Random(0)
+    deadline = time.process_time() + seconds
+    matcher = start.deep_copy()
+    reply = bytearray()
     for _ in range(num_bytes):
         byte = _next_byte(matcher, generator)
         if matcher.is_error() or time.process_time() > deadline:
             break
         if byte is None or len(reply) > num_bytes / 4:
-            matcher, reply = start.deep_copy(), bytearray()
+            matcher = start.deep_copy()
+            reply.clear()
         else:
             matcher.consume_token(byte)
             reply.append(byte)
@@ -61,7 +67,8 @@ def main(lark: str, num_bytes: int, max_seconds: int, max_bytes: int, path: list
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for kind, limit in ((resource.RLIMIT_CPU, max_seconds), (resource.RLIMIT_AS, max_bytes)):
-            if not 0 <= resource.getrlimit(kind)[1] <= limit:
+            _, hard_limit = resource.getrlimit(kind)
+            if hard_limit == resource.RLIM_INFINITY or hard_limit > limit:
                 resource.setrlimit(kind, (limit, limit))
     json.dump(problem_of(lark, num_bytes, max_seconds / 6), sys.stdout)
 

@@ -27,7 +27,10 @@ MAX_PIXELS = 2**27
 _STRIP = 256  # rows
 _DATA_URL = re.compile(r"data:[\w/+.;=-]*;base64,")
 _WEB_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_MIN_CROP, _MAX_CROPS, _MIN_RATIO = 256, 4, 1.2  # pan-and-scan's published settings
+# Pan-and-scan's published settings.
+_MIN_CROP = 256
+_MAX_CROPS = 4
+_MIN_RATIO = 1.2
 
 
 def preprocess(
@@ -35,7 +38,9 @@ def preprocess(
 ) -> Float[np.ndarray, "views 3 size size"]:
     """The whole image, followed by its crops if `pan_and_scan` finds it long enough for some."""
     image = read_image(picture)
-    views = [image, *(map(image.crop, _crops(*image.size)) if pan_and_scan else ())]
+    views = [image]
+    if pan_and_scan:
+        views += [image.crop(box) for box in _crops(*image.size)]
     size = (config.image_size, config.image_size)
     pixels = np.stack([np.asarray(view.resize(size, config.resample)) for view in views]) / 255
     pixels = (pixels - config.image_mean) / config.image_std
@@ -43,7 +48,7 @@ def preprocess(
 
 
 def read_image(picture: Picture) -> Image.Image:
-    """Upright and in RGB, with white behind anything transparent."""
+    """Load the image upright and in RGB, with white behind anything transparent."""
     if isinstance(picture, Image.Image):
         name = getattr(picture, "filename", "") or "The image"
     elif isinstance(picture, str | os.PathLike):
@@ -65,16 +70,15 @@ def read_image(picture: Picture) -> Image.Image:
     except Image.DecompressionBombError:
         raise ValueError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down first.") from None
     except (OSError, SyntaxError, EOFError, ValueError) as error:
-        cause = (
-            "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "its format is unknown" if is_unknown else error
         raise ValueError(
             f"{name} cannot be read as an image: {cause}. Save it again as PNG or JPEG."
         ) from None
 
 
 def check_sent_images(pictures: Sequence[object]) -> None:
-    """For images from the network, which may name no file, and reach no exotic decoder."""
+    """Check images from the network. They must be data URLs in a common format, within limits."""
     check_count("The number of images", len(pictures), 0, limits.MAX_REQUEST_IMAGES)
     sizes = [_size_of_sent(picture) for picture in pictures]
     for size in sizes:
@@ -138,7 +142,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Strip by strip, since this takes three more copies."""
+    """Paste the image on white, a strip at a time, since that takes three more copies."""
     result = Image.new("RGB", image.size)
     for top in range(0, image.height, _STRIP):
         strip = image.crop((0, top, image.width, min(top + _STRIP, image.height))).convert("RGBA")
@@ -148,23 +152,26 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _as_bytes(grey: Shaped[np.ndarray, "height width"]) -> UInt8[np.ndarray, "height width"]:
-    """Files of floats and of 32-bit integers do not say which value is white."""
+    """Scale floats or 32-bit integers by a guess, since their files do not say what is white."""
     low, high = grey.min(), grey.max()
     for white in (1, 255, 65535):
         slack = 0.1 * white  # filters overshoot a little
-        is_too_dark = white == 255 and high < 8 and grey.dtype.kind == "f"  # likelier to be HDR
         if -slack <= low and high <= white + slack:
-            if is_too_dark:
-                break
+            if white == 255 and high < 8 and grey.dtype.kind == "f":
+                break  # likelier to be HDR than nearly black
             return np.rint(np.clip(grey / white, 0, 1) * 255).astype(np.uint8)
     raise ValueError(f"its values run from {low:g} to {high:g}, and not from 0 to 1, 255 or 65535")
 
 
 def _crops(width: int, height: int) -> list[tuple[int, int, int, int]]:
-    long, short = max(width, height), min(width, height)
-    count = min(max(min(math.floor(long / short + 0.5), long // _MIN_CROP), 2), _MAX_CROPS)
+    """The boxes of pan-and-scan, which cut the long side into nearly square parts."""
+    short, long = sorted((width, height))
+    count = min(math.floor(long / short + 0.5), long // _MIN_CROP)
+    count = min(max(count, 2), _MAX_CROPS)
     step = math.ceil(long / count)
     if long / short < _MIN_RATIO or min(step, short) < _MIN_CROP:
         return []
     spans = [(start, min(start + step, long)) for start in range(0, long, step)]
-    return [(a, 0, b, height) if width >= height else (0, a, width, b) for a, b in spans]
+    if width >= height:
+        return [(left, 0, right, height) for left, right in spans]
+    return [(0, top, width, bottom) for top, bottom in spans]

@@ -1,4 +1,8 @@
-"""The one reader of messages: from transformers', OpenAI's and similar forms to transformers'."""
+"""The one reader of messages.
+
+Callers write them as transformers, OpenAI, Gemini or a dataset does. `read_messages` turns each of
+those dialects into transformers', which is what chat templates and the rest of the package expect.
+"""
 
 import json
 import re
@@ -14,6 +18,8 @@ TextPrompt = str | Sequence[Message]
 """Text to continue, or a conversation to reply to."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+# These fields of a message say whether to train on it, so they change nothing in a prompt.
+LEARNING_FLAGS = ("weight", "train", "loss")
 _ROLE_ALIASES = {"model": "assistant", "gpt": "assistant", "human": "user", "function": "tool"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -21,7 +27,7 @@ _PICTURE_FIELDS = ("image", "image_url", "url", "path", "base64")
 
 
 def read_messages(messages: Any) -> list[dict[str, Any]]:
-    """A copy of `messages` in one form, or an error that names the message.
+    """A copy of `messages` in transformers' dialect, or an error that names the message.
 
     Content is a string, a list of text and image parts, or a tool's structured result. An image
     part has its picture, if it brings one, under "image". Null fields are left out, and the other
@@ -53,12 +59,13 @@ def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 
 def _read_message(message: dict[str, Any]) -> dict[str, Any]:
-    role = message["role"] = _read_role(message.get("role"))
+    role = _read_role(message.get("role"))
+    message["role"] = role
     if "parts" in message and "content" not in message:
         message["content"] = message.pop("parts")
 
     calls = message.pop("tool_calls", [])
-    if "function_call" in message and not calls:  # OpenAI's older form
+    if "function_call" in message and not calls:  # OpenAI's older API
         calls = [{"type": "function", "function": message.pop("function_call")}]
     if calls:
         if role != "assistant" or not isinstance(calls, list):
@@ -66,9 +73,10 @@ def _read_message(message: dict[str, Any]) -> dict[str, Any]:
         message["tool_calls"] = [read_tool_call(call) for call in calls]
 
     content = message.pop("content", None)
+    is_empty_list = isinstance(content, list) and not content
     if role == "tool" and content is not None and _is_result(content):
         message["content"] = _read_result(content)
-    elif content is not None and not (isinstance(content, list) and not content):
+    elif content is not None and not is_empty_list:
         message["content"] = _read_content(content)
     elif not calls:
         raise ValueError(f"It has no `content`, only {', '.join(map(str, message))}.")
@@ -78,16 +86,20 @@ def _read_message(message: dict[str, Any]) -> dict[str, Any]:
 def _read_role(role: Any) -> str:
     if not isinstance(role, str) or not re.fullmatch(r"[\w .-]+", role):
         raise ValueError(f"Its `role` is {role!r:.40}. Use one of {', '.join(ROLES)}.")
-    usual = role.strip().lower()
-    return usual if usual in ROLES else _ROLE_ALIASES.get(usual, role)
+    lowercase = role.strip().lower()
+    if lowercase in ROLES:
+        return lowercase
+    return _ROLE_ALIASES.get(lowercase, role)  # a template may have roles of its own
 
 
 def _read_content(content: Any) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
-    if not isinstance(content, list | dict):
-        raise ValueError(f"`content` is a string or a list of parts, not {content!r:.40}.")
-    return [_read_part(part) for part in (content if isinstance(content, list) else [content])]
+    if isinstance(content, dict):
+        return [_read_part(content)]
+    if isinstance(content, list):
+        return [_read_part(part) for part in content]
+    raise ValueError(f"`content` is a string or a list of parts, not {content!r:.40}.")
 
 
 def _read_part(given: Any) -> dict[str, Any]:
@@ -133,25 +145,29 @@ def _is_result(content: Any) -> bool:
 
 def _read_result(result: Any) -> Any:
     """Templates take objects and lists of objects. Any other result becomes its JSON."""
-    items = result if isinstance(result, list) and result else [result]
     check_json(result, "A tool's result")
+    items = result if isinstance(result, list) and result else [result]
     is_structured = all(isinstance(item, dict) for item in items)
     return result if is_structured else json.dumps(result, ensure_ascii=False)
 
 
 def _name_tool_results(messages: list[dict[str, Any]]) -> None:
-    """FunctionGemma's template needs a result's tool. OpenAI gives an id, and ShareGPT nothing."""
+    """Give each result the `name` of its tool, which some templates need.
+
+    OpenAI gives the id of the call instead. ShareGPT gives nothing, which is enough if the latest
+    calls were all to one tool.
+    """
     names_by_id: dict[str, str] = {}
     only_name = None
     for message in messages:
-        if calls := message.get("tool_calls"):
-            names = [signature_of(call)["name"] for call in calls]
-            names_by_id |= {str(c["id"]): n for c, n in zip(calls, names, strict=True) if "id" in c}
-            only_name = names[0] if len(set(names)) == 1 else None
-        name = names_by_id.get(str(message.get("tool_call_id")), only_name)
-        if name and message["role"] == "tool":
-            message.setdefault("name", name)
-
-
-# These say what to learn, so they change nothing in a prompt.
-LEARNING_FLAGS = ("weight", "train", "loss")
+        names = set()
+        for call in message.get("tool_calls", ()):
+            names.add(signature_of(call)["name"])
+            if "id" in call:
+                names_by_id[str(call["id"])] = signature_of(call)["name"]
+        if names:
+            only_name = names.pop() if len(names) == 1 else None
+        if message["role"] == "tool":
+            name = names_by_id.get(str(message.get("tool_call_id")), only_name)
+            if name:
+                message.setdefault("name", name)

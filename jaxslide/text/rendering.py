@@ -1,40 +1,58 @@
-"""From messages to the text that the model reads, with nothing lost on the way."""
+"""From messages to the text that the model reads, under any chat template.
+
+A template is someone else's program, so `render_messages` checks two things about its output.
+Nothing that the caller gave may be silently left out. And no text of a message may pass for one of
+the template's own control tokens.
+"""
 
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from jaxslide.text.messages import LEARNING_FLAGS, parts_of
-from jaxslide.text.sentinels import Trace, trace
+from jaxslide.text.sentinels import MessagePositions, locate_messages
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending
-from jaxslide.text.tool_schemas import with_whole_tools
+from jaxslide.text.tool_schemas import with_tools_preserved
 from jaxslide.text.tools import Tools, read_tools
 from jaxslide.text.values import check_json, meaningful_fields, to_plain
 from jaxslide.text.vocabulary import (
-    Rendered,
+    EscapedText,
     Vocabulary,
     any_of,
     check_text,
-    disguised,
-    is_disguise_of,
+    escape_start,
+    is_escaped_copy,
 )
 
 # Arguments of `apply_chat_template` that jaxslide sets itself.
-_RESERVED = (
+_RESERVED_ARGUMENTS = (
     "messages",
     "tools",
     "chat_template",
     "add_generation_prompt",
     "continue_final_message",
 )
+# These fields of a message are known to hold content. Any other may be a mere note on it.
+_CONTENT_FIELDS = re.compile(
+    r"tool_\w+|function_\w+|reasoning\w*|thinking|refusal|text|value|parts|context|documents|tools"
+    r"|(image|audio|video|file|attachment)(s|_url|_ids?)?|\w+_lang_code"
+)
+_FIELDS_THE_MODEL_WRITES = ("content", "reasoning_content", "reasoning", "thinking")
 
 
-class Rendering(NamedTuple):
-    """A conversation, its text, where its messages are in it, and the fields that play no part."""
+class RenderedConversation(NamedTuple):
+    """What `render_messages` returns.
+
+    Attributes:
+        conversation: What the template was given.
+        text: What the template wrote.
+        positions: Where the messages are in that text.
+        unused_fields: The names of the messages' fields that the template has no use for.
+    """
 
     conversation: Conversation
-    rendered: Rendered
-    trace: Trace
+    text: EscapedText
+    positions: MessagePositions
     unused_fields: set[str]
 
 
@@ -44,8 +62,8 @@ def render_messages(
     ending: Ending,
     tools: Tools | None = None,
     arguments: Mapping[str, Any] | None = None,
-) -> Rendering:
-    """Apply the chat template to what `read_messages` gave."""
+) -> RenderedConversation:
+    """Apply the chat template to messages from `read_messages`."""
     template = vocabulary.template
     if not template.exists:
         raise ValueError(
@@ -59,41 +77,46 @@ def render_messages(
         read_tools(tools),
         read_template_arguments(arguments),
     )
-    unused = unused_fields(template, conversation)
-    conversation = with_whole_tools(template, conversation, ending)
+    _check_arguments_are_used(template, conversation)
+    unused_fields = _unused_fields(template, conversation.messages)
+    conversation = with_tools_preserved(template, conversation, ending)
     try:
         text = check_text(template.render(conversation, ending))
     except ValueError as error:
         raise ValueError(f"{error}{_hint_about_roles(template, messages)}") from None
-    where = trace(template, conversation, ending, text)
-    return Rendering(conversation, guard(vocabulary, conversation, ending, text), where, unused)
+    positions = locate_messages(template, conversation, ending, text)
+    escaped = _escape_messages(vocabulary, conversation, ending, text)
+    return RenderedConversation(conversation, escaped, positions, unused_fields)
 
 
 def read_template_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A checked copy of `chat_template_kwargs`."""
     if not isinstance(arguments, Mapping | None):
         raise ValueError(f"chat_template_kwargs is a dict, not {arguments!r:.40}.")
     given = {name: to_plain(value) for name, value in (arguments or {}).items()}
-    if reserved := [name for name in given if name in _RESERVED]:
-        raise ValueError(
-            f"chat_template_kwargs cannot set `{reserved[0]}`. Tools go in tools=, and a final "
-            "assistant message is continued."
-        )
+    for name in given:
+        if name in _RESERVED_ARGUMENTS:
+            raise ValueError(
+                f"chat_template_kwargs cannot set `{name}`. Tools go in tools=, and a final "
+                "assistant message is continued."
+            )
     return check_json(given, "chat_template_kwargs")
 
 
 def _for_template(template: ChatTemplate, message: dict[str, Any]) -> dict[str, Any]:
     """The message without its pictures, and with its parts joined if the template needs that."""
-    parts = [{k: v for k, v in part.items() if k != "image"} for part in parts_of(message)]
+    parts = [dict(part) for part in parts_of(message)]
     if not parts:
         return message
-    is_only_text = all(part["type"] == "text" and not _extras(part) for part in parts)
-    if is_only_text and not template.takes_parts(message["role"]):
+    for part in parts:
+        part.pop("image", None)
+    if all(map(_is_only_text, parts)) and not template.takes_parts(message["role"]):
         return message | {"content": "\n".join(part["text"] for part in parts)}
     return message | {"content": parts}
 
 
-def _extras(part: dict[str, Any]) -> list[str]:
-    return list(meaningful_fields(part, ("type", "text")))
+def _is_only_text(part: dict[str, Any]) -> bool:
+    return part["type"] == "text" and not meaningful_fields(part, excluding=("type", "text"))
 
 
 def _hint_about_roles(template: ChatTemplate, messages: list[dict[str, Any]]) -> str:
@@ -108,33 +131,31 @@ def _hint_about_roles(template: ChatTemplate, messages: list[dict[str, Any]]) ->
     return ""
 
 
-# These are known to hold content. Any other unknown field of a message may be a mere note on it.
-_CONTENT = re.compile(
-    r"tool_\w+|function_\w+|reasoning\w*|thinking|refusal|text|value|parts|context|documents|tools"
-    r"|(image|audio|video|file|attachment)(s|_url|_ids?)?|\w+_lang_code"
-)
-
-
-def unused_fields(template: ChatTemplate, conversation: Conversation) -> set[str]:
-    """The unknown fields of messages that the template never names. Raises for known content."""
-    for name in [*map(str, conversation.arguments), *(["tools"] if conversation.tools else [])]:
+def _check_arguments_are_used(template: ChatTemplate, conversation: Conversation) -> None:
+    for name in map(str, conversation.arguments):
         if name not in template.words:
             raise _no_use_for(f"`{name:.60}`")
+    if conversation.tools and "tools" not in template.words:
+        raise _no_use_for("`tools`")
 
-    def not_named(fields: Mapping[str, Any], read: Collection[str]) -> list[str]:
-        return [name for name in meaningful_fields(fields, read) if name not in template.words]
+
+def _unused_fields(template: ChatTemplate, messages: list[dict[str, Any]]) -> set[str]:
+    """The fields of messages that the template never names. Raises if one is surely content."""
+
+    def never_named(fields: dict[str, Any], excluding: Collection[str]) -> list[str]:
+        return [name for name in meaningful_fields(fields, excluding) if name not in template.words]
 
     unused = set()
-    for number, message in enumerate(conversation.messages, 1):
-        for name in not_named(message, ("role", "content", *LEARNING_FLAGS)):
-            if _CONTENT.fullmatch(name):
+    for number, message in enumerate(messages, 1):
+        for name in never_named(message, excluding=("role", "content", *LEARNING_FLAGS)):
+            if _CONTENT_FIELDS.fullmatch(name):
                 raise _no_use_for(f"`{name:.60}`, which message {number} has")
-            if (message["role"], name) != ("tool", "name"):
+            if name != "name" or message["role"] != "tool":  # `read_messages` names tools' results
                 unused.add(name)
         for part in parts_of(message):
             if part["type"] == "image" and not any("image" in word for word in template.words):
                 raise _no_use_for(f"the image in message {number}")
-            if names := not_named(part, ("type", "text")):
+            if names := never_named(part, excluding=("type", "text")):
                 raise _no_use_for(f"`{names[0]:.60}`, which a part of message {number} has")
     return unused
 
@@ -146,81 +167,91 @@ def _no_use_for(what: str) -> ValueError:
     )
 
 
-_WRITTEN_BY_THE_MODEL = ("content", "reasoning_content", "reasoning", "thinking")
-
-
-def guard(
+def _escape_messages(
     vocabulary: Vocabulary, conversation: Conversation, ending: Ending, text: str
-) -> Rendered:
-    """`text`, which is what the template gives for `conversation`, with its guarded form."""
-    found = vocabulary.pattern.findall(text)
-    harmless = _Disguiser(vocabulary, set(found)).conversation(conversation)
-    if not found or harmless == conversation:
-        return Rendered(text, text)
+) -> EscapedText:
+    """The conversation's rendering, `text`, in which only the template's control tokens are real.
 
-    guarded = vocabulary.template.try_render(harmless, ending) or ""
-    if is_disguise_of(guarded, text):
-        return Rendered(text, guarded)
-    if vocabulary.pattern.findall(guarded) == found:  # the messages have added none
-        return Rendered(text, text)
-    spelled = sorted(set(vocabulary.pattern.findall(str(conversation)))) or ["a control token"]
+    The template has to see the real messages, since some templates read tags in them. So it renders
+    them a second time, escaped wherever a control token could begin. The control tokens that are
+    still there are the template's own.
+    """
+    find_controls = vocabulary.control_pattern.findall
+    controls = find_controls(text)
+    harmless = _Escaper(vocabulary, set(controls)).escape_conversation(conversation)
+    if not controls or harmless == conversation:
+        return EscapedText.trusted(text)
+
+    escaped = vocabulary.template.try_render(harmless, ending) or ""
+    if is_escaped_copy(escaped, text):
+        return EscapedText(text, escaped)
+    if find_controls(escaped) == controls:  # the messages have added none
+        return EscapedText.trusted(text)
+    spelled = ", ".join(sorted(set(find_controls(str(conversation))))) or "a control token"
     raise ValueError(
-        f"The messages spell {', '.join(spelled)}, and the chat template treats that in a way "
-        "that cannot be kept apart from its own markers. Take it out of the text."
+        f"The messages spell {spelled}, and the chat template treats that in a way that cannot be "
+        "kept apart from its own markers. Take it out of the text."
     )
 
 
-class _Disguiser:
-    """Changes text as little as is safe, so that the template treats it as it does the real text.
+class _Escaper:
+    """Escapes as little as is safe, so that the template treats the text as it does the real one.
 
-    Whole tokens are not enough to look for. A template joins parts and cuts pieces out of them, so
-    any "<" may come to begin a token, and it may put "<" and ">" around a name.
+    Whole control tokens are not enough to look for. A template joins strings and cuts them, so any
+    "<" may come to begin a token. It may also make one by putting "<" and ">" around a name.
     """
 
-    def __init__(self, vocabulary: Vocabulary, tokens: set[str]) -> None:
-        self._vocabulary, self._tokens = vocabulary, tokens
-        self._longest = max(map(len, tokens), default=0)
-        self._openers = any_of({token[0] for token in tokens})
-        self._names = {token.strip("<|/>[]") for token in tokens} - vocabulary.template.words
+    def __init__(self, vocabulary: Vocabulary, controls: set[str]) -> None:
+        self._vocabulary = vocabulary
+        self._controls = controls
+        self._max_length = max(map(len, controls), default=0)
+        self._first_characters = any_of({token[0] for token in controls})
+        self._bare_names = {token.strip("<|/>[]") for token in controls} - vocabulary.template.words
 
-    def conversation(self, conversation: Conversation) -> Conversation:
+    def escape_conversation(self, conversation: Conversation) -> Conversation:
         return Conversation(
-            [self._message(message) for message in conversation.messages],
-            self._value(conversation.tools),
-            {name: self._value(value) for name, value in conversation.arguments.items()},
+            [self._escape_message(message) for message in conversation.messages],
+            self._escape(conversation.tools),
+            {name: self._escape(value) for name, value in conversation.arguments.items()},
         )
 
-    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
-        changed = {}
+    def _escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        escaped = {}
         for field, value in message.items():
-            is_reply = message["role"] == "assistant" and field in _WRITTEN_BY_THE_MODEL
-            allowed = self._vocabulary.reply_tokens if is_reply else ()
-            changed[field] = value if field == "role" else self._value(value, allowed)
-        return changed
+            if field == "role":
+                escaped[field] = value
+            elif message["role"] == "assistant" and field in _FIELDS_THE_MODEL_WRITES:
+                escaped[field] = self._escape(value, allowed=self._vocabulary.reply_tokens)
+            else:
+                escaped[field] = self._escape(value)
+        return escaped
 
-    def _value(self, value: Any, allowed: Collection[str] = ()) -> Any:
+    def _escape(self, value: Any, allowed: Collection[str] = ()) -> Any:
         if isinstance(value, dict):
-            return {self._value(key): self._value(item, allowed) for key, item in value.items()}
+            return {self._escape(key): self._escape(item, allowed) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._value(item, allowed) for item in value]
-        return self._text(value, allowed) if isinstance(value, str) else value
+            return [self._escape(item, allowed) for item in value]
+        return self._escape_string(value, allowed) if isinstance(value, str) else value
 
-    def _text(self, text: str, allowed: Collection[str]) -> str:
-        if (name := text.strip()) and name in self._names:
-            return text.replace(name, name[:-1] + disguised(name[-1]))
-        if not self._openers.search(text):
+    def _escape_string(self, text: str, allowed: Collection[str]) -> str:
+        name = text.strip()
+        if name and name in self._bare_names:
+            return text.replace(name, name[:-1] + escape_start(name[-1]))
+        if not self._first_characters.search(text):
             return text
         tags = any_of(self._vocabulary.template.tags).finditer(text)
-        in_a_tag = {position for tag in tags for position in range(*tag.span())}
+        inside_tags = {position for tag in tags for position in range(*tag.span())}
         end = len(text.rstrip())
 
-        def disguise(opener: re.Match[str]) -> str:
-            start = opener.start()
-            rest = text[start : min(start + self._longest, end)]
-            if whole := [token for token in self._tokens if rest.startswith(token)]:
-                is_safe = all(token in allowed for token in whole)
-            else:
-                is_safe = start in in_a_tag and not any(t.startswith(rest) for t in self._tokens)
-            return opener[0] if is_safe else disguised(opener[0])
+        def escape_if_unsafe(character: re.Match[str]) -> str:
+            start = character.start()
+            rest = text[start : min(start + self._max_length, end)]
+            spelled = [token for token in self._controls if rest.startswith(token)]
+            if spelled:
+                is_safe = all(token in allowed for token in spelled)
+            else:  # a tag that the template may look for stays, unless it could grow into a token
+                may_become_token = any(token.startswith(rest) for token in self._controls)
+                is_safe = start in inside_tags and not may_become_token
+            return character[0] if is_safe else escape_start(character[0])
 
-        return self._openers.sub(disguise, text)
+        return self._first_characters.sub(escape_if_unsafe, text)

@@ -1,8 +1,8 @@
-"""Where each piece of a conversation is in the template's text, and whether it is there at all.
+"""Finding out whether, and where, a chat template writes each value of a conversation.
 
-Templates leave out what they do not expect, without a word. Searching their text for a piece proves
-little, since "Yes" may be there for another reason. So a second rendering has a label, a number
-that occurs nowhere else, at the end of every piece.
+Templates silently leave out what they do not expect. Searching their output for a value proves
+little, since "Yes" may be there for another reason. So the conversation is rendered a second time
+with a sentinel at the end of each value: a number that occurs nowhere else.
 """
 
 import re
@@ -13,145 +13,167 @@ from typing import Any, NamedTuple
 from jaxslide.text.messages import parts_of
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending
 from jaxslide.text.tools import signature_of
-from jaxslide.text.values import to_plain
 
 # Digits survive whatever a template does to text: upper case, JSON, HTML and Python's repr.
 _PREFIX = f"9{secrets.randbelow(10**16):016}"
-_LABEL = re.compile(rf"{_PREFIX}(\d{{8}})")
+_SENTINEL = re.compile(rf"{_PREFIX}(\d{{8}})")
 
 
-class Trace(NamedTuple):
-    """A conversation's labels.
+class Anchor(NamedTuple):
+    """The last sentinel of a message, and the position that it would have in the real text."""
+
+    sentinel: str
+    position: int
+
+
+class MessagePositions(NamedTuple):
+    """Where the messages of a conversation end in its text.
 
     Attributes:
-        labelled: The conversation with the labels in it.
-        anchors: By a message's index, its last label and where that would be in the real text.
-            Empty if the labels changed what the template writes.
+        with_sentinels: The conversation with the sentinels in it.
+        anchors: The anchor of each message, by its index. There are none if the sentinels changed
+            what else the template writes.
     """
 
-    labelled: Conversation
-    anchors: dict[int, tuple[str, int]]
+    with_sentinels: Conversation
+    anchors: dict[int, Anchor]
 
 
-class _Piece(NamedTuple):
-    """A value of the conversation, which is `holder[key]`."""
+class _Field(NamedTuple):
+    """A value that the template must write, which is `parent[key]`.
+
+    Attributes:
+        message: The index of its message, or None for a tool's name.
+        description: What an error calls it.
+    """
 
     message: int | None
-    name: str
-    holder: dict[str, Any]
+    description: str
+    parent: dict[str, Any]
     key: str
 
 
-def trace(template: ChatTemplate, conversation: Conversation, ending: Ending, text: str) -> Trace:
-    """Find each piece of `conversation` in its rendering, `text`. Raises if one is missing."""
-    labelled, pieces = _copy(conversation)
-    for number, piece in enumerate(pieces):
-        piece.holder[piece.key] = _with_label(piece.holder[piece.key], _label(number))
-    rendered = template.try_render(labelled, ending) or ""
+def locate_messages(
+    template: ChatTemplate, conversation: Conversation, ending: Ending, text: str
+) -> MessagePositions:
+    """Find each message in `text`, the conversation's rendering. Raises if a value is missing."""
+    trial = conversation.copy()
+    fields = _fields_with_text(trial)
+    for number, field in enumerate(fields):
+        field.parent[field.key] = _with_sentinel(field.parent[field.key], _sentinel(number))
+    rendered = template.try_render(trial, ending) or ""
 
     positions: dict[int, int] = {}
-    for earlier, match in enumerate(_LABEL.finditer(rendered)):
-        positions.setdefault(int(match[1]), match.start() - earlier * len(match[0]))
-    for number, piece in enumerate(pieces):
-        if number not in positions and not _is_read(template, conversation, ending, number):
+    for num_earlier, match in enumerate(_SENTINEL.finditer(rendered)):
+        positions.setdefault(int(match[1]), match.start() - num_earlier * len(match[0]))
+    for number, field in enumerate(fields):
+        if number not in positions and not _is_used(template, conversation, ending, number):
             raise ValueError(
-                f"The chat template leaves out {piece.name}, or the end of it. Take that out, "
-                "merge it into a message that the template keeps, or use another template."
+                f"The chat template leaves out {field.description}, or the end of it. Take that "
+                "out, merge it into a message that the template keeps, or use another template."
             )
 
     anchors = {}
-    if without_labels(rendered) == text:
+    if without_sentinels(rendered) == text:
         for number, position in positions.items():
-            if (message := pieces[number].message) is not None:
-                anchors[message] = (_label(number), position)
-    return Trace(labelled, anchors)
+            message = fields[number].message
+            if message is not None:
+                anchors[message] = Anchor(_sentinel(number), position)
+    return MessagePositions(trial, anchors)
 
 
-class Labels:
-    """The labels of one trial rendering, which finds out which values a template writes."""
+def without_sentinels(text: str) -> str:
+    return _SENTINEL.sub("", text)
+
+
+class Sentinels:
+    """Numbers the values of nested data for one trial rendering, and finds them in its text."""
 
     def __init__(self) -> None:
         self._count = 0
 
-    def put_in_every_value(self, holder: dict[str, Any], key: str) -> set[int]:
-        """Label each string and number in `holder[key]`. Returns the labels' numbers."""
+    def add_to_every_value(self, parent: dict[str, Any], key: str) -> set[int]:
+        """Give each scalar in `parent[key]` a sentinel, in place, and return their numbers."""
         first = self._count
-        holder[key] = self._labelled(holder[key])
+        parent[key] = self._with_sentinels(parent[key])
         return set(range(first, self._count))
 
-    def found(self, rendered: str | None) -> set[int]:
-        """A template that refuses the labels has shown no loss, so then all count as found."""
-        if rendered is None:
+    def found_in(self, rendered: str | None) -> set[int]:
+        """The numbers of the sentinels that the template wrote."""
+        if rendered is None:  # it refused the trial, which shows no loss
             return set(range(self._count))
-        return set(map(int, _LABEL.findall(rendered)))
+        return set(map(int, _SENTINEL.findall(rendered)))
 
-    def _labelled(self, value: Any) -> Any:
+    def _with_sentinels(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._labelled(item) for key, item in value.items()}
+            return {key: self._with_sentinels(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._labelled(item) for item in value]
-        label, self._count = _label(self._count), self._count + 1
-        return _with_label(value, label) if isinstance(value, str) else int(label)
+            return [self._with_sentinels(item) for item in value]
+        sentinel = _sentinel(self._count)
+        self._count += 1
+        return _with_sentinel(value, sentinel) if isinstance(value, str) else int(sentinel)
 
 
-def without_labels(text: str) -> str:
-    return _LABEL.sub("", text)
-
-
-def _is_read(
+def _is_used(
     template: ChatTemplate, conversation: Conversation, ending: Ending, number: int
 ) -> bool:
-    """Whether the template uses a piece whose label went missing among the others."""
-    trial, pieces = _copy(conversation)
-    _, _, holder, key = pieces[number]
-    value, label = holder[key], _label(number)
-    changes = [_with_label(value, label)]
+    """Try one field alone, whose sentinel went missing when every field had one."""
+    trial = conversation.copy()
+    field = _fields_with_text(trial)[number]
+    value = field.parent[field.key]
+    sentinel = _sentinel(number)
+    replacements = [_with_sentinel(value, sentinel)]
     if isinstance(value, str) and any(tag in value for tag in template.tags):
-        changes.append(label)  # it may cut this text at a tag on purpose, and keep any other
-    for holder[key] in changes:
+        replacements.append(sentinel)  # it may cut this text at a tag on purpose, and keep others
+    for replacement in replacements:
+        field.parent[field.key] = replacement
         rendered = template.try_render(trial, ending)
-        if rendered is None or label in rendered:
+        if rendered is None or sentinel in rendered:  # to refuse a value, it must have read it
             return True
     return False
 
 
-def _copy(conversation: Conversation) -> tuple[Conversation, list[_Piece]]:
-    copy = Conversation(*map(to_plain, conversation))
-    has_text = (piece for piece in _pieces(copy) if _has_text(piece.holder.get(piece.key)))
-    return copy, list(has_text)
+def _fields_with_text(conversation: Conversation) -> list[_Field]:
+    return [field for field in _fields(conversation) if _has_text(field.parent.get(field.key))]
 
 
-def _pieces(conversation: Conversation) -> Iterator[_Piece]:
+def _fields(conversation: Conversation) -> Iterator[_Field]:
     for index, message in enumerate(conversation.messages):
         name = f"message {index + 1} ({message['role']})"
-        for number, part in enumerate(parts := parts_of(message), 1):
-            yield _Piece(index, f"part {number} of {name}", part, "text")
+        parts = parts_of(message)
+        for number, part in enumerate(parts, 1):
+            yield _Field(index, f"part {number} of {name}", part, "text")
         if not parts:
-            yield _Piece(index, f"the content of {name}", message, "content")
+            yield _Field(index, f"the content of {name}", message, "content")
         for call in map(signature_of, message.get("tool_calls", ())):
-            yield _Piece(index, f"one of the tool_calls of {name}", call, "name")
-            yield _Piece(index, f"the arguments of a call in {name}", call, "arguments")
+            yield _Field(index, f"one of the tool_calls of {name}", call, "name")
+            yield _Field(index, f"the arguments of a call in {name}", call, "arguments")
     for tool in map(signature_of, conversation.tools):
-        yield _Piece(None, f"`{tool['name']}` of the tools", tool, "name")
+        yield _Field(None, f"`{tool['name']}` of the tools", tool, "name")
 
 
 def _has_text(value: Any) -> bool:
+    """Whether `value` ends in a string or a key that can take a sentinel."""
+    if isinstance(value, str):
+        return bool(value.strip())
     if isinstance(value, list):
         return bool(value) and _has_text(value[-1])
-    return bool(value.strip() if isinstance(value, str) else isinstance(value, dict) and value)
+    return isinstance(value, dict) and bool(value)
 
 
-def _with_label(value: Any, label: str) -> Any:
-    """The label goes after the last string or key, and before any space that may be trimmed."""
+def _with_sentinel(value: Any, sentinel: str) -> Any:
+    """The sentinel goes after the last string or key, and before any space that may be trimmed."""
     if isinstance(value, list):
-        return [*value[:-1], _with_label(value[-1], label)]
+        return [*value[:-1], _with_sentinel(value[-1], sentinel)]
     if isinstance(value, dict):
-        *others, (key, item) = value.items()
-        last = (key, _with_label(item, label)) if _has_text(item) else (f"{key}{label}", item)
-        return dict([*others, last])
+        others = dict(value)
+        key, item = others.popitem()
+        if _has_text(item):
+            return others | {key: _with_sentinel(item, sentinel)}
+        return others | {f"{key}{sentinel}": item}
     end = len(value.rstrip())
-    return value[:end] + label + value[end:]
+    return value[:end] + sentinel + value[end:]
 
 
-def _label(number: int) -> str:
+def _sentinel(number: int) -> str:
     return f"{_PREFIX}{number:08}"

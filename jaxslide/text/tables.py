@@ -31,11 +31,12 @@ def find_header(
 
     Spreadsheets may put a title or "sep=;" above it, and their delimiter depends on the country.
     """
-    found = []
     for number, line in enumerate(head, 1):
+        found = []
         for delimiter in "\t,;|" if tabs_first else ",;\t|":
             cells = next(csv.reader([line[:9999]], delimiter=delimiter, skipinitialspace=True), [])
-            if is_record(names := [cell.strip().lower() for cell in cells]):
+            names = [cell.strip().lower() for cell in cells]
+            if is_record(names):
                 found.append(Header(number, line, delimiter, names))
         if found:
             return max(found, key=lambda header: len(header.names))
@@ -43,8 +44,8 @@ def find_header(
 
 
 def read_rows(path: Path, header: Header, lines: Iterator[str]) -> Iterator[tuple[str, Row]]:
-    """Each row after its place. `lines` are those of the whole file."""
-    names, delimiter = header.names, header.delimiter
+    """The place and the record of each row. `lines` are those of the whole file."""
+    names = header.names
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path} has two columns named `{repeated[0]}`. Rename one.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
@@ -53,14 +54,15 @@ def read_rows(path: Path, header: Header, lines: Iterator[str]) -> Iterator[tupl
     while True:
         place = f"line {reader.number}"
         try:
-            if (row := reader.next_row()) is None:
-                return
+            row = reader.next_row()
         except csv.Error as error:
             raise ValueError(f"{path}, {place}: {error}") from None
+        if row is None:
+            return
         if any(cell.strip() for cell in row[len(names) :]):
             raise ValueError(
                 f"{path}, {place}: This row has {len(row)} cells, and the header has "
-                f"{len(names)}. Put quotes around a cell that has {delimiter!r} in it."
+                f"{len(names)}. Put quotes around a cell that has {header.delimiter!r} in it."
             )
         cells = {name: cell for name, cell in zip(columns, row, strict=False) if cell.strip()}
         is_header_again = [cell.strip().lower() for cell in row] == names
@@ -69,21 +71,26 @@ def read_rows(path: Path, header: Header, lines: Iterator[str]) -> Iterator[tupl
 
 
 class _Reader:
-    """In a table of tabs, a quote may be text. It is CSV's only where a writer would have put one.
+    """Reads rows with `csv`, but allows for tables of tabs that were written without quoting.
+
+    In those, a quote encloses a cell only where a CSV writer would have put one. Elsewhere it is
+    part of the text.
 
     Attributes:
-        number: That of the line at which the next row begins.
+        number: The number of the line at which the next row begins.
     """
 
     def __init__(self, header: Header, lines: Iterator[str]) -> None:
-        self._header, self._lines, self.number = header, lines, header.number + 1
+        self.number = header.number + 1
+        self._header = header
+        self._lines = lines
         self._read_again: collections.deque[str] = collections.deque()
         self._quotes_may_be_text = header.delimiter == "\t" and '"' not in header.line
 
     def next_row(self) -> list[str] | None:
         taken: list[str] = []
         delimiter = self._header.delimiter
-        is_typed = f"{delimiter} " in self._header.line  # as a table is by hand
+        is_typed = f"{delimiter} " in self._header.line  # by hand, with a space after each one
         rows = csv.reader(
             self._take_lines(taken), delimiter=delimiter, skipinitialspace=is_typed, strict=True
         )
@@ -104,11 +111,16 @@ class _Reader:
         return row
 
     def _take_lines(self, taken: list[str]) -> Iterator[str]:
-        while line := self._read_again.popleft() if self._read_again else next(self._lines, ""):
+        """The coming lines, each of which is added to `taken` when it is read."""
+        while True:
+            line = self._read_again.popleft() if self._read_again else next(self._lines, "")
+            if not line:
+                return
             taken.append(line)
             yield line
 
     def _quoted_or_literal(self, row: list[str], lines: list[str]) -> list[str]:
+        """Choose between `row`, as `csv` has read these lines, and their text split at tabs."""
         text = "".join(lines).removesuffix("\n")
         if len(lines) > 1:
             if not (self._is_whole_row(lines[0]) and any(map(self._is_whole_row, lines[1:]))):
@@ -138,7 +150,7 @@ def _has_quoted_cell(line: str) -> bool:
 
 
 def _as_written(row: list[str]) -> str:
-    """With only the quotes that it needs."""
+    """The row as a CSV writer would write it, with only the quotes that it needs."""
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerow(row)
     return text.getvalue().removesuffix("\n")

@@ -1,4 +1,8 @@
-"""A tokenizer's chat template, and what trial conversations show about it."""
+"""`ChatTemplate`: a tokenizer's chat template, and what can be learned about it.
+
+Derivatives of Gemma bring templates of their own. So how a turn ends, or whether a message may have
+parts, is never assumed: it is read off the rendering of a short trial conversation.
+"""
 
 import functools
 import os
@@ -8,16 +12,24 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.text.values import to_plain
 
 Ending = Literal["prompted", "continued", "closed"]
-"""After the last message: the start of a reply, nothing at all, or only that message's end."""
+"""What follows the text of the last message. "prompted" ends its turn and begins a reply, "closed"
+only ends its turn, and "continued" adds nothing, so that the model goes on with it."""
 
-_FIRST, _SECOND, _THIRD, _UNREAD = (f"739104826{n}" for n in range(4))  # the texts of the trials
-_CALL = {"id": "123456789", "function": {"name": "f", "arguments": {}}}
-_BEFORE_A_RESULT: list[dict[str, Any]] = [
-    {"role": "user", "content": _FIRST},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-]
+# The texts of the trials' messages, which no template writes by itself.
+_FIRST, _SECOND, _THIRD, _UNREAD = (f"739104826{n}" for n in range(4))
+_SYSTEM = {"role": "system", "content": _FIRST}
+_QUESTION = {"role": "user", "content": _FIRST}
+_REPLY = {"role": "assistant", "content": _SECOND}
+_NEXT_QUESTION = {"role": "user", "content": _THIRD}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "123456789", "function": {"name": "f", "arguments": {}}}],
+}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": _SECOND}
 
 
 class Conversation(NamedTuple):
@@ -27,14 +39,20 @@ class Conversation(NamedTuple):
     tools: list[dict[str, Any]]
     arguments: dict[str, Any]
 
+    def copy(self) -> "Conversation":
+        """A deep copy, which a trial may change."""
+        return Conversation(to_plain(self.messages), to_plain(self.tools), to_plain(self.arguments))
+
 
 class ChatTemplate:
     """Renders conversations with transformers.
 
     Attributes:
+        exists: False if the tokenizer has no template, as a base model's may not.
         words: Every name and every string in its source.
         tags: Its strings that are more than a word, such as "</think>". It may look for these.
         text: All the text in its source that it could write.
+        takes_parts: Says whether a message with the given role may have a list of parts.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -68,6 +86,7 @@ class ChatTemplate:
             raise ValueError(f"The chat template refuses these messages: {error}") from None
 
     def try_render(self, conversation: Conversation, ending: Ending) -> str | None:
+        """The same as `render`, but None if the template refuses the conversation."""
         try:
             return self.render(conversation, ending)
         except ValueError:
@@ -76,64 +95,65 @@ class ChatTemplate:
     @functools.cached_property
     def between_turns(self) -> str:
         """What it writes between the text of a reply and the text of the next message."""
-        rendered = self._trial(user=_FIRST, assistant=_SECOND, last=_THIRD)
+        rendered = self._trial([_QUESTION, _REPLY, _NEXT_QUESTION])
         return rendered.partition(_SECOND)[2].rpartition(_THIRD)[0]
 
     @functools.cached_property
     def after_last_reply(self) -> str:
-        return self._trial(user=_FIRST, assistant=_SECOND).partition(_SECOND)[2]
+        """What it writes after the text of a reply that ends the conversation."""
+        return self._trial([_QUESTION, _REPLY]).partition(_SECOND)[2]
 
     @functools.cached_property
     def start_of_reply(self) -> str:
         """What it adds to a conversation to prompt for a reply."""
-        question = Conversation([{"role": "user", "content": _FIRST}], [], {})
-        prompted, closed = self.try_render(question, "prompted") or "", self._trial(user=_FIRST)
+        prompted = self._trial([_QUESTION], "prompted")
+        closed = self._trial([_QUESTION])
         return prompted.removeprefix(closed) if closed and prompted.startswith(closed) else ""
 
     @functools.cached_property
     def end_of_reply(self) -> str:
         """The marker that follows every reply, which may be plain text. "" if there is none."""
-        return shared_start(self.after_last_reply, self.between_turns).strip().partition("\n")[0]
+        after_every_reply = shared_start(self.after_last_reply, self.between_turns)
+        return after_every_reply.strip().partition("\n")[0]
 
     @functools.cached_property
     def sample(self) -> str:
         """A conversation with every ordinary kind of turn, and so with all of their markers."""
-        turns = {"user": _FIRST, "assistant": _SECOND, "last": _THIRD}
-        return self._trial(system=_FIRST, **turns) or self._trial(**turns)
+        turns = [_QUESTION, _REPLY, _NEXT_QUESTION]
+        return self._trial([_SYSTEM, *turns]) or self._trial(turns)
 
     @functools.cached_property
-    def skips_empty(self) -> bool:
+    def skips_empty_results(self) -> bool:
         """Whether it writes nothing at all for a tool's result that is empty."""
-        result = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": _SECOND}
-        texts = [
-            self.try_render(Conversation([*_BEFORE_A_RESULT, result, *more], [], {}), "closed")
-            for more in ([], [result | {"content": ""}], [result | {"content": {}}])
-        ]
-        return texts[0] is not None and texts[0] in texts[1:]
+        messages = [_QUESTION, _CALL, _RESULT]
+        without_it = self._trial(messages)
+        with_empty_text = self._trial([*messages, _RESULT | {"content": ""}])
+        with_empty_object = self._trial([*messages, _RESULT | {"content": {}}])
+        return bool(without_it) and without_it in (with_empty_text, with_empty_object)
 
     def _takes_parts(self, role: str) -> bool:
-        """Whether it writes out every part of a message with this role, and not as a list."""
+        """True if it writes the text of every part, and does not just print the list."""
         parts = [{"type": "text", "text": text, "id": _UNREAD} for text in (_SECOND, _THIRD)]
-        user = {"role": "user", "content": _FIRST}
         message = {"role": role, "content": parts}
-        trials: dict[str, list[Any]] = {
-            "user": [message],
-            "assistant": [user, message],
-            "tool": [*_BEFORE_A_RESULT, message | {"name": "f", "tool_call_id": _CALL["id"]}],
-        }
-        messages = trials.get(role, [message, user])
-        rendered = self.try_render(Conversation(messages, [], {}), "closed") or ""
+        if role == "user":
+            rendered = self._trial([message])
+        elif role == "assistant":
+            rendered = self._trial([_QUESTION, message])
+        elif role == "tool":
+            rendered = self._trial([_QUESTION, _CALL, _RESULT | message])
+        else:
+            rendered = self._trial([message, _QUESTION])
         return _SECOND in rendered and _THIRD in rendered and _UNREAD not in rendered
 
-    def _trial(self, last: str | None = None, **texts: str) -> str:
-        messages = [{"role": role, "content": text} for role, text in texts.items()]
-        messages += [{"role": "user", "content": last}] if last else []
-        return self.try_render(Conversation(messages, [], {}), "closed") or ""
+    def _trial(self, messages: list[Any], ending: Ending = "closed") -> str:
+        """The text of `messages`, or "" if the template refuses them."""
+        return self.try_render(Conversation(messages, [], {}), ending) or ""
 
 
 def shared_start(first: str, second: str) -> str:
-    """How both texts begin, without half of a tag or a word in which they then differ."""
+    """The text that both begin with, cut back so that it does not end inside a word or a tag."""
     shared = os.path.commonprefix([first, second])  # noqa: RUF071  these are no paths
     if shared in (first, second):
         return shared
-    return shared[: max(map(shared.rfind, " \n>]")) + 1]
+    last_boundary = max(shared.rfind(character) for character in " \n>]")
+    return shared[: last_boundary + 1]

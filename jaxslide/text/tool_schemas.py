@@ -1,18 +1,19 @@
-"""Getting every part of a tool, a call and a result to the model, under any template.
+"""Getting every detail of a tool, a call and a result to the model, under any template.
 
-Templates for tools write the few keywords that they know. A trial rendering, with a label in every
-value, shows which those are. The rest of a schema then goes into the nearest description, and a
-result that would lose a part is written as JSON. What cannot be carried like that is refused.
+A template for tools writes only the few keywords of JSON Schema that it knows. A trial rendering,
+with a sentinel in every value, shows which those are. The rest of a schema is then added to the
+nearest description, and a result that would lose a part is written as JSON. What cannot be carried
+like that is refused.
 """
 
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxslide.core.limits import MAX_INLINED_VALUES, MAX_NESTING
 from jaxslide.text.messages import parts_of
-from jaxslide.text.sentinels import Labels
+from jaxslide.text.sentinels import Sentinels
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending
 from jaxslide.text.tools import signature_of
 from jaxslide.text.values import TOO_DEEP, to_plain
@@ -29,7 +30,8 @@ class _Node:
         path: The keys that lead to it from its parent.
         schema: Its keywords.
         parent: None for a tool's signature.
-        lost: The keywords that the template leaves out. A description counts even if it has none.
+        lost: The keywords that the template leaves out. It lists "description" if one would be
+            left out, whether or not the node has one.
     """
 
     path: tuple[str, ...]
@@ -48,11 +50,13 @@ class _Node:
         return self.path[:1] == ("properties",)
 
     def children(self) -> Iterator["_Node"]:
-        inner: dict[tuple[str, ...], Any]
-        inner = {(key,): self.schema.get(key) for key in ("parameters", "items")}
-        if isinstance(properties := self.schema.get("properties"), dict):
-            inner |= {("properties", name): each for name, each in properties.items()}
-        return (_Node(path, each, self) for path, each in inner.items() if isinstance(each, dict))
+        for key in ("parameters", "items"):
+            if isinstance(self.schema.get(key), dict):
+                yield _Node((key,), self.schema[key], self)
+        if isinstance(self.schema.get("properties"), dict):
+            for name, schema in self.schema["properties"].items():
+                if isinstance(schema, dict):
+                    yield _Node(("properties", name), schema, self)
 
     def keywords(self) -> list[str]:
         """Its own keywords that tell the model something, apart from its name and type."""
@@ -61,109 +65,148 @@ class _Node:
             skipped.add("name")
         if self.schema.get("additionalProperties") is False:  # the model sees the list as it is
             skipped.add("additionalProperties")
-        required = self.parent.schema.get("required") if self.parent else None
-        if self.is_property and not (isinstance(required, list) and self.path[-1] in required):
+        if self.is_property and not self._is_required():
             skipped.add("nullable")  # it can be left out instead
         return [keyword for keyword in self.schema if keyword not in skipped]
 
+    def _is_required(self) -> bool:
+        required = self.parent.schema.get("required") if self.parent else None
+        return isinstance(required, list) and self.path[-1] in required
 
-def with_whole_tools(
+    def lost_values(self) -> dict[str, Any]:
+        """The keywords that the model would not see, with their values."""
+        values = {keyword: self.schema.get(keyword) for keyword in self.lost}
+        if not values.get("description"):
+            values.pop("description", None)
+        return values
+
+    def may_be_missing(self) -> bool:
+        """Whether it is a property that shows no description, and so perhaps nothing at all."""
+        return self.is_property and "description" in self.lost
+
+
+class _Payload(NamedTuple):
+    """The arguments of a call or the result of a tool, which is `parent[key]`."""
+
+    message_number: int
+    parent: dict[str, Any]
+    key: str
+
+    @property
+    def is_result(self) -> bool:
+        return self.key == "content"
+
+
+def with_tools_preserved(
     template: ChatTemplate, conversation: Conversation, ending: Ending
 ) -> Conversation:
-    """The conversation in a form of which the template loses nothing about tools."""
-    if not conversation.tools and not any(_values_of(conversation)):
+    """The conversation, rewritten if the template would lose part of a tool, a call or a result."""
+    if not conversation.tools and not _payloads(conversation):
         return conversation
-    conversation = Conversation(*map(to_plain, conversation))
-    _keep_values(template, conversation, ending)
-    if not any(map(_loses_something, _traced_nodes(template, conversation, ending))):
-        return conversation
-
-    inliner = _Inliner()
-    for signature in map(signature_of, conversation.tools):
-        if isinstance(parameters := signature.get("parameters"), dict):
-            signature["parameters"] = inliner.simplified(parameters, signature["name"])
-    nodes = _traced_nodes(template, conversation, ending)
-    for node in nodes:
-        if node.is_property and "description" in node.lost:
-            _check_is_written(template, conversation, ending, node)
-    notes = [_note_on(node) for node in nodes if _loses_something(node)]
-    for holder, note in notes:
-        holder["description"] = f"{holder.get('description') or ''} {note}".strip()
+    conversation = conversation.copy()
+    _preserve_payloads(template, conversation, ending)
+    if conversation.tools:
+        _preserve_schemas(template, conversation, ending)
     return conversation
 
 
-def _values_of(conversation: Conversation) -> Iterator[tuple[int, dict[str, Any], str]]:
-    """The number of the message, the holder and the key of each call's arguments and result."""
+def _payloads(conversation: Conversation) -> list[_Payload]:
+    payloads = []
     for number, message in enumerate(conversation.messages, 1):
         for call in message.get("tool_calls", ()):
-            yield number, signature_of(call), "arguments"
+            payloads.append(_Payload(number, signature_of(call), "arguments"))
         if message["role"] == "tool":
-            yield number, message, "content"
+            payloads.append(_Payload(number, message, "content"))
+    return payloads
 
 
-def _keep_values(template: ChatTemplate, conversation: Conversation, ending: Ending) -> None:
-    """Write as JSON each result that would lose a part. Arguments have no other form."""
-    trial, labels, expected = Conversation(*map(to_plain, conversation)), Labels(), []
-    for _, holder, key in _values_of(trial):
-        is_text = key == "content" and (isinstance(holder[key], str) or parts_of(holder))
-        expected.append(set() if is_text else labels.put_in_every_value(holder, key))
-    found = labels.found(template.try_render(trial, ending)) if any(expected) else set()
-    for (number, holder, key), own in zip(_values_of(conversation), expected, strict=True):
-        if key == "arguments" and not own <= found:
+def _preserve_payloads(template: ChatTemplate, conversation: Conversation, ending: Ending) -> None:
+    """Write as JSON each result that would lose a part. Arguments that would are refused."""
+    trial = conversation.copy()
+    sentinels = Sentinels()
+    expected: list[set[int]] = []
+    for payload in _payloads(trial):
+        parent, key = payload.parent, payload.key
+        is_text = payload.is_result and (isinstance(parent[key], str) or parts_of(parent))
+        expected.append(set() if is_text else sentinels.add_to_every_value(parent, key))
+    found = sentinels.found_in(template.try_render(trial, ending)) if any(expected) else set()
+
+    for payload, its_sentinels in zip(_payloads(conversation), expected, strict=True):
+        value = payload.parent[payload.key]
+        loses_a_part = not its_sentinels <= found
+        if payload.is_result:
+            if loses_a_part or (not value and template.skips_empty_results):
+                payload.parent[payload.key] = json.dumps(value, ensure_ascii=False)
+        elif loses_a_part:
             raise ValueError(
-                f"The chat template leaves out some of the arguments of a call in message {number}."
-                " Take those out, or use another template."
+                "The chat template leaves out some of the arguments of a call in message "
+                f"{payload.message_number}. Take those out, or use another template."
             )
-        is_lost_for_being_empty = not holder[key] and key == "content" and template.skips_empty
-        if is_lost_for_being_empty or not own <= found:
-            holder[key] = json.dumps(holder[key], ensure_ascii=False)
+
+
+def _preserve_schemas(template: ChatTemplate, conversation: Conversation, ending: Ending) -> None:
+    """If the tools would lose a keyword, simplify them, and put the rest in their descriptions."""
+    nodes = _nodes_with_losses(template, conversation, ending)
+    if not any(node.lost_values() or node.may_be_missing() for node in nodes):
+        return
+    inliner = _Inliner()
+    for signature in map(signature_of, conversation.tools):
+        if isinstance(signature.get("parameters"), dict):
+            signature["parameters"] = inliner.simplified(signature["parameters"], signature["name"])
+
+    nodes = _nodes_with_losses(template, conversation, ending)
+    for node in nodes:
+        if node.may_be_missing():
+            _check_is_written(template, conversation, ending, node)
+    notes = [_note_on(node) for node in nodes if node.lost_values()]
+    for schema, note in notes:
+        description = schema.get("description") or ""
+        schema["description"] = f"{description} {note}".strip()
 
 
 def _nodes_of(tools: list[dict[str, Any]]) -> list[_Node]:
-    nodes = [_Node((), signature_of(tool)) for tool in tools]
-    for node in nodes:  # which grows, until the last has no children
-        nodes += node.children()
+    """Every node of the tools, breadth first."""
+    nodes = []
+    level = [_Node((), signature_of(tool)) for tool in tools]
+    while level:
+        nodes += level
+        level = [child for node in level for child in node.children()]
     return nodes
 
 
-def _traced_nodes(
+def _nodes_with_losses(
     template: ChatTemplate, conversation: Conversation, ending: Ending
 ) -> list[_Node]:
-    """The nodes of the conversation's own tools, each with what it loses."""
-    if not conversation.tools:
-        return []
-    trial, labels, expected = to_plain(conversation.tools), Labels(), []
-    for node in _nodes_of(trial):
-        node.schema["description"] = str(node.schema.get("description") or "")
-        expected.append({k: labels.put_in_every_value(node.schema, k) for k in node.keywords()})
-    found = labels.found(template.try_render(conversation._replace(tools=trial), ending))
+    """The nodes of the conversation's own tools, each with its `lost` keywords."""
+    trial = conversation._replace(tools=to_plain(conversation.tools))
+    sentinels = Sentinels()
+    expected = []
+    for node in _nodes_of(trial.tools):
+        schema = node.schema
+        schema["description"] = str(schema.get("description") or "")
+        expected.append({key: sentinels.add_to_every_value(schema, key) for key in node.keywords()})
+    found = sentinels.found_in(template.try_render(trial, ending))
+
     nodes = _nodes_of(conversation.tools)
     for node, by_keyword in zip(nodes, expected, strict=True):
-        node.lost = [keyword for keyword, own in by_keyword.items() if not own <= found]
+        node.lost = [keyword for keyword, numbers in by_keyword.items() if not numbers <= found]
     return nodes
-
-
-def _lost_values(node: _Node) -> dict[str, Any]:
-    values = {keyword: node.schema.get(keyword) for keyword in node.lost}
-    return {key: value for key, value in values.items() if value or key != "description"}
-
-
-def _loses_something(node: _Node) -> bool:
-    return bool(_lost_values(node)) or (node.is_property and "description" in node.lost)
 
 
 def _check_is_written(
     template: ChatTemplate, conversation: Conversation, ending: Ending, node: _Node
 ) -> None:
-    """A property that shows no description may not be there at all."""
+    """Raise if the template writes the same text with this property and without it."""
     assert node.parent is not None
-    holder, properties = node.parent.schema, node.parent.schema["properties"]
+    name = node.path[-1]
+    schema = node.parent.schema
+    properties = schema["properties"]
     # With another beside it, since a template may treat an empty list differently.
-    holder["properties"] = trial = properties | {f"{node.path[-1]} again": {"type": "string"}}
+    schema["properties"] = properties | {f"{name} again": {"type": "string"}}
     with_it = template.try_render(conversation, ending)
-    del trial[node.path[-1]]
+    del schema["properties"][name]
     without_it = template.try_render(conversation, ending)
-    holder["properties"] = properties
+    schema["properties"] = properties
     if with_it is not None and with_it == without_it:
         raise ValueError(
             f"The chat template leaves out the parameter `{node.name:.200}` of the tools, so the "
@@ -172,38 +215,43 @@ def _check_is_written(
 
 
 def _note_on(node: _Node) -> tuple[dict[str, Any], str]:
-    """The nearest schema whose description is written, and the node's lost keywords for that."""
-    values, holder = _lost_values(node), node
-    if not values:
-        return {}, ""
-    while "description" in holder.lost:
-        if holder.parent is None:
+    """The nearest schema whose description is written, and the node's lost keywords as JSON."""
+    values = node.lost_values()
+    first_lost = next(iter(values))
+    described = node
+    while "description" in described.lost:
+        if described.parent is None:
             raise ValueError(
-                f"The chat template leaves out `{next(iter(_lost_values(node))):.60}` of "
-                f"`{node.name:.200}` in the tools, so the model would never see it. Remove that, "
-                "or use another template."
+                f"The chat template leaves out `{first_lost:.60}` of `{node.name:.200}` in the "
+                "tools, so the model would never see it. Remove that, or use another template."
             )
-        for key in reversed(holder.path):
+        for key in reversed(described.path):
             values = {key: values}
-        holder = holder.parent
-    return holder.schema, json.dumps(values, ensure_ascii=False)
+        described = described.parent
+    return described.schema, json.dumps(values, ensure_ascii=False)
 
 
 class _Inliner:
-    """Writes schemas in the plain form that templates know, up to a limit on all of them."""
+    """Rewrites schemas without references or needless choices, which few templates know.
+
+    One limit on their size holds for all the schemas that it is given.
+    """
 
     def __init__(self) -> None:
         self._num_values = 0
 
     def simplified(self, parameters: dict[str, Any], tool: str) -> dict[str, Any]:
-        """With each `$ref` inlined. One that leads back to itself stays, with the definitions."""
-        self._root, self._tool, self._is_recursive = parameters, tool, False
+        """Inline each `$ref`. A recursive one stays, and then so do the definitions."""
+        self._root = parameters
+        self._tool = tool
+        self._is_recursive = False
         definitions = {k: v for k, v in parameters.items() if k in ("$defs", "definitions")}
         rest = {k: v for k, v in parameters.items() if k not in definitions}
         inlined = self._inlined(rest, ("#",), 0)
         return inlined | definitions if self._is_recursive else inlined
 
     def _inlined(self, value: Any, inside: tuple[str, ...], depth: int) -> Any:
+        """`inside` has the references that led to `value`."""
         self._num_values += 1
         if self._num_values > MAX_INLINED_VALUES:
             raise ValueError(
@@ -217,7 +265,8 @@ class _Inliner:
         if not isinstance(value, dict):
             return value
         schema = {key: self._inlined(item, inside, depth + 1) for key, item in value.items()}
-        if isinstance(reference := schema.get("$ref"), str):
+        reference = schema.get("$ref")
+        if isinstance(reference, str):
             if reference in inside:
                 self._is_recursive = True
             else:
@@ -252,15 +301,19 @@ def _merged(inner: dict[str, Any], outer: dict[str, Any]) -> dict[str, Any] | No
 
 def _without_needless_choices(schema: dict[str, Any]) -> dict[str, Any]:
     """A choice of one schema becomes that schema, and a choice of null becomes `nullable`."""
-    if isinstance(kinds := schema.get("type"), list) and len(kinds) == 2 and "null" in kinds:
-        schema = schema | {"type": kinds[kinds[0] == "null"], "nullable": True}
+    types = schema.get("type")
+    if isinstance(types, list) and len(types) == 2 and "null" in types:
+        other_type = types[1] if types[0] == "null" else types[0]
+        schema = schema | {"type": other_type, "nullable": True}
     for keyword in ("anyOf", "oneOf", "allOf"):
-        if not isinstance(options := schema.get(keyword), list):
+        options = schema.get(keyword)
+        if not isinstance(options, list):
             continue
-        real = [each for each in options if each != {"type": "null"}]
+        not_null = [option for option in options if option != {"type": "null"}]
+        if len(not_null) != 1 or not isinstance(not_null[0], dict):
+            continue
         rest = {key: value for key, value in schema.items() if key != keyword}
-        if len(real) != 1 or not isinstance(real[0], dict):
-            continue
-        if (merged := _merged(real[0], rest)) is not None:
-            schema = merged | ({"nullable": True} if real != options else {})
+        merged = _merged(not_null[0], rest)
+        if merged is not None:
+            schema = merged if not_null == options else merged | {"nullable": True}
     return schema

@@ -48,13 +48,14 @@ def read_tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ValueError(f"A call's `arguments` are an object, not {arguments!r:.40}.")
     signature["arguments"] = arguments
-    if other := {"args", "parameters", "input"} & without_nulls(signature).keys():
-        raise ValueError(f"A tool call has `{other.pop()}`. Name them `arguments`.")
+    for misnamed in ("args", "parameters", "input"):
+        if misnamed in without_nulls(signature):
+            raise ValueError(f"A tool call has `{misnamed}`. Name them `arguments`.")
     return check_json(call, "A tool call")
 
 
 def signature_of(tool_or_call: dict[str, Any]) -> dict[str, Any]:
-    """The object that has the name. It may be wrapped in {"type": "function", "function": ...}."""
+    """The object with the `name`, whether or not it is wrapped in {"function": ...}."""
     return tool_or_call.get("function") or tool_or_call
 
 

@@ -1,15 +1,33 @@
-"""Nested values from other libraries, as the dicts, lists and scalars of JSON."""
+"""The nested values that messages, tools and records are made of, and their fields.
+
+They come from JSON, pandas, Arrow and Pydantic. The rest of the package sees only JSON's dicts,
+lists and scalars.
+"""
 
 import dataclasses
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxslide.core.limits import MAX_NESTING
 
 TOO_DEEP = f"The value is nested deeper than the limit of {MAX_NESTING} levels."
 _SCALARS = (str, int, float, bool, type(None))
+_MAX_LISTED_NAMES = 12
+
+# Fields that say where a record or a message came from, and nothing that a model should read.
+# A name that only looks like these is not among them: `position_ids` decides what is learned.
+_BOOKKEEPING = re.compile(
+    r"_?id|uid|uuid|index|idx|hash"
+    r"|(call|tool_call|message|parent|conversation|thread|session|user)_id"
+    r"|(prompt|example|sample|task|request)_id"
+    r"|meta|metadata|source|split|category|model|status"
+    r"|time|timestamp|date|created|created_at|updated_at"
+    r"|annotations|logprobs|cache_control|detail"
+    r"|unnamed: 0|__index_level_0__"  # the index of a table from pandas
+)
 
 
 def to_plain(value: Any, depth: int = 0) -> Any:
@@ -18,7 +36,7 @@ def to_plain(value: Any, depth: int = 0) -> Any:
         return value
     if depth >= MAX_NESTING:
         raise ValueError(TOO_DEEP)
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, dict | Mapping):  # a dict is much quicker to recognize
         return {key: to_plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_plain(item, depth + 1) for item in value]
@@ -31,17 +49,8 @@ def to_plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table gives every row every column. Those that a row lacks are null, or NaN in pandas."""
-    return {key: value for key, value in fields.items() if not _is_null(value)}
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
 def from_json(value: Any, name: str) -> Any:
-    """What a JSON string holds. Any other value is returned as it is."""
+    """Parse `value` if it is a string, and return anything else as it is. Errors say `name`."""
     if not isinstance(value, str):
         return value
     try:
@@ -54,7 +63,7 @@ def from_json(value: Any, name: str) -> Any:
 
 
 def check_json(value: Any, name: str) -> Any:
-    """`value`, if a template can write all of it out."""
+    """Return `value`, or raise if some of it cannot be written as JSON."""
     try:
         json.dumps(value)
     except TypeError as error:
@@ -62,22 +71,27 @@ def check_json(value: Any, name: str) -> Any:
     return value
 
 
-# Each is known to say where a record or a message came from, and nothing that a model should read.
-# A name that only looks like these is not among them: `position_ids` decides what is learned.
-_BOOKKEEPING = {
-    *("id", "_id", "uid", "uuid", "index", "idx", "hash", "call_id", "tool_call_id"),
-    *("message_id", "parent_id", "conversation_id", "thread_id", "session_id", "user_id"),
-    *("prompt_id", "example_id", "sample_id", "task_id", "request_id"),
-    *("meta", "metadata", "source", "split", "category", "model", "status"),
-    *("time", "timestamp", "date", "created", "created_at", "updated_at"),
-    *("annotations", "logprobs", "cache_control", "detail"),
-    *("unnamed: 0", "__index_level_0__"),  # the index of a table from pandas
-}
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields that have a value. A table fills the columns that a row lacks with null or NaN."""
+    return {key: value for key, value in fields.items() if not _is_null(value)}
 
 
-def meaningful_fields(fields: Mapping[Any, Any], read: Collection[str]) -> Iterator[str]:
-    """The names of the fields that are not `read`, not empty, and not bookkeeping such as `id`."""
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def meaningful_fields(fields: Mapping[Any, Any], excluding: Collection[str] = ()) -> list[str]:
+    """The names of the fields that are neither empty nor bookkeeping, such as `id`."""
+    names = []
     for name, value in fields.items():
         is_empty = isinstance(value, str | list | dict) and not value
-        if name not in read and not is_empty and str(name).lower() not in _BOOKKEEPING:
-            yield str(name)
+        if name not in excluding and not is_empty and not _BOOKKEEPING.fullmatch(str(name).lower()):
+            names.append(str(name))
+    return names
+
+
+def list_names(names: Sequence[str]) -> str:
+    """Names from a user's data as a short, printable list for a notice, such as "`a`, `b`"."""
+    printable = [repr(name[:40])[1:-1] for name in names[:_MAX_LISTED_NAMES]]
+    listed = ", ".join(f"`{name}`" for name in printable)
+    return f"{listed} and others" if len(names) > _MAX_LISTED_NAMES else listed

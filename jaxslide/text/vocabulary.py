@@ -1,38 +1,61 @@
-"""A tokenizer's control tokens, and the encoding and decoding of the text between them."""
+"""`Vocabulary`: a tokenizer's control tokens, and encoding that keeps them out of users' text."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import tokenizers
 
+from jaxslide.checkpoints.extras import end_of_text
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.limits import MAX_CHARACTERS
 from jaxslide.text.templates import ChatTemplate
 
+_TAG = re.compile(r"<.+>|\[.+]")
 _REASONING_TAGS = {"<think>", "</think>"}  # templates write them between turns, but so do replies
 _LONG_TEXT = 2**15  # characters, which take about 10 ms
-_STAND_IN = ";"  # no template escapes it, and it sorts like "<"
+_ESCAPE = ";"  # no template rewrites it, and it sorts like "<"
 
 
-class Rendered(NamedTuple):
-    """The text that a model is to read.
+@dataclasses.dataclass(frozen=True)
+class EscapedText:
+    """Text for a model to read, which knows its real control tokens from those it only spells.
 
     Attributes:
-        text: The text.
-        guarded: The same, with a stand-in for a character of each control token that is only text.
+        text: The text as it was written.
+        escaped: A copy of the same length, in which only the real control tokens are intact. Each
+            of the others has a character overwritten by `escape_start`.
     """
 
     text: str
-    guarded: str
+    escaped: str
+
+    @classmethod
+    def trusted(cls, text: str) -> "EscapedText":
+        """Text in which every control token is real."""
+        return cls(text, text)
+
+    def __add__(self, other: "EscapedText") -> "EscapedText":
+        return EscapedText(self.text + other.text, self.escaped + other.escaped)
+
+    def split(self, control: str) -> list["EscapedText"]:
+        """Like `str.split`, but only where the control token is real."""
+        parts = []
+        start = 0
+        for escaped in self.escaped.split(control):
+            end = start + len(escaped)
+            parts.append(EscapedText(self.text[start:end], escaped))
+            start = end + len(control)
+        return parts
 
 
-class Encoding(NamedTuple):
-    """Ids, and the span of characters that each one covers."""
+class TokenizedText(NamedTuple):
+    """The ids of a text, and the span of its characters that each one covers."""
 
     ids: list[int]
     spans: list[tuple[int, int]]
@@ -43,98 +66,121 @@ class Vocabulary:
 
     Attributes:
         template: The chat template.
-        chat_format: What its control tokens mean.
-        controls: The id of each token that users' text never becomes: the special tokens, and the
-            added tags that the template writes.
+        chat_format: What the control tokens mean.
+        bos: The spelling of the BOS token, if there is one.
+        controls: The id of each control token, which is one that users' text never becomes. Those
+            are the special tokens, the chat format's, and the added tags that the template writes.
+        control_pattern: Matches any control token.
         markers: The control tokens that give a conversation its structure: BOS, EOS, and those of
             turns, images and tools' results. Not even a reply's text becomes one.
         reply_tokens: The other control tokens, such as `<think>`. These are part of a reply.
-        unseen: The spelling of each id that is left out of decoded text: the markers.
+        unseen: The spelling of each marker by its id. Decoded text leaves these out.
         end_of_text: The id that ends a plain text, which training teaches, if there is one.
         stop_tokens: The spelling of each id that ends a reply to a message.
         stop_strings: What ends a reply where the template has no token for that.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.template = template = ChatTemplate(tokenizer)
-        self.bos, self.eos = tokenizer.bos_token, tokenizer.eos_token
         added = dict(sorted(tokenizer.backend_tokenizer.get_added_tokens_decoder().items()))
+        self.template = ChatTemplate(tokenizer)
+        self.chat_format = chat_format_of({token.content for token in added.values()})
+        self.bos = tokenizer.bos_token
 
-        self.chat_format = chat_format = chat_format_of({each.content for each in added.values()})
-        known = {*chat_format.special_tokens, *chat_format.tools.in_prompts}
-        named = {self.bos, self.eos, tokenizer.pad_token, tokenizer.unk_token, *known}
-        written = f"{template.text} {template.sample}"
-        self.controls = {
-            token.content: index
-            for index, token in added.items()
-            if token.special
-            or token.content in (*known, *chat_format.tools.in_replies)
-            or (re.fullmatch(r"<.+>|\[.+]", token.content) and token.content in written)
-        }
-        self.pattern = any_of(self.controls)
-        in_turns = set(self.pattern.findall(template.sample)) - _REASONING_TAGS
-        self.markers = self.controls.keys() & (named | in_turns)
+        self.controls = self._find_controls(added)
+        self.control_pattern = any_of(self.controls)
+        self.markers = self._find_markers(tokenizer)
         self.reply_tokens = self.controls.keys() - self.markers
         self.unseen = {index: text for text, index in self.controls.items() if text in self.markers}
 
-        self.end_of_text = self.controls.get(chat_format.eos, self.controls.get(self.eos))
-        ends = [self.eos, chat_format.end_of_turn, chat_format.tools.start_of_result]
-        for after_reply in (template.after_last_reply, template.between_turns):
-            ends += self.pattern.findall(after_reply)[:1]
-        self.stop_tokens = {self.controls[end]: end for end in ends if end in self.controls}
-        end = template.end_of_reply or template.between_turns.rstrip()
-        self.stop_strings = [end] if end and not self.pattern.search(end) else []
+        self.end_of_text = next(iter(end_of_text(tokenizer)), None)
+        self.stop_tokens = self._find_stop_tokens(tokenizer)
+        self.stop_strings = self._find_stop_strings()
 
         self._control_ids = set(self.controls.values())
         self._plain = _plain_text_tokenizer(tokenizer, added, self._control_ids)
 
-    def plain(self, text: str, allowed: Iterable[str] = ()) -> Rendered:
+    def _find_controls(self, added: dict[int, tokenizers.AddedToken]) -> dict[str, int]:
+        tools = self.chat_format.tools
+        in_format = {*self.chat_format.special_tokens, *tools.in_prompts, *tools.in_replies}
+        in_template = f"{self.template.text} {self.template.sample}"
+        return {
+            token.content: index
+            for index, token in added.items()
+            if token.special
+            or token.content in in_format
+            or (_TAG.fullmatch(token.content) and token.content in in_template)
+        }
+
+    def _find_markers(self, tokenizer: Tokenizer) -> set[str]:
+        named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+        in_format = {*self.chat_format.special_tokens, *self.chat_format.tools.in_prompts}
+        in_turns = set(self.control_pattern.findall(self.template.sample)) - _REASONING_TAGS
+        return self.controls.keys() & (named | in_format | in_turns)
+
+    def _find_stop_tokens(self, tokenizer: Tokenizer) -> dict[int, str]:
+        chat_format = self.chat_format
+        ends = [tokenizer.eos_token, chat_format.end_of_turn, chat_format.tools.start_of_result]
+        for after_reply in (self.template.after_last_reply, self.template.between_turns):
+            if first_control := self.control_pattern.search(after_reply):
+                ends.append(first_control[0])
+        return {self.controls[end]: end for end in ends if end in self.controls}
+
+    def _find_stop_strings(self) -> list[str]:
+        end = self.template.end_of_reply or self.template.between_turns.rstrip()
+        return [end] if end and not self.control_pattern.search(end) else []
+
+    def escape(self, text: str, allowed: Collection[str] = ()) -> EscapedText:
         """`text`, in which only the `allowed` control tokens are real."""
 
-        def guard(match: re.Match[str]) -> str:
-            return match[0] if match[0] in allowed else disguised(match[0])
+        def escape_token(match: re.Match[str]) -> str:
+            return match[0] if match[0] in allowed else escape_start(match[0])
 
-        return Rendered(text, self.pattern.sub(guard, check_text(text)))
+        return EscapedText(text, self.control_pattern.sub(escape_token, check_text(text)))
 
-    def encode(self, rendered: Rendered, cuts: Sequence[int] = ()) -> Encoding:
-        """No token of text reaches across one of the `cuts`, which are in order."""
-        encoding, position = Encoding([], []), 0
+    def encode(self, text: EscapedText, cuts: Sequence[int] = ()) -> TokenizedText:
+        """Tokenize `text`. No ordinary token spans one of the `cuts`, which are sorted offsets."""
+        result = TokenizedText([], [])
 
-        def add_text_up_to(end: int) -> None:
-            inside = cuts[bisect.bisect_right(cuts, position) : bisect.bisect_left(cuts, end)]
-            for span in itertools.pairwise([position, *inside, end]):
-                self._add_text(encoding, rendered.text, *span)
+        def add_ordinary_text(start: int, end: int) -> None:
+            inside = cuts[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, end)]
+            for span in itertools.pairwise([start, *inside, end]):
+                self._add_span(result, text.text, *span)
 
-        for match in self.pattern.finditer(check_text(rendered.guarded)):
-            add_text_up_to(match.start())
-            encoding.ids.append(self.controls[match[0]])
-            encoding.spans.append(match.span())
-            position = match.end()
-        add_text_up_to(len(rendered.text))
-        return encoding
+        position = 0
+        for control in self.control_pattern.finditer(check_text(text.escaped)):
+            add_ordinary_text(position, control.start())
+            result.ids.append(self.controls[control[0]])
+            result.spans.append(control.span())
+            position = control.end()
+        add_ordinary_text(position, len(text.text))
+        return result
 
-    def _add_text(self, encoding: Encoding, text: str, start: int, end: int) -> None:
+    def _add_span(self, result: TokenizedText, text: str, start: int, end: int) -> None:
+        """Add `text[start:end]` to `result`, as ordinary tokens only."""
         if start == end:
             return
-        if end - start > _LONG_TEXT:  # this form lets other threads run meanwhile
-            (plain,) = self._plain.encode_batch([text[start:end]], add_special_tokens=False)
+        if end - start > _LONG_TEXT:  # unlike `encode`, this lets other threads run meanwhile
+            (tokens,) = self._plain.encode_batch([text[start:end]], add_special_tokens=False)
         else:
-            plain = self._plain.encode(text[start:end], add_special_tokens=False)
-        if end - start == 1 or self._control_ids.isdisjoint(plain.ids):
-            encoding.ids.extend(plain.ids)
-            encoding.spans.extend([(start + first, start + last) for first, last in plain.offsets])
+            tokens = self._plain.encode(text[start:end], add_special_tokens=False)
+        if end - start == 1 or self._control_ids.isdisjoint(tokens.ids):
+            result.ids.extend(tokens.ids)
+            result.spans.extend([(start + first, start + last) for first, last in tokens.offsets])
         else:  # the merges themselves have built a control token
-            self._add_text(encoding, text, start, (start + end) // 2)
-            self._add_text(encoding, text, (start + end) // 2, end)
+            middle = (start + end) // 2
+            self._add_span(result, text, start, middle)
+            self._add_span(result, text, middle, end)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without the markers."""
         return self.spell([token for token in ids if token not in self.unseen])
 
     def spell(self, ids: Sequence[int]) -> str:
-        """The text with every control token in it."""
+        """The text of `ids`, with every control token in it."""
         return self._plain.decode(ids, skip_special_tokens=False)
 
     def piece(self, token: int) -> str:
+        """The vocabulary's own entry for an id, such as "▁the" or "<0x0A>", or "" for none."""
         return self._plain.id_to_token(token) or ""
 
     @property
@@ -142,27 +188,28 @@ class Vocabulary:
         return self._plain.get_vocab_size()
 
     def to_json(self) -> str:
-        """In the format of tokenizer.json."""
+        """The tokenizer of ordinary text, in the format of tokenizer.json."""
         return self._plain.to_str()
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    """The tokenizer's `Vocabulary`, which is built again only if the tokenizer has changed."""
     # Reading Gemma's 6,000 added tokens takes 16 ms, so a change is noticed by cheaper signs.
-    piece = tokenizer.backend_tokenizer.id_to_token
-    size = bisect.bisect(range(2**24), False, key=lambda index: piece(index) is None)
+    id_to_token = tokenizer.backend_tokenizer.id_to_token
+    size = bisect.bisect(range(2**24), False, key=lambda index: id_to_token(index) is None)
     signs = (size, str(tokenizer.chat_template), tokenizer.eos_token, *tokenizer.all_special_tokens)
-    return _vocabulary_of(tokenizer, signs)
+    return _cached_vocabulary(tokenizer, signs)
 
 
 @functools.lru_cache(maxsize=4)
-def _vocabulary_of(tokenizer: Tokenizer, signs: tuple[object, ...]) -> Vocabulary:
+def _cached_vocabulary(tokenizer: Tokenizer, signs: tuple[object, ...]) -> Vocabulary:
     return Vocabulary(tokenizer)
 
 
 def _plain_text_tokenizer(
     tokenizer: Tokenizer, added: dict[int, tokenizers.AddedToken], controls: set[int]
 ) -> tokenizers.Tokenizer:
-    """One that reads control tokens as text. It shares the tokenizer's vocabulary and merges.
+    """A tokenizer with the same vocabulary and merges, which reads control tokens as text.
 
     transformers' `split_special_tokens` sets a flag on the tokenizer, where other threads reset it.
     """
@@ -179,27 +226,28 @@ def _plain_text_tokenizer(
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `strings`, and nothing if there are none."""
+    """A pattern that matches the longest of `strings`, and never matches if there are none."""
     longest_first = sorted(strings, key=lambda string: (-len(string), string))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def disguised(text: str) -> str:
-    """`text` with a stand-in for its first character, so that no control token begins there."""
-    return _STAND_IN + text[1:]
+def escape_start(text: str) -> str:
+    """`text` with its first character overwritten, so that no control token begins there."""
+    return _ESCAPE + text[1:]
 
 
-def is_disguise_of(guarded: str, text: str) -> bool:
-    """Whether the two differ only where `guarded` has a stand-in."""
+def is_escaped_copy(escaped: str, text: str) -> bool:
+    """Whether the two differ only in characters that `escape_start` has overwritten."""
     position = 0
-    for part in guarded.split(_STAND_IN):
+    for part in escaped.split(_ESCAPE):
         if not text.startswith(part, position):
             return False
         position += len(part) + 1
-    return len(guarded) == len(text)
+    return len(escaped) == len(text)
 
 
 def check_text(text: str) -> str:
+    """Return `text`, or raise if it is too long to tokenize or is not valid Unicode."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(
             f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."

@@ -1,4 +1,7 @@
-"""A whole training file as examples, with notes on whatever is left out, cut or ignored."""
+"""Many records at once: a `Batch` from a list of them, or a whole file of examples.
+
+Both count the records that are left out, cut or partly ignored, so that the user can be told.
+"""
 
 import array
 import collections
@@ -17,23 +20,100 @@ from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
 from jaxslide.storage.paths import PathLike, local_copy, stored_path
-from jaxslide.text.files import (
-    Contents,
-    read_records,
-    read_texts,
-)
+from jaxslide.text.files import Contents, Records, read_paragraphs, read_records
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
-from jaxslide.training.data.examples import (
-    Example,
-    encode_record,
-)
-from jaxslide.training.data.records import Record, form_of
+from jaxslide.training.data.examples import Example, encode_record
+from jaxslide.training.data.records import Record, format_of
 from jaxslide.training.losses import Batch
 
 Data = PathLike | Iterable[Record]
 """A file of JSON Lines, JSON, CSV, Parquet or plain text, or the records themselves."""
 
-_MOST_NOTES = 50  # a file could have another field in every record
+_TRAINING_RECORDS = Contents(
+    is_record=format_of,
+    is_surely_record=lambda names: format_of(names) != "text",
+    columns="`prompt` and `completion`, or `text`",
+    read_plain_text=read_paragraphs,
+)
+_MAX_NOTES = 50  # a file could have another field in every record
+
+
+def make_batch(
+    tokenizer: Tokenizer,
+    records: Iterable[Record],
+    *,
+    length: int | None = None,
+    pairs: bool = False,
+) -> Batch:
+    """Encode records for `train_step` or `loss`.
+
+    Of a conversation, only the assistant's turns and their end markers are targets. A record that
+    is marked as not to be learned gets no row. A warning counts such records, and names any fields
+    that were not used.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        records: Any iterable of strings or dicts, such as a `datasets.Dataset`. A dict has
+            `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`,
+            `text`, or `input_ids` and `labels`. If all have `chosen` and `rejected`, the batch is
+            one of pairs, for DPO.
+        length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
+        pairs: Take `chosen` and `rejected` even from records that have another form as well.
+    """
+    if isinstance(records, str | Mapping):
+        raise ValueError(
+            "make_batch takes a list of records. For one record, pass [record]; for some rows of "
+            "a Dataset, pass dataset.select(indices), since a slice of one is a dict of columns."
+        )
+    vocabulary = vocabulary_of(tokenizer)
+    examples: list[Example] = []
+    rejected: list[Example] = []
+    counts: collections.Counter[str] = collections.Counter()
+    for index, record in enumerate(records):
+        check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
+        try:
+            encoded = encode_record(vocabulary, record, pairs)
+            if encoded.example:
+                examples.append(encoded.example)
+            if encoded.rejected:
+                rejected.append(encoded.rejected)
+            _check_not_mixed(len(examples), len(rejected))
+        except ValueError as error:
+            raise ValueError(f"Record {index}: {error}") from None
+        counts.update(encoded.notes)
+    summary = "; ".join(f"{count} {note}" for note, count in counts.items())
+    if counts and not examples:
+        raise ValueError(f"No record is left to learn from: {summary}.")
+    if counts:
+        warnings.warn(f"Among these records: {summary}.", stacklevel=2)
+    return collate(examples, length, rejected)
+
+
+def collate(
+    examples: Sequence[Example], length: int | None = None, rejected: Sequence[Example] = ()
+) -> Batch:
+    """Cut or pad the examples to `length`, or else pad them to a bucket's length."""
+    if not examples:
+        raise ValueError("A batch needs at least one record.")
+    if length is None:
+        longest = max(len(example.tokens) for example in [*examples, *rejected])
+        length = bucket(longest, minimum=16)
+    shape = (len(examples), check_count("length", length, 2))
+    check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
+    tokens: Any = np.zeros(shape, np.int32)
+    targets: Any = np.zeros(shape, bool)
+    for row, example in enumerate(examples):
+        tokens[row, : len(example.tokens)] = example.tokens[:length]
+        targets[row, : len(example.tokens)] = example.targets[:length]
+    return Batch(tokens, targets, rejected=collate(rejected, length) if rejected else None)
+
+
+def _check_not_mixed(num_examples: int, num_pairs: int) -> None:
+    if num_pairs not in (0, num_examples):
+        raise ValueError(
+            "Some records have `chosen` and `rejected`, and others do not. DPO and supervised "
+            "training have different losses, so run one after the other."
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +154,8 @@ class Note(NamedTuple):
 
 
 class Dataset(NamedTuple):
+    """The examples of a file, and the notes on its records, by their text."""
+
     examples: Examples
     notes: dict[str, Note]
 
@@ -82,46 +164,77 @@ def read_dataset(
     data: Data, tokenizer: Tokenizer, max_length: int, vocab_size: int, pairs: bool = False
 ) -> Dataset:
     """Encode a whole file or list. Over-long text is split, and anything else over-long is cut."""
-    vocabulary, name = vocabulary_of(tokenizer), name_of(data)
-    tokens, targets, ends = array.array("i"), bytearray(), array.array("q", [0])
+    vocabulary = vocabulary_of(tokenizer)
+    tokens = array.array("i")
+    targets = bytearray()
+    ends = array.array("q", [0])
     notes: dict[str, Note] = {}
-    num_examples = num_pairs = 0
-    for place, record in _placed_records(data):
+    num_examples = 0
+    num_pairs = 0
+    for place, record in _records_of(data):
         try:
-            example, its_notes, spells_control, rejected = encode_record(vocabulary, record, pairs)
-            pieces = [each for each in (example, rejected) if each]
-            if (largest := max((max(each.tokens) for each in pieces), default=0)) >= vocab_size:
-                raise ValueError(f"Token id {largest} is outside the model's vocabulary.")
-            num_examples, num_pairs = num_examples + bool(example), num_pairs + bool(rejected)
-            check_not_mixed(num_examples, num_pairs)
+            encoded = encode_record(vocabulary, record, pairs)
+            rows = [each for each in (encoded.example, encoded.rejected) if each]
+            _check_ids(rows, vocab_size)
+            if encoded.example:
+                num_examples += 1
+            if encoded.rejected:
+                num_pairs += 1
+            _check_not_mixed(num_examples, num_pairs)
         except ValueError as error:
-            raise ValueError(f"{name}, {place}: {error}") from None
+            raise ValueError(f"{name_of(data)}, {place}: {error}") from None
 
-        if any(len(each.tokens) > max_length for each in pieces):
-            pieces, treatment = _shortened(vocabulary, pieces, max_length)
-            its_notes.append(f"longer than --max-length {max_length} and {treatment}")
-        for piece in pieces:
-            tokens.extend(piece.tokens)
-            targets.extend(piece.targets)
+        for note in encoded.notes:
+            _count_note(notes, note, place)
+        if any(len(row.tokens) > max_length for row in rows):
+            rows, treatment = _shortened(vocabulary, rows, max_length)
+            _count_note(notes, f"longer than --max-length {max_length} and {treatment}", place)
+        if encoded.spells_control:
+            _count_note(notes, _note_on_spelled_controls(vocabulary), place)
+        for row in rows:
+            tokens.extend(row.tokens)
+            targets.extend(row.targets)
             ends.append(len(tokens))
-        for note in [*its_notes, _spelled_note(vocabulary)] if spells_control else its_notes:
-            if note not in notes and len(notes) >= _MOST_NOTES and note.endswith("not used"):
-                note = "with other fields, which are not used"
-            count, first = notes.get(note, (0, place))
-            notes[note] = Note(count + 1, first)
 
     if not tokens:
         reasons = [f"{note.records} {text}" for text, note in notes.items() if "left out" in text]
-        raise ValueError(f"{name} has no examples{': ' if reasons else ''}{'; '.join(reasons)}.")
+        why = f": {'; '.join(reasons)}" if reasons else ""
+        raise ValueError(f"{name_of(data)} has no examples{why}.")
     spans = np.stack([ends[:-1], ends[1:]], axis=1)
     examples = Examples(np.frombuffer(tokens, np.intc), np.frombuffer(targets, bool), spans)
     if num_pairs:  # chosen and rejected replies alternate
-        worse = dataclasses.replace(examples, spans=spans[1::2])
-        examples = dataclasses.replace(examples, spans=spans[::2], rejected=worse)
+        rejected = dataclasses.replace(examples, spans=spans[1::2])
+        examples = dataclasses.replace(examples, spans=spans[::2], rejected=rejected)
     return Dataset(examples, notes)
 
 
-def _spelled_note(vocabulary: Vocabulary) -> str:
+def name_of(data: Data) -> str:
+    """What a notice or an error calls the data."""
+    return str(data) if isinstance(data, str | os.PathLike) else "The data"
+
+
+def _records_of(data: Data) -> Records:
+    if isinstance(data, str | os.PathLike):
+        return read_records(local_copy(stored_path(data)), _TRAINING_RECORDS)
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise ValueError(f"The data must be a file or a list of records, not {data!r:.60}.")
+    return ((f"record {index}", record) for index, record in enumerate(data))
+
+
+def _check_ids(rows: list[Example], vocab_size: int) -> None:
+    largest = max((max(row.tokens) for row in rows), default=0)
+    if largest >= vocab_size:
+        raise ValueError(f"Token id {largest} is outside the model's vocabulary.")
+
+
+def _count_note(notes: dict[str, Note], text: str, place: str) -> None:
+    if text not in notes and len(notes) >= _MAX_NOTES and text.endswith("not used"):
+        text = "with other fields, which are not used"
+    count, first = notes.get(text, (0, place))
+    notes[text] = Note(count + 1, first)
+
+
+def _note_on_spelled_controls(vocabulary: Vocabulary) -> str:
     return (
         f"with text that spells a token like {vocabulary.chat_format.start_of_turn}, which is "
         "learned as plain text; for chats, use `messages`, or begin each `text` with "
@@ -129,30 +242,21 @@ def _spelled_note(vocabulary: Vocabulary) -> str:
     )
 
 
-def name_of(data: Data) -> str:
-    return str(data) if isinstance(data, str | os.PathLike) else "The data"
-
-
-def _placed_records(data: Data) -> Iterator[tuple[str, Record]]:
-    if isinstance(data, str | os.PathLike):
-        return read_records(local_copy(stored_path(data)), EXAMPLES)
-    if isinstance(data, Mapping) or not isinstance(data, Iterable):
-        raise ValueError(f"The data must be a file or a list of records, not {data!r:.60}.")
-    return ((f"record {index}", record) for index, record in enumerate(data))
-
-
 def _shortened(
-    vocabulary: Vocabulary, sides: list[Example], length: int
+    vocabulary: Vocabulary, rows: list[Example], length: int
 ) -> tuple[list[Example], str]:
-    """An over-long example or pair, split, cut or left out, and which of those was done."""
-    tokens, targets = sides[0]
-    if len(sides) == 1 and all(targets[1:]) and vocabulary.piece(tokens[0]) == vocabulary.bos:
-        pieces = (tokens[start : start + length - 1] for start in range(1, len(tokens), length - 1))
-        return [Example([tokens[0], *p], [False] + [True] * len(p)) for p in pieces], "split"
-    cut = [Example(side.tokens[:length], side.targets[:length]) for side in sides]
-    if all(any(side.targets) for side in cut) and cut[1:] != cut[:1]:
-        return cut, "cut short"
-    return [], "left out"
+    """Split, cut or leave out an over-long example or pair, and say which of those was done."""
+    tokens, targets = rows[0]
+    is_pair = len(rows) == 2
+    if not is_pair and all(targets[1:]) and vocabulary.piece(tokens[0]) == vocabulary.bos:
+        bos = tokens[0]
+        chunks = [tokens[start : start + length - 1] for start in range(1, len(tokens), length - 1)]
+        return [Example([bos, *chunk], [False] + [True] * len(chunk)) for chunk in chunks], "split"
+    cut = [Example(row.tokens[:length], row.targets[:length]) for row in rows]
+    lost_every_target = not all(any(row.targets) for row in cut)
+    if lost_every_target or (is_pair and cut[0] == cut[1]):
+        return [], "left out"
+    return cut, "cut short"
 
 
 def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples | None]:
@@ -166,94 +270,13 @@ def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples | None]:
 
 def show_targets(tokenizer: Tokenizer, example: Example) -> str:
     """The example's text with [[ and ]] around what is learned, and long stretches shortened."""
-    spell, stretches = vocabulary_of(tokenizer).spell, []
-    for is_target, pairs in itertools.groupby(zip(*example, strict=True), lambda pair: pair[1]):
-        text = spell([token for token, _ in pairs])
+    vocabulary = vocabulary_of(tokenizer)
+    stretches = []
+    for is_target, run in itertools.groupby(zip(*example, strict=True), lambda pair: pair[1]):
+        text = vocabulary.spell([token for token, _ in run])
         if len(text) > 500:
             text = f"{text[:200]} ... {len(text) - 400} more characters ... {text[-200:]}"
         stretches.append(f"[[{text}]]" if is_target else text)
     if len(stretches) > 9:
         stretches[8:] = [f"\n... and {len(stretches[8:]) // 2} more replies"]
     return "".join(stretches)
-
-
-EXAMPLES = Contents(
-    is_record=form_of,
-    is_surely_record=lambda names: form_of(names) != "text",
-    columns="`prompt` and `completion`, or `text`",
-    read_plain_text=read_texts,
-)
-
-
-def make_batch(
-    tokenizer: Tokenizer,
-    records: Iterable[Record],
-    *,
-    length: int | None = None,
-    pairs: bool = False,
-) -> Batch:
-    """Encode records for `train_step` or `loss`.
-
-    Of a conversation, only the assistant's turns and their end markers are targets. A record that
-    is marked as not to be learned gets no row. A warning counts such records, and names any fields
-    that were not used.
-
-    Args:
-        tokenizer: The model's tokenizer.
-        records: Any iterable of strings or dicts, such as a `datasets.Dataset`. A dict has
-            `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`,
-            `text`, or `input_ids` and `labels`. If all have `chosen` and `rejected`, the batch is
-            one of pairs, for DPO.
-        length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
-        pairs: Take `chosen` and `rejected` even from records that have another form as well.
-    """
-    if isinstance(records, str | Mapping):
-        raise ValueError(
-            "make_batch takes a list of records. For one record, pass [record]; for some rows of "
-            "a Dataset, pass dataset.select(indices), since a slice of one is a dict of columns."
-        )
-    vocabulary = vocabulary_of(tokenizer)
-    examples: list[Example] = []
-    rejected: list[Example] = []
-    counts: collections.Counter[str] = collections.Counter()
-    for index, record in enumerate(records):
-        check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
-        try:
-            example, notes, _, worse = encode_record(vocabulary, record, pairs)
-            examples += [example] if example else []
-            rejected += [worse] if worse else []
-            check_not_mixed(len(examples), len(rejected))
-        except ValueError as error:
-            raise ValueError(f"Record {index}: {error}") from None
-        counts.update(notes)
-    summary = "; ".join(f"{count} {note}" for note, count in counts.items())
-    if counts and not examples:
-        raise ValueError(f"No record is left to learn from: {summary}.")
-    if counts:
-        warnings.warn(f"Among these records: {summary}.", stacklevel=2)
-    return collate(examples, length, rejected)
-
-
-def check_not_mixed(num_examples: int, num_pairs: int) -> None:
-    if num_pairs not in (0, num_examples):
-        raise ValueError(
-            "Some records have `chosen` and `rejected`, and others do not. DPO and supervised "
-            "training have different losses, so run one after the other."
-        )
-
-
-def collate(
-    examples: Sequence[Example], length: int | None = None, rejected: Sequence[Example] = ()
-) -> Batch:
-    if not examples:
-        raise ValueError("A batch needs at least one record.")
-    if length is None:
-        length = bucket(max(len(example.tokens) for example in [*examples, *rejected]), minimum=16)
-    shape = (len(examples), check_count("length", length, 2))
-    check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
-    tokens: Any = np.zeros(shape, np.int32)
-    targets: Any = np.zeros(shape, bool)
-    for row, example in enumerate(examples):
-        tokens[row, : len(example.tokens)] = example.tokens[:length]
-        targets[row, : len(example.tokens)] = example.targets[:length]
-    return Batch(tokens, targets, rejected=collate(rejected, length) if rejected else None)

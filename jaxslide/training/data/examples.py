@@ -1,4 +1,4 @@
-"""Training records to ids, with the tokens to learn marked."""
+"""From one training record to an `Example`: its ids, and which of them to learn."""
 
 import bisect
 from collections.abc import Iterator
@@ -7,21 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxslide.core.checks import check_count
-from jaxslide.text.encoding import encode_rendered, is_rendered, leading_bos, render
-from jaxslide.text.rendering import Rendering, render_messages
-from jaxslide.text.sentinels import without_labels
-from jaxslide.text.templates import Ending, shared_start
-from jaxslide.text.vocabulary import Rendered, Vocabulary, any_of
+from jaxslide.text.encoding import encode_text, is_rendered, leading_bos, render
+from jaxslide.text.rendering import RenderedConversation, render_messages
+from jaxslide.text.sentinels import without_sentinels
+from jaxslide.text.templates import ChatTemplate, Ending, shared_start
+from jaxslide.text.vocabulary import EscapedText, Vocabulary, any_of
 from jaxslide.training.data.dialogues import Dialogue, LeftOut
 from jaxslide.training.data.records import Ids, Record, Text, read_record, split_pair
 
 
 class Example(NamedTuple):
+    """Ids, and True for each one to learn. Stored runs hash its `repr`, which must not change."""
+
     tokens: list[int]
     targets: list[bool]
 
 
-class Encoded(NamedTuple):
+class EncodedRecord(NamedTuple):
     """A record as an example, with notes for the user.
 
     Attributes:
@@ -37,46 +39,50 @@ class Encoded(NamedTuple):
     rejected: Example | None = None
 
 
-def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -> Encoded:
-    """With `pairs`, `chosen` and `rejected` count even in a record that has another form too."""
-    if (pair := split_pair(record, always=pairs)) is None:
+def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -> EncodedRecord:
+    """With `pairs`, `chosen` and `rejected` count even in a record that has another format too."""
+    pair = split_pair(record, always=pairs)
+    if pair is None:
         return _encode_single(vocabulary, record)
-    records, unused = pair
-    chosen, rejected = (_encode_single(vocabulary, each) for each in records)
-    notes = [*dict.fromkeys(chosen.notes + rejected.notes), *map(_unused_note, unused)]
+    chosen = _encode_single(vocabulary, pair.chosen)
+    rejected = _encode_single(vocabulary, pair.rejected)
+    notes = list(dict.fromkeys(chosen.notes + rejected.notes))
+    notes += map(_note_on_unused, pair.unused)
     if not chosen.example or not rejected.example:
-        return Encoded(None, notes)
+        return EncodedRecord(None, notes)
     if chosen.example == rejected.example:
-        return Encoded(None, ["with the same `chosen` and `rejected`, left out"])
+        return EncodedRecord(None, ["with the same `chosen` and `rejected`, left out"])
     spells_control = chosen.spells_control or rejected.spells_control
-    return Encoded(chosen.example, notes, spells_control, rejected.example)
+    return EncodedRecord(chosen.example, notes, spells_control, rejected.example)
 
 
-def _unused_note(name: str) -> str:
+def _encode_single(vocabulary: Vocabulary, record: Record) -> EncodedRecord:
+    content, unused = read_record(record, vocabulary)
+    match content:
+        case LeftOut(reason):
+            return EncodedRecord(None, [f"{reason}, left out"])
+        case Ids(tokens, targets):
+            check_count("The largest of `input_ids`", max(tokens), 0, np.iinfo(np.int32).max)
+            encoded = EncodedRecord(Example(tokens, targets), [])
+        case Text(context, text) if context is not None and is_rendered(vocabulary, context):
+            encoded = _encode_reply_to_rendered(vocabulary, context, text)
+        case Text(context, text):
+            encoded = _encode_text(vocabulary, context, text)
+        case Dialogue():
+            encoded = _encode_dialogue(vocabulary, content)
+    _check_no_image(vocabulary, encoded, is_ids=isinstance(content, Ids))
+    encoded.notes.extend(map(_note_on_unused, unused))
+    return encoded
+
+
+def _note_on_unused(name: str) -> str:
     if name == "rejected":
         return "with a field `rejected`, which without --dpo-beta (pairs=) is not used"
     return f"with a field `{name}`, which is not used"
 
 
-def _encode_single(vocabulary: Vocabulary, record: Record) -> Encoded:
-    content, unused = read_record(record, vocabulary)
-    match content:
-        case LeftOut(reason):
-            return Encoded(None, [f"{reason}, left out"])
-        case Ids(tokens, targets):
-            check_count("The largest of `input_ids`", max(tokens), 0, np.iinfo(np.int32).max)
-            encoded = Encoded(Example(tokens, targets), [])
-        case Text():
-            encoded = _encode_text(vocabulary, content)
-        case Dialogue():
-            encoded = _encode_dialogue(vocabulary, content)
-    _check_no_image(vocabulary, encoded, is_ids=isinstance(content, Ids))
-    encoded.notes.extend(map(_unused_note, unused))
-    return encoded
-
-
-def _check_no_image(vocabulary: Vocabulary, encoded: Encoded, is_ids: bool) -> None:
-    """In rendered text an image is its first marker, and in ids it is its own tokens."""
+def _check_no_image(vocabulary: Vocabulary, encoded: EncodedRecord, is_ids: bool) -> None:
+    """In ids an image is its own tokens. In rendered text, its first marker alone stands for it."""
     markers = [vocabulary.chat_format.image_token]
     if not is_ids:
         markers.append(vocabulary.chat_format.start_of_image)
@@ -85,107 +91,118 @@ def _check_no_image(vocabulary: Vocabulary, encoded: Encoded, is_ids: bool) -> N
             raise ValueError(f"The record has {marker}, and training takes only text. Remove it.")
 
 
-def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> Encoded:
-    """A reply begins with a new token, as in generation, where its prompt is encoded alone."""
-    messages, learned, tools, arguments = dialogue
-    rendering = render_messages(vocabulary, messages, "closed", tools, arguments)
-    replies = list(reply_spans(vocabulary, rendering, learned))
-    ids, spans = vocabulary.encode(rendering.rendered, cuts=[start for start, _ in replies])
+def _spells_control(vocabulary: Vocabulary, text: EscapedText) -> bool:
+    if text.text == text.escaped:
+        return False
+    find_controls = vocabulary.control_pattern.findall
+    return find_controls(text.text) != find_controls(text.escaped)
+
+
+def _encode_text(vocabulary: Vocabulary, context: str | None, text: str) -> EncodedRecord:
+    if context is None and is_rendered(vocabulary, text):
+        learned = EscapedText.trusted(text)
+    else:
+        learned = vocabulary.escape(text, allowed=vocabulary.reply_tokens)
+    if context is None:
+        ids = encode_text(vocabulary, learned)
+        first_target = 1
+    else:
+        ids = encode_text(vocabulary, render(vocabulary, context))
+        first_target = len(ids)
+        ids += vocabulary.encode(learned).ids
+    ids = _with_end_of_text(vocabulary, ids)
+    targets = [index >= first_target for index in range(len(ids))]
+    return EncodedRecord(Example(ids, targets), [], _spells_control(vocabulary, learned))
+
+
+def _encode_reply_to_rendered(vocabulary: Vocabulary, prompt: str, reply: str) -> EncodedRecord:
+    """The markers that begin and end the reply are real, whichever of the two fields has them."""
+    header = vocabulary.template.start_of_reply
+    if reply.startswith(header):
+        prompt += header
+        reply = reply.removeprefix(header)
+    reply, end = _split_off_end_marker(vocabulary, prompt, reply)
+    learned = vocabulary.escape(reply, allowed=vocabulary.reply_tokens)
+
+    ids = encode_text(vocabulary, EscapedText.trusted(prompt))
+    first_target = len(ids)
+    ids += vocabulary.encode(learned).ids
+    if end:
+        ids += vocabulary.encode(EscapedText.trusted(end)).ids
+        _, _, after_end = vocabulary.template.after_last_reply.partition(end)
+        closing = vocabulary.encode(EscapedText.trusted(after_end)).ids
+    else:
+        ids = _with_end_of_text(vocabulary, ids)
+        closing = []
+    targets = [index >= first_target for index in range(len(ids))]
+    example = Example(ids + closing, targets + [False] * len(closing))
+    return EncodedRecord(example, [], _spells_control(vocabulary, learned))
+
+
+def _split_off_end_marker(vocabulary: Vocabulary, prompt: str, reply: str) -> tuple[str, str]:
+    """The reply without markers at its end, and the one marker to end it with, or "".
+
+    If it has several, that is the first, since generation stops there. If it has none, it ends as
+    the last turn of the prompt does.
+    """
+    stop_tokens = list(vocabulary.stop_tokens.values())
+    ends_in_prompt = any_of([*stop_tokens, *vocabulary.stop_strings]).findall(prompt)
+    end = ends_in_prompt[-1] if ends_in_prompt else ""
+    while True:
+        trailing = [each for each in (end, *stop_tokens) if each and reply.rstrip().endswith(each)]
+        if not trailing:
+            return reply, end
+        end = trailing[0]
+        reply = reply.rstrip().removesuffix(end)
+
+
+def _with_end_of_text(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
+    """`ids` with a token to stop at, unless rendered text brings its own."""
+    last_two_after_bos = ids[1:][-2:]  # a newline may follow the marker
+    has_end = any(vocabulary.piece(token) in vocabulary.markers for token in last_two_after_bos)
+    if has_end or vocabulary.end_of_text is None:
+        return ids
+    return [*ids, vocabulary.end_of_text]
+
+
+def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecord:
+    rendered = render_messages(
+        vocabulary, dialogue.messages, "closed", dialogue.tools, dialogue.arguments
+    )
+    replies = list(_reply_spans(vocabulary, rendered, dialogue.learned))
+    # A reply begins with a new token, as in generation, where its prompt is encoded alone.
+    ids, spans = vocabulary.encode(rendered.text, cuts=[start for start, _ in replies])
     targets = [False] * len(ids)
     for start, end in replies:
         first = bisect.bisect_right(spans, start, key=lambda span: span[1])
         last = bisect.bisect_left(spans, end, key=lambda span: span[0])
         targets[first:last] = [True] * (last - first)
 
-    bos, skipped = leading_bos(vocabulary, ids)
-    example = Example(bos + ids[skipped:], [False] * len(bos) + targets[skipped:])
+    bos, num_given = leading_bos(vocabulary, ids)
+    example = Example(bos + ids[num_given:], [False] * len(bos) + targets[num_given:])
     notes = [
         f"with a field `{name}` in a message, which is not used"
-        for name in sorted(rendering.unused_fields)
+        for name in sorted(rendered.unused_fields)
     ]
-    return Encoded(example, notes, _spells_control(vocabulary, rendering.rendered))
+    return EncodedRecord(example, notes, _spells_control(vocabulary, rendered.text))
 
 
-def _encode_text(vocabulary: Vocabulary, content: Text) -> Encoded:
-    prompt, text = content
-    if prompt is not None and is_rendered(vocabulary, prompt):
-        return _encode_after_rendered(vocabulary, prompt, text)
-    written = vocabulary.plain(text, allowed=vocabulary.reply_tokens)
-    if prompt is None:
-        if is_rendered(vocabulary, text):
-            written = render(vocabulary, text)
-        ids, num_context = encode_rendered(vocabulary, written), 1
-    else:
-        context = encode_rendered(vocabulary, render(vocabulary, prompt))
-        ids, num_context = context + vocabulary.encode(written).ids, len(context)
-    ids = _ended(vocabulary, ids)
-    example = Example(ids, [i >= num_context for i in range(len(ids))])
-    return Encoded(example, [], _spells_control(vocabulary, written))
-
-
-def _encode_after_rendered(vocabulary: Vocabulary, prompt: str, reply: str) -> Encoded:
-    """The markers that begin and end the reply are real, whichever of the two fields has them."""
-    template, ends = vocabulary.template, list(vocabulary.stop_tokens.values())
-    if (header := template.start_of_reply) and reply.startswith(header):
-        prompt, reply = prompt + header, reply.removeprefix(header)
-    # A turn ends as those of the prompt do. Of several markers, generation stops at the first.
-    end = next(reversed(any_of([*ends, *vocabulary.stop_strings]).findall(prompt)), None)
-    while last := next(
-        (each for each in [end, *ends] if each and reply.rstrip().endswith(each)), None
-    ):
-        reply, end = reply.rstrip().removesuffix(last), last
-
-    context = encode_rendered(vocabulary, render(vocabulary, prompt))
-    written = vocabulary.plain(reply, allowed=vocabulary.reply_tokens)
-    ids = context + vocabulary.encode(written).ids
-    ids = ids + vocabulary.encode(Rendered(end, end)).ids if end else _ended(vocabulary, ids)
-    targets = [i >= len(context) for i in range(len(ids))]
-    after = template.after_last_reply.partition(end)[2] if end else ""
-    closing = vocabulary.encode(Rendered(after, after)).ids
-    example = Example(ids + closing, targets + [False] * len(closing))
-    return Encoded(example, [], _spells_control(vocabulary, written))
-
-
-def _ended(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
-    """`ids` with a token to stop at, unless rendered text brings its own."""
-    end = vocabulary.end_of_text
-    last_two_after_bos = ids[1:][-2:]  # a newline may follow the marker
-    if end is None or any(vocabulary.piece(t) in vocabulary.markers for t in last_two_after_bos):
-        return ids
-    return [*ids, end]
-
-
-def _spells_control(vocabulary: Vocabulary, rendered: Rendered) -> bool:
-    if rendered.text == rendered.guarded:
-        return False
-    return vocabulary.pattern.findall(rendered.text) != vocabulary.pattern.findall(rendered.guarded)
-
-
-def reply_spans(
-    vocabulary: Vocabulary, rendering: Rendering, replies: list[int]
+def _reply_spans(
+    vocabulary: Vocabulary, rendered: RenderedConversation, replies: list[int]
 ) -> Iterator[tuple[int, int]]:
-    """The characters of each of the messages `replies`, with its end marker."""
-    template, (text, guarded) = vocabulary.template, rendering.rendered
-    conversation, anchors = rendering.trace
-    contexts = _contexts([message["role"] for message in conversation.messages])
-    plain_marker = {template.end_of_reply} & set(vocabulary.stop_strings)
-    end_marker = any_of([*vocabulary.stop_tokens.values(), *plain_marker])
+    """The span of characters of each message in `replies`, under any template.
 
-    def end_of_rendering(last: int, ending: Ending) -> int:
-        """How much of the text is also there when the conversation ends at the message `last`."""
-        if last in anchors:
-            label, anchor = anchors[last]
-            near = conversation._replace(
-                messages=[conversation.messages[i] for i in contexts[last]]
-            )
-            _, found, tail = (template.try_render(near, ending) or "").partition(label)
-            if found:
-                tail = without_labels(tail)
-                return anchor + len(shared_start(tail, text[anchor : anchor + len(tail) + 1]))
-        start = rendering.conversation._replace(
-            messages=rendering.conversation.messages[: last + 1]
-        )
-        return len(shared_start(template.render(start, ending), text))
+    A reply begins where the prompt for it would end. It ends where generation would stop, which is
+    after its end marker.
+    """
+    template = vocabulary.template
+    anchors = rendered.positions.anchors
+    text = rendered.text.escaped
+    excerpts = _excerpts([message["role"] for message in rendered.conversation.messages])
+    end_markers = list(vocabulary.stop_tokens.values())
+    if template.end_of_reply in vocabulary.stop_strings:
+        end_markers.append(template.end_of_reply)
+    end_pattern = any_of(end_markers)
 
     previous_end = 0
     for index in replies:
@@ -193,11 +210,14 @@ def reply_spans(
             raise ValueError(
                 "Message 1 is a reply to nothing. Remove it, or give it a weight of 0."
             )
-        start = end_of_rendering(index - 1, "prompted")
-        _, written = anchors.get(index, ("", start))
-        _, following = anchors.get(index + 1, ("", len(text)))
-        marker = end_marker.search(guarded, written, following)
-        end = marker.end() if marker else end_of_rendering(index, "closed")
+        start = _prefix_length(template, rendered, excerpts[index - 1], "prompted")
+        # The marker is between the end of this message's text and the end of the next one's.
+        earliest = anchors[index].position if index in anchors else start
+        latest = anchors[index + 1].position if index + 1 in anchors else len(text)
+        if marker := end_pattern.search(text, earliest, latest):
+            end = marker.end()
+        else:
+            end = _prefix_length(template, rendered, excerpts[index], "closed")
         if not previous_end <= start < end:
             raise ValueError(
                 f"The chat template's text does not show where message {index + 1} is."
@@ -206,17 +226,42 @@ def reply_spans(
         previous_end = end
 
 
-def _contexts(roles: list[str]) -> list[list[int]]:
-    """For each message, a short conversation that ends in it and that templates accept.
+def _prefix_length(
+    template: ChatTemplate, rendered: RenderedConversation, excerpt: list[int], ending: Ending
+) -> int:
+    """How much of the text is also there if the conversation ends with the excerpt's last message.
 
-    That is the system prompt, the latest question, and all from the latest reply to that question.
+    Rendering every prefix of a conversation would take quadratic time. But what a template writes
+    after a message's anchor depends only on the messages near it, so the excerpt is usually enough.
+    """
+    text = rendered.text.text
+    with_sentinels, anchors = rendered.positions
+    last = excerpt[-1]
+    if last in anchors:
+        sentinel, position = anchors[last]
+        messages = [with_sentinels.messages[index] for index in excerpt]
+        trial = template.try_render(with_sentinels._replace(messages=messages), ending) or ""
+        _, found, tail = trial.partition(sentinel)
+        if found:
+            tail = without_sentinels(tail)
+            return position + len(shared_start(tail, text[position : position + len(tail) + 1]))
+    prefix = rendered.conversation._replace(messages=rendered.conversation.messages[: last + 1])
+    return len(shared_start(template.render(prefix, ending), text))
+
+
+def _excerpts(roles: list[str]) -> list[list[int]]:
+    """For each message, the indices of a short conversation that ends in it, and is still valid.
+
+    That is the system prompt, the latest question, and everything from the latest reply to it on.
     """
     system = [0] if roles[0] in ("system", "developer") else []
-    contexts, question, since = [], 0, 0
+    excerpts = []
+    question = 0
+    since = 0
     for index, role in enumerate(roles):
         if role == "user":
             question = since = index
-        contexts.append(sorted({*system, question, *range(since, index + 1)}))
+        excerpts.append(sorted({*system, question, *range(since, index + 1)}))
         if role == "assistant":
             since = index
-    return contexts
+    return excerpts

@@ -1,4 +1,7 @@
-"""The forms of a training record, each read as a conversation, as text or as ids."""
+"""The formats of a training record, each of which is read as a dialogue, as text or as ids.
+
+A record with `chosen` and `rejected` is first split into two ordinary records, by `split_pair`.
+"""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -18,11 +21,11 @@ from jaxslide.training.data.dialogues import (
 )
 
 Record = Mapping[str, Any] | str
-"""One example to learn: plain text, or a dict in one of the forms that `make_batch` lists."""
+"""One example to learn: plain text, or a dict in one of the formats that `make_batch` lists."""
 
-# Each form's name, with the fields that it needs. Where a record has several, the first counts:
+# Each format's name, with the fields that it needs. Where a record has several, the first counts:
 # a `text` beside a conversation is some template's rendering of it.
-_FORMS = {
+_FORMATS = {
     "messages": {"messages"},
     "conversations": {"conversations"},
     "conversation": {"conversation"},
@@ -33,11 +36,15 @@ _FORMS = {
     "input_ids": {"input_ids"},
     "pair": {"chosen", "rejected"},
 }
-_TARGET_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+_CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
+_REPLY_FIELDS = (*_CONVERSATION_FIELDS, "completion", "output", "text", "input_ids", "labels")
+_MEDIA = ("image", "images", "image_url", "audio", "video")
+
+# Fields that may come with `input_ids`.
+_TARGET_MASKS = ("completion_mask", "assistant_masks")
 _DOCUMENT_NUMBERS = ("segment_ids", "token_type_ids", "document_ids", "seq_idx")
 _DOCUMENT_LENGTHS = ("seq_lengths", "seq_lens", "cu_seqlens")
 _FROM_A_TOKENIZER = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
-_MEDIA = ("image", "images", "image_url", "audio", "video")
 _IGNORED_LABEL = -100
 
 
@@ -49,17 +56,29 @@ class Text(NamedTuple):
 
 
 class Ids(NamedTuple):
+    """A record that is tokenized already."""
+
     tokens: list[int]
     targets: list[bool]
 
 
-def form_of(fields: Collection[str]) -> str | None:
-    return next((form for form, needed in _FORMS.items() if needed.issubset(fields)), None)
+Content = Dialogue | Text | Ids | LeftOut
 
 
-def read_record(
-    record: Record, vocabulary: Vocabulary
-) -> tuple[Dialogue | Text | Ids | LeftOut, list[str]]:
+class Pair(NamedTuple):
+    """A record for each reply of a pair, and the names of the fields that neither uses."""
+
+    chosen: Record
+    rejected: Record
+    unused: list[str]
+
+
+def format_of(fields: Collection[str]) -> str | None:
+    """The name of the format that fields with these names make, if they make one."""
+    return next((name for name, needed in _FORMATS.items() if needed.issubset(fields)), None)
+
+
+def read_record(record: Record, vocabulary: Vocabulary) -> tuple[Content, list[str]]:
     """What the record says, and the names of its fields that played no part in that."""
     if not isinstance(record, Mapping | str):
         raise ValueError(f"A record must be an object, not {to_plain(record)!r:.40}.")
@@ -69,35 +88,37 @@ def read_record(
         fields.setdefault("output", "")
     if reason := _reason_to_leave_out(fields):
         return LeftOut(reason), []
-    form = _form_to_read(fields, vocabulary.template.exists)
-    media = [name for name in meaningful_fields(fields, ()) if name in _MEDIA]
-    if media and form != "text":
+    format_name = _format_to_read(fields, vocabulary.template.exists)
+    media = [name for name in meaningful_fields(fields) if name in _MEDIA]
+    if media and format_name != "text":
         raise ValueError(f"The record has `{media[0]}`, and training takes only text. Remove it.")
 
     # Each reader takes the fields that it uses out of `fields`.
-    content: Dialogue | Text | Ids | LeftOut
-    if form in ("labels", "input_ids"):
-        content = _ids(fields)
+    content: Content
+    if format_name in ("labels", "input_ids"):
+        content = _read_ids(fields)
         fields.pop("text", None)  # what the ids were made from
-    elif form == "text":
-        content = _text_record(fields, vocabulary)
-    elif form == "completion":
-        content = _completion(fields, fields.pop("prompt"), fields.pop("completion"), vocabulary)
-    elif form == "instruction":
-        content = _alpaca(fields, vocabulary)
+    elif format_name == "text":
+        content = _read_text(fields, vocabulary)
+    elif format_name == "completion":
+        prompt = fields.pop("prompt")
+        content = _read_completion(fields, prompt, fields.pop("completion"), vocabulary)
+    elif format_name == "instruction":
+        content = _read_alpaca(fields, vocabulary)
     else:
-        content = read_dialogue(fields, [], messages_of(fields.pop(form), form, fields))
-    return content, list(meaningful_fields(fields, ()))
+        messages = messages_of(fields.pop(format_name), format_name, fields)
+        content = read_dialogue(fields, [], messages)
+    return content, meaningful_fields(fields)
 
 
-def _form_to_read(fields: dict[str, Any], has_template: bool) -> str:
+def _format_to_read(fields: dict[str, Any], has_template: bool) -> str:
     names = set(fields)
     for name in {"conversations", "conversation"} & names:
         is_list = isinstance(fields[name], list) or str(fields[name]).startswith("[")
         if "text" in fields and not (is_list and has_template):
             names.remove(name)  # it is reported, and the text is learned
-    if form := form_of(names):
-        return form
+    if format_name := format_of(names):
+        return format_name
     raise ValueError(
         "A record needs `messages`, `conversations`, `prompt` and `completion`, `instruction` and "
         "`output`, `text`, `input_ids`, or `chosen` and `rejected`; this one has "
@@ -107,7 +128,8 @@ def _form_to_read(fields: dict[str, Any], has_template: bool) -> str:
 
 def _reason_to_leave_out(fields: dict[str, Any]) -> str | None:
     # A label of 0 is more often a class than a verdict, so only a real false counts.
-    if (label := str(fields.get("label")).lower()) in ("true", "false"):
+    label = str(fields.get("label")).lower()
+    if label in ("true", "false"):
         del fields["label"]
         if label == "false":
             return "with a false `label`"
@@ -116,13 +138,13 @@ def _reason_to_leave_out(fields: dict[str, Any]) -> str | None:
     return None
 
 
-def _text_record(fields: dict[str, Any], vocabulary: Vocabulary) -> Dialogue | Text | LeftOut:
+def _read_text(fields: dict[str, Any], vocabulary: Vocabulary) -> Content:
     text = check_string(fields.pop("text"), "text")
     for name in ("prompt", "system"):
         if isinstance(fields.get(name), str) and fields[name].strip() in text:
             del fields[name]
     if "prompt" in fields:  # and not in the text, which can then only be what follows it
-        return _completion(fields, fields.pop("prompt"), text, vocabulary)
+        return _read_completion(fields, fields.pop("prompt"), text, vocabulary)
     if "system" in fields:
         raise ValueError("`system` needs a conversation, and this is a `text`. Use `messages`.")
     _check_has_bos_if_rendered(vocabulary, text, "text")
@@ -132,7 +154,7 @@ def _text_record(fields: dict[str, Any], vocabulary: Vocabulary) -> Dialogue | T
 def _check_has_bos_if_rendered(vocabulary: Vocabulary, text: str, name: str) -> None:
     """Whole turns in plain text would be learned letter by letter, or put in another turn."""
     ends = set(vocabulary.stop_tokens.values())
-    first = vocabulary.pattern.match(text.lstrip())
+    first = vocabulary.control_pattern.match(text.lstrip())
     opens_a_turn = first is not None and first[0] in vocabulary.markers - ends
     if opens_a_turn and any(end in text for end in ends) and not is_rendered(vocabulary, text):
         raise ValueError(
@@ -141,75 +163,78 @@ def _check_has_bos_if_rendered(vocabulary: Vocabulary, text: str, name: str) -> 
         )
 
 
-def _alpaca(fields: dict[str, Any], vocabulary: Vocabulary) -> Dialogue | Text | LeftOut:
-    prompt, output = check_string(fields.pop("instruction"), "instruction"), fields.pop("output")
+def _read_alpaca(fields: dict[str, Any], vocabulary: Vocabulary) -> Content:
+    prompt = check_string(fields.pop("instruction"), "instruction")
+    output = fields.pop("output")
     if isinstance(output, str) and not output.strip():  # as some of the original Alpaca's are
         return LeftOut("with an empty `output`")
-    if str(given := fields.pop("input", "")).strip():
-        prompt += "\n\n" + check_string(given, "input")
+    its_input = fields.pop("input", "")
+    if str(its_input).strip():
+        prompt += "\n\n" + check_string(its_input, "input")
     history = from_json(fields.pop("history", None) or [], "`history`")
     if not history:
-        return _completion(fields, prompt, check_string(output, "output"), vocabulary)
+        return _read_completion(fields, prompt, check_string(output, "output"), vocabulary)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise ValueError("`history` must be a list of [instruction, output] pairs.")
     messages = []
     for question, answer in [*history, [prompt, output]]:
-        messages += [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": answer},
-        ]
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
     return read_dialogue(fields, [], messages)
 
 
-def _completion(
+def _read_completion(
     fields: dict[str, Any], prompt: Any, completion: Any, vocabulary: Vocabulary
-) -> Dialogue | Text | LeftOut:
+) -> Content:
     if isinstance(prompt, str) and is_rendered(vocabulary, prompt):
-        return _after_rendered_prompt(fields, prompt, completion)
+        return _read_after_rendered_prompt(fields, prompt, completion)
     if isinstance(prompt, str):
         _check_has_bos_if_rendered(vocabulary, prompt, "prompt")
     if not vocabulary.template.exists and not isinstance(prompt, list):
-        context = filter(None, [pop_system_prompt(fields), check_string(prompt, "prompt")])
-        return Text("\n\n".join(context), check_string(completion, "completion"))
+        system = pop_system_prompt(fields)
+        prompt = check_string(prompt, "prompt")
+        return Text(
+            f"{system}\n\n{prompt}" if system else prompt, check_string(completion, "completion")
+        )
 
     def as_messages(value: Any, name: str, role: str) -> list[dict[str, Any]]:
         if isinstance(value, list):
             return messages_of(value, name, fields)
         return [{"role": role, "content": check_string(value, name)}]
 
-    context_messages = as_messages(prompt, "prompt", "user")
-    return read_dialogue(
-        fields, context_messages, as_messages(completion, "completion", "assistant")
-    )
+    context = as_messages(prompt, "prompt", "user")
+    turns = as_messages(completion, "completion", "assistant")
+    return read_dialogue(fields, context, turns)
 
 
-def _after_rendered_prompt(fields: dict[str, Any], prompt: str, completion: Any) -> Text:
-    if (system := pop_system_prompt(fields)) and system.strip() not in prompt:
+def _read_after_rendered_prompt(fields: dict[str, Any], prompt: str, completion: Any) -> Text:
+    system = pop_system_prompt(fields)
+    if system and system.strip() not in prompt:
         raise ValueError("`prompt` is rendered already, so `system` has no place. Put it inside.")
     if isinstance(completion, list):
         raise ValueError("`prompt` is rendered already, so its reply must be text, not messages.")
     return Text(prompt, check_string(completion, "completion"))
 
 
-def _ids(fields: dict[str, Any]) -> Ids | LeftOut:
+def _read_ids(fields: dict[str, Any]) -> Ids | LeftOut:
     tokens = _integers(fields.pop("input_ids"), "input_ids")
     if min(tokens, default=-1) < 0:
         raise ValueError("`input_ids` must have at least one id, and none below 0.")
 
-    def aligned(name: str, default: list[int]) -> list[int]:
+    def pop_aligned(name: str, default: list[int]) -> list[int]:
         values = _integers(fields.pop(name, default), name)
         if len(values) != len(tokens):
             raise ValueError(f"There are {len(values)} `{name}` for {len(tokens)} `input_ids`.")
         return values
 
-    labels = aligned("labels", tokens)
-    if any(
-        label not in (token, _IGNORED_LABEL) for token, label in zip(tokens, labels, strict=True)
-    ):
+    labels = pop_aligned("labels", tokens)
+    if any(label not in (tokens[i], _IGNORED_LABEL) for i, label in enumerate(labels)):
         raise ValueError(
             f"Each of `labels` is the id in its own place, or {_IGNORED_LABEL}. Do not shift them."
         )
-    is_real, *masks = (aligned(name, [1] * len(tokens)) for name in _TARGET_MASKS)
+    all_ones = [1] * len(tokens)
+    is_real = pop_aligned("attention_mask", all_ones)
+    masks = [pop_aligned(name, all_ones) for name in _TARGET_MASKS]
     if not set(is_real) <= {0, 1}:
         raise _several_documents("attention_mask")
     kept = [i for i, real in enumerate(is_real) if real]
@@ -221,8 +246,11 @@ def _ids(fields: dict[str, Any]) -> Ids | LeftOut:
 
 
 def _drop_neutral_lists(fields: dict[str, Any], kept: list[int], length: int) -> None:
-    """Any other list of numbers beside ids may pack or weigh them, so it must say nothing."""
-    for name in list(meaningful_fields(fields, _FROM_A_TOKENIZER)):
+    """Refuse any other list of numbers that could pack or weigh the ids, and drop the rest.
+
+    `kept` has the positions that are not padding, of `length` in all.
+    """
+    for name in meaningful_fields(fields, excluding=_FROM_A_TOKENIZER):
         values: Any = fields.get(name)
         if isinstance(values, str) and values.lstrip().startswith("["):
             with contextlib.suppress(ValueError):
@@ -266,59 +294,69 @@ def _integers(value: Any, name: str) -> list[int]:
     return value
 
 
-_SIDES = ("chosen", "rejected")
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_OTHER_REPLIES = (*_CONVERSATIONS, "completion", "output", "text", "input_ids", "labels")
-_ASSISTANT = ("assistant", "model", "gpt")
+def split_pair(record: Record, always: bool) -> Pair | None:
+    """Make a record of each of the two replies, or return None if `record` is not a pair.
 
+    DPO depends only on the difference between the two, in which whatever they share cancels. So a
+    prompt that is written out in both need not be told apart from the replies.
 
-def split_pair(record: Record, always: bool) -> tuple[list[Record], list[str]] | None:
-    """The record with each of its two replies and the fields left out, or None if it is no pair.
-
-    A record that is also complete without its pair is a pair only if `always`.
+    A record that is also complete without `chosen` and `rejected` is a pair only if `always`.
     """
-    if not isinstance(record, Mapping) or not all(side in record for side in _SIDES):
+    if not isinstance(record, Mapping) or not _has_both_replies(record):
         return None
     fields = without_nulls(to_plain(record))
-    if not all(side in fields for side in _SIDES):
+    if not _has_both_replies(fields):
         return None
-    for name in _CONVERSATIONS:
-        if _roles(fields.get(name))[-1:] in (["user"], ["human"]):
-            fields["prompt"] = _parsed(fields.pop(name))
-    if form_of(fields) != "pair" and not always:
+    for name in _CONVERSATION_FIELDS:
+        roles = _roles(fields.get(name))
+        if roles and roles[-1] in ("user", "human"):
+            fields["prompt"] = _messages_if_any(fields.pop(name))
+    if format_of(fields) != "pair" and not always:
         return None
 
-    replies = [_parsed(fields.pop(side)) for side in _SIDES]
-    others = {name: fields.pop(name) for name in _OTHER_REPLIES if name in fields}
+    chosen = _messages_if_any(fields.pop("chosen"))
+    rejected = _messages_if_any(fields.pop("rejected"))
+    unused = []
+    for name in _REPLY_FIELDS:
+        if name in fields and _messages_if_any(fields.pop(name)) != chosen:
+            unused.append(name)
     if "prompt" not in fields and "question" in fields:
         fields["prompt"] = fields.pop("question")
-    unused = [name for name, value in others.items() if _parsed(value) != replies[0]]
-    return [fields | _as_fields(reply, fields) for reply in replies], unused
+    return Pair(_with_reply(fields, chosen), _with_reply(fields, rejected), unused)
 
 
-def _as_fields(reply: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    if (roles := _roles(reply)) and roles[0] not in _ASSISTANT:
-        return {"messages": reply}
+def _has_both_replies(fields: Mapping[str, Any]) -> bool:
+    return "chosen" in fields and "rejected" in fields
+
+
+def _with_reply(fields: dict[str, Any], reply: Any) -> Record:
+    """The rest of a pair's fields and one of its replies, as a record in an ordinary format."""
+    roles = _roles(reply)
+    if roles and roles[0] not in ("assistant", "model", "gpt"):  # it has the prompt in it
+        return fields | {"messages": reply}
     if "prompt" in fields:
-        return {"prompt": _parsed(fields["prompt"]), "completion": reply}
+        return fields | {"prompt": _messages_if_any(fields["prompt"]), "completion": reply}
     if "instruction" in fields:
-        return {"output": reply}
-    return {"messages" if roles else "text": reply}
+        return fields | {"output": reply}
+    if roles:
+        return fields | {"messages": reply}
+    return fields | {"text": reply}
 
 
-def _parsed(value: Any) -> Any:
-    """Messages as a list, also from one message or from the JSON in a table's cell."""
-    with contextlib.suppress(ValueError):
-        found = from_json(value, "")
-        found = [found] if isinstance(found, dict) else found
-        is_list = isinstance(found, list) and all(isinstance(each, dict) for each in found)
-        if is_list and found and all(each.keys() & {"role", "from"} for each in found):
-            return found
+def _messages_if_any(value: Any) -> Any:
+    """A list of messages if `value` is one or several, perhaps as JSON in a cell. Else `value`."""
+    try:
+        parsed = from_json(value, "")
+    except ValueError:
+        return value
+    items = parsed if isinstance(parsed, list) else [parsed]
+    if items and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in items):
+        return items
     return value
 
 
 def _roles(value: Any) -> list[Any]:
-    messages = _parsed(value)
+    messages = _messages_if_any(value)
     if not isinstance(messages, list):
         return []
     return [each.get("role", each.get("from")) for each in messages if isinstance(each, dict)]
