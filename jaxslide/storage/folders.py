@@ -3,17 +3,26 @@
 import contextlib
 import dataclasses
 import secrets
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage import gcs, journal
+from jaxslide.storage import journal
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.locks import BusyError, locked
-from jaxslide.storage.paths import PathLike, StoredPath, files_under, full_path, move_file
+from jaxslide.storage.paths import (
+    PathLike,
+    StoredPath,
+    full_path,
+    holds_files,
+    is_link,
+    local_folder,
+    make_folder,
+    move_file,
+    remove_if_empty,
+    remove_tree,
+)
 
 Check = Callable[[StoredPath], None]
 _PROBE = f"{journal.WORK}/probe"
@@ -43,13 +52,8 @@ class Destination:
         """Stage the files that `write` puts in a local folder."""
 
         def stage() -> None:
-            if isinstance(self.staged, Path):
-                write(self.staged)
-                return
-            with tempfile.TemporaryDirectory() as scratch:
-                write(Path(scratch))
-                for name in files_under(Path(scratch)):
-                    gcs.upload(Path(scratch, name), self.staged / name)
+            with local_folder(self.staged) as folder:
+                write(folder)
 
         self.on_first_host(stage)
 
@@ -97,8 +101,7 @@ def check_replaceable(
     folder: StoredPath, kind: str, overwrite: bool, is_kind: Callable[[StoredPath], bool]
 ) -> None:
     """Raise unless `folder` is new, or empty, or an earlier `kind` that may be overwritten."""
-    is_empty = all(".partial/" in name for name in files_under(folder))
-    if is_empty and not folder.is_file():
+    if not folder.is_file() and not holds_files(folder, except_in=".partial"):
         return
     if not is_kind(folder):
         raise CheckpointError(
@@ -134,24 +137,23 @@ def explained(folder: StoredPath) -> Iterator[None]:
 def _holding(folder: StoredPath) -> Iterator[Callable[[], None]]:
     """The lock, with whatever an earlier writer left either finished or cleared away."""
     work, is_new = folder / journal.WORK, not folder.exists()
-    if isinstance(work, Path):
-        if work.is_symlink():
-            raise CheckpointError(f"{work} is a link, which jaxslide did not make. Remove it.")
-        work.mkdir(parents=True, exist_ok=True)
+    if is_link(work):
+        raise CheckpointError(f"{work} is a link, which jaxslide did not make. Remove it.")
+    make_folder(work)
     with locked(folder / journal.LOCK) as check_lock:
         try:
             if journal.is_pending(folder):
                 _replay(folder)
-            _remove_tree(folder / journal.STAGED)
+            remove_tree(folder / journal.STAGED)
             yield check_lock
         finally:
             with contextlib.suppress(OSError):
                 check_lock()
                 if not journal.is_pending(folder):
-                    _remove_tree(folder / journal.STAGED)  # first, since the lock goes next
-                    _remove_tree(work)
-                if is_new and isinstance(folder, Path):
-                    folder.rmdir()  # which succeeds only if nothing was committed
+                    remove_tree(folder / journal.STAGED)  # first, since the lock goes next
+                    remove_tree(work)
+                if is_new:
+                    remove_if_empty(folder)
 
 
 def _replay(folder: StoredPath) -> None:
@@ -169,14 +171,5 @@ def _probe(folder: StoredPath) -> str:
     token, draft = secrets.token_hex(), folder / f"{_PROBE}.draft"
     draft.write_text(token)
     move_file(draft, folder / _PROBE)
-    if isinstance(folder, Path):
-        (folder / journal.STAGED).mkdir()
+    make_folder(folder / journal.STAGED)
     return token
-
-
-def _remove_tree(folder: StoredPath) -> None:
-    if isinstance(folder, Path):
-        shutil.rmtree(folder, ignore_errors=True)
-    else:
-        for name in files_under(folder):
-            gcs.remove(folder / name)

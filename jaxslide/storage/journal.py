@@ -6,19 +6,19 @@ write that is killed before it has changed nothing, and whoever comes next finis
 killed after it.
 """
 
-import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.paths import (
     StoredPath,
     files_under,
+    flush,
     full_path,
     move_file,
     read_json,
     remove_file,
+    remove_if_empty,
     write_json,
 )
 
@@ -45,7 +45,7 @@ def record(folder: StoredPath, owned: Sequence[str], last: str) -> None:
     draft = folder / f"{JOURNAL}.draft"
     write_json(draft, {"version": VERSION, "drop": dropped, "last": last})
     for path in (*(folder / STAGED / name for name in new), draft):
-        _flush(path)
+        flush(path)
     move_file(draft, folder / JOURNAL)
 
 
@@ -61,10 +61,13 @@ def replay(folder: StoredPath) -> None:
         raise CheckpointError(f"{folder / JOURNAL} is damaged, or is from a newer jaxslide.")
     new = sorted(files_under(folder / STAGED), key=lambda name: name == last)
     for name in [last, *dropped] if last in new else dropped:
-        remove_file(_inside(folder, name), up_to=folder)
+        path = _inside(folder, name)
+        remove_file(path)
+        for parent in path.relative_to(folder).parents[:-1]:
+            remove_if_empty(folder / parent)
     for name in new:
         move_file(_inside(folder, f"{STAGED}/{name}"), _inside(folder, name))
-    remove_file(folder / JOURNAL, up_to=folder / WORK)
+    remove_file(folder / JOURNAL)
 
 
 def _inside(folder: StoredPath, name: object) -> StoredPath:
@@ -73,9 +76,3 @@ def _inside(folder: StoredPath, name: object) -> StoredPath:
     if path.name == ".." or not full_path(path.parent).is_relative_to(full_path(folder)):
         raise CheckpointError(f"{path} leads out of {folder}, so it is left alone.")
     return path
-
-
-def _flush(path: StoredPath) -> None:
-    if isinstance(path, Path):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())

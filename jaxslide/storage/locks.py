@@ -5,12 +5,11 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxslide.storage.paths import StoredPath, os_error
+from jaxslide.storage.paths import StoredPath, is_local, os_error
 
 LEASE_SECONDS = 30.0
 _RENEWALS = 10  # in the time of one lease
@@ -23,7 +22,7 @@ class BusyError(OSError):
 @contextlib.contextmanager
 def locked(path: StoredPath) -> Iterator[Callable[[], None]]:
     """Hold the lock at `path`. Yields a function that raises if it has been lost since."""
-    if not isinstance(path, Path):
+    if not is_local(path):
         with _Lease(path) as lease:
             yield lease.renew
         return

@@ -1,26 +1,38 @@
-"""Paths and single files, on this machine or in a bucket."""
+"""Paths and files, on this machine or in a bucket of Google Cloud Storage.
 
+Both are reached through fsspec. Only this module and `locks` ask which of the two a path is on, and
+only for what a bucket lacks: links, empty folders, renaming, flushing, a size, and the OS's locks.
+"""
+
+import atexit
 import contextlib
+import functools
 import json
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
+import fsspec
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from jaxslide.core.errors import CheckpointError
-from jaxslide.storage import gcs
 
 PathLike = str | os.PathLike[str]
 """A path, as a string or a `pathlib.Path`."""
 StoredPath: TypeAlias = Path | epath.Path
-"""A `Path` is on this machine, and an `epath.Path` is in a bucket."""
+"""A `Path` is on this machine. An `epath.Path`, which is what Orbax takes, is in a bucket."""
 
 # `Path` turns the two slashes into one. A single letter is a drive on Windows.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+):/+(?P<rest>.*)")
 _MAX_JSON_BYTES = 64 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+# Paths, and the file system beneath them
 
 
 def expand_path(path: PathLike) -> Path:
@@ -44,58 +56,181 @@ def stored_path(path: PathLike) -> StoredPath:
             f"{path} is not supported: the only scheme is gs://, not {url['scheme']}://. Use a "
             "local or mounted folder, or name a model on the Hub as owner/name."
         )
-    return gcs.open_path(url["rest"])
+    bucket = url["rest"].partition("/")[0]
+    if not bucket:
+        raise CheckpointError("gs:// needs the name of a bucket, as in gs://bucket/folder.")
+    _check_access(bucket)
+    _keep_epath_from_tensorflow()
+    return epath.Path(f"gs://{url['rest']}")
 
 
 def full_path(path: PathLike) -> StoredPath:
-    """`stored_path`, absolute and without links."""
+    """`stored_path`, made absolute and with its links resolved."""
     stored = stored_path(path)
     # Before Python 3.13, `Path.resolve` raises RuntimeError at a loop of links.
-    return Path(os.path.realpath(stored)) if isinstance(stored, Path) else stored
+    return Path(os.path.realpath(stored)) if is_local(stored) else stored
 
 
-def local_copy(path: StoredPath) -> Path:
-    """For libraries that read only local files."""
-    return path if isinstance(path, Path) else gcs.download(path)
+def is_local(path: StoredPath) -> TypeGuard[Path]:
+    return isinstance(path, Path)
 
 
-def files_under(folder: StoredPath) -> Iterator[str]:
+def is_link(path: StoredPath) -> bool:
+    return is_local(path) and path.is_symlink()
+
+
+def _file_system(path: StoredPath) -> fsspec.AbstractFileSystem:
+    """Avoid its `rm`, `mv`, `get` and `put`, which in a bucket read `*` and `[` as patterns."""
+    return fsspec.filesystem("file") if is_local(path) else _gcsfs()
+
+
+@functools.cache
+def _gcsfs() -> fsspec.AbstractFileSystem:
+    """The client that `epath` uses, and therefore Orbax too."""
+    try:
+        client = fsspec_backend.fs("gs://")
+    except ImportError:
+        raise CheckpointError(
+            "gs:// needs jaxslide's gcs extra: pip install gcsfs google-cloud-storage"
+        ) from None
+    # TensorStore and the other hosts write without telling it, so its listings would be stale.
+    client.dircache.use_listings_cache = False
+    client.invalidate_cache()
+    return client
+
+
+def _keep_epath_from_tensorflow() -> None:
+    """Where TensorFlow is installed, as on Colab, `epath` would use that in place of gcsfs."""
+    from etils.epath.gpath import _is_tf_installed
+
+    os.environ["EPATH_USE_TF"] = "0"
+    _is_tf_installed.cache_clear()  # any earlier path, even a local one, has read the variable
+
+
+@functools.cache
+def _check_access(bucket: str) -> None:
+    """Raise unless the user's credentials can list `bucket`."""
+    client = _gcsfs()
+    try:
+        client.call("GET", "b/{}/o", bucket, maxResults=1)
+    except Exception as error:  # the clients for HTTP and for credentials have no common error
+        cause = "there is no such bucket" if isinstance(error, FileNotFoundError) else error
+        raise CheckpointError(
+            f"Cannot open gs://{bucket} ({cause}). Check its name, and log in with "
+            "`gcloud auth application-default login`."
+        ) from error
+
+
+# Listing, moving and removing
+
+
+def files_under(folder: StoredPath) -> list[str]:
     """The relative name of each file at any depth. A link counts as a file, and is not followed."""
-    if not isinstance(folder, Path):
-        yield from gcs.files_under(folder)
-        return
-    for parent, folders, files in os.walk(folder):
-        links = [name for name in folders if Path(parent, name).is_symlink()]
-        for name in files + links:
-            yield Path(parent, name).relative_to(folder).as_posix()
+    prefix = _listed_prefix(folder)
+    found = _file_system(folder).find(str(folder))
+    # In a bucket, a name that ends in a slash is a placeholder for a folder.
+    files = [name for name in found if name.startswith(prefix) and not name.endswith("/")]
+    return [name.removeprefix(prefix) for name in files]
+
+
+def holds_files(folder: StoredPath, except_in: str) -> bool:
+    """Whether there is a file at any depth, outside the folders whose names end in `except_in`."""
+
+    def counts(name: str) -> bool:
+        return f"{except_in}/" not in name.removeprefix(_listed_prefix(folder))
+
+    # A walk stops early in a large folder, such as a home, but it skips what it fails to list.
+    for parent, _, names in _file_system(folder).walk(str(folder)):
+        if any(counts(f"{parent}/{name}") for name in names if name):
+            return True
+    return any(map(counts, files_under(folder)))
+
+
+def _listed_prefix(folder: StoredPath) -> str:
+    """How the names in fsspec's listings of `folder` begin."""
+    return folder.as_posix().removeprefix("gs://").rstrip("/") + "/"
+
+
+def make_folder(folder: StoredPath) -> None:
+    """With its parents, unless it exists. In a bucket, a folder is only the start of a name."""
+    if is_local(folder):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def move_file(source: StoredPath, target: StoredPath) -> None:
     """Replace `target` in one step."""
-    if isinstance(source, Path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        source.replace(target)
+    make_folder(target.parent)
+    if is_local(source):
+        source.replace(target)  # where this fails, fsspec would copy, which a kill can cut off
     else:
-        gcs.move(source, target)
+        _file_system(source).cp_file(str(source), str(target))
+        remove_file(source)
 
 
-def remove_file(path: StoredPath, up_to: StoredPath) -> None:
-    """Remove a file if it is there, and the folders below `up_to` that this leaves empty."""
-    if not isinstance(path, Path):
-        with contextlib.suppress(FileNotFoundError):
-            gcs.remove(path)
+def remove_file(path: StoredPath) -> None:
+    """If it exists."""
+    with contextlib.suppress(FileNotFoundError):
+        _file_system(path).rm_file(str(path))
+
+
+def remove_if_empty(folder: StoredPath) -> None:
+    if is_local(folder):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def remove_tree(folder: StoredPath) -> None:
+    """Remove a folder with all that it holds, if it exists. No link is followed."""
+    if is_local(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    else:
+        for name in files_under(folder):
+            remove_file(folder / name)
+
+
+def flush(path: StoredPath) -> None:
+    """Wait until a file would survive a power cut. One in a bucket already would."""
+    if is_local(path):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+# For libraries that know only local files
+
+
+def local_copy(path: StoredPath) -> Path:
+    """The file itself, or a download that serves until the file changes or the process ends."""
+    if is_local(path):
+        return path
+    return _download(path, _file_system(path).info(str(path)).get("generation"))
+
+
+@functools.cache
+def _download(path: StoredPath, generation: str | None) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="jaxslide-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    try:
+        _file_system(path).get_file(str(path), str(folder / path.name))
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot copy {path} to {folder}: {error}. TMPDIR names another place for it."
+        ) from error
+    return folder / path.name
+
+
+@contextlib.contextmanager
+def local_folder(folder: StoredPath) -> Iterator[Path]:
+    """The folder itself, or a temporary one whose files are uploaded to it afterwards."""
+    if is_local(folder):
+        yield folder
         return
-    path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        for parent in path.relative_to(up_to).parents[:-1]:
-            (up_to / parent).rmdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        for name in files_under(Path(scratch)):
+            _file_system(folder).put_file(str(Path(scratch, name)), str(folder / name))
 
 
-def os_error(error: ValueError) -> OSError:
-    """TensorStore reports every failure as a ValueError, with pages of details in brackets."""
-    if code := re.search(r"os_error_code='(\d+)'", str(error)):
-        return OSError(int(code[1]), os.strerror(int(code[1])))
-    return OSError(str(error).partition(" [")[0])
+# Contents and errors
 
 
 def read_json(path: StoredPath) -> dict[str, Any]:
@@ -119,7 +254,14 @@ def write_json(path: StoredPath, value: dict[str, Any]) -> None:
 
 def check_not_lfs_pointer(path: StoredPath) -> None:
     with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise CheckpointError(
                 f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
             )
+
+
+def os_error(error: ValueError) -> OSError:
+    """TensorStore reports every failure as a ValueError, with pages of details in brackets."""
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return OSError(int(code[1]), os.strerror(int(code[1])))
+    return OSError(str(error).partition(" [")[0])

@@ -45,6 +45,17 @@ def test_checkpoints_go_in_come_out_and_are_replaced(model, folder, tokenizer, f
     assert "notes.txt" in stored and not [name for name in stored if ".partial" in name]
 
 
+def test_a_name_is_never_a_pattern_and_a_strangers_folder_is_refused(model):
+    gcs.objects["bucket", "run1/arrays/mine"] = b"mine", 1
+    gcs.objects["bucket", "run[1]/"] = b"", 1  # as the console makes a folder
+    jaxslide.save(model, "gs://bucket/run[1]", format="hf")
+    jaxslide.save(model.with_lora(2), "gs://bucket/run[1]", format="hf", overwrite=True)
+    assert jaxslide.load("gs://bucket/run[1]").config == model.config
+    with pytest.raises(CheckpointError, match="never overwritten"):
+        jaxslide.save(model, "gs://bucket/run1", overwrite=True)
+    assert names("run1/") == {"arrays/mine"}
+
+
 def test_caches_conversations_and_states(model, tokenizer):
     chat = jaxslide.Chat(model, tokenizer, max_new_tokens=4)
     chat.send("Hi")

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import os
@@ -128,6 +129,30 @@ def test_a_strangers_journal_touches_nothing_outside(tmp_path, name):
     with pytest.raises(CheckpointError, match="leads out of"):
         jaxslide.load(tmp_path / "model")
     assert (tmp_path / "victim").exists()
+
+
+@pytest.mark.parametrize("place", [journal.WORK, journal.STAGED, "arrays", "arrays/00000"])
+def test_a_write_follows_no_link(tmp_path, place):
+    fill(tmp_path, {"outside/victim": "kept"})
+    link = tmp_path / "out" / place
+    link.parent.mkdir(parents=True)
+    link.symlink_to(tmp_path / "outside")
+    with (
+        contextlib.suppress(CheckpointError),
+        folders.claim(tmp_path / "out", lambda folder: None, Hosts()) as destination,
+    ):
+        destination.commit(["arrays"], last="config")
+    assert contents(tmp_path / "outside") == {"victim": "kept"}
+
+
+def test_a_folder_with_a_file_at_any_depth_is_not_empty(tmp_path):
+    folder = tmp_path / "above.partial" / "out"
+    fill(folder, {f"{journal.STAGED}/left": "by a kill"})
+    (folder / "lost+found").mkdir()
+    folders.check_replaceable(folder, "thing", overwrite=True, is_kind=lambda folder: False)
+    fill(folder, {"a/b/notes": "mine"})
+    with pytest.raises(CheckpointError, match="never overwritten"):
+        folders.check_replaceable(folder, "thing", overwrite=True, is_kind=lambda folder: False)
 
 
 def test_a_folder_in_which_nothing_can_be_renamed_is_refused_at_once(tmp_path, monkeypatch):

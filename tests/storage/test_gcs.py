@@ -5,7 +5,7 @@ from etils.epath import backend, gpath
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.cli.main import main
-from jaxslide.storage import gcs
+from jaxslide.storage import paths
 from tests.support.gcs import run_isolated
 
 INSIDE = """
@@ -43,7 +43,7 @@ def test_tensorflow_is_not_used_where_it_is_installed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("EPATH_USE_TF", "")
     monkeypatch.setattr(gpath, "_is_zonal_gcs_bucket", lambda bucket: False, raising=False)
-    monkeypatch.setattr(gcs, "_check_access", lambda bucket: None)  # so nothing is contacted
+    monkeypatch.setattr(paths, "_check_access", lambda bucket: None)  # so nothing is contacted
     gpath._is_tf_installed.cache_clear()
     assert epath.Path("gs://bucket/run")._backend is backend.tf_backend
-    assert gcs.open_path("bucket/run")._backend is backend.fsspec_backend
+    assert paths.stored_path("gs://bucket/run")._backend is backend.fsspec_backend
