@@ -9,7 +9,7 @@ import pytest
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.cli.main import main
-from jaxslide.storage import folders, journal, locks
+from jaxslide.storage import folders, locks
 from jaxslide.storage.hosts import Hosts
 from tests.support import gcs
 from tests.support.checks import on_two_hosts, same_tree
@@ -85,7 +85,7 @@ def test_the_commands(folder, capsys):
 def test_a_killed_commit_is_finished_by_the_next_reader(model, monkeypatch):
     newer = model.with_lora(2)
     jaxslide.save(model, "gs://bucket/killed")
-    move = journal.move_file
+    move = folders.move_file
 
     def move_until_the_config(source, target):
         if target.name == "config.json":
@@ -93,7 +93,7 @@ def test_a_killed_commit_is_finished_by_the_next_reader(model, monkeypatch):
         move(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal, "move_file", move_until_the_config)
+        patch.setattr(folders, "move_file", move_until_the_config)
         jaxslide.save(newer, "gs://bucket/killed", overwrite=True)
     assert "config.json" not in names("killed/")
     same_tree(jaxslide.load("gs://bucket/killed", dtype="float32"), newer)
@@ -101,7 +101,7 @@ def test_a_killed_commit_is_finished_by_the_next_reader(model, monkeypatch):
 
 def test_a_lease_excludes_others_expires_and_is_missed_when_lost(model, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 3)
-    lock = ("bucket", f"held/{journal.LOCK}")
+    lock = ("bucket", f"held/{folders.LOCK}")
     with folders.claim("gs://bucket/held", lambda folder: None, Hosts()) as destination:
         with pytest.raises(CheckpointError, match="Another process is writing"):
             jaxslide.save(model, "gs://bucket/held")

@@ -8,7 +8,7 @@ import pytest
 
 import jaxslide
 from jaxslide import CheckpointError
-from jaxslide.storage import folders, journal
+from jaxslide.storage import folders
 from jaxslide.storage.hosts import Hosts
 from tests.support.checks import python, same_tree
 from tests.support.gcs import run_isolated
@@ -16,9 +16,9 @@ from tests.support.gcs import run_isolated
 FORMATS = pytest.mark.parametrize("format", ["orbax", "hf"])
 KILLED = """
 import os, signal, sys, jaxslide
-from jaxslide.storage import journal
+from jaxslide.storage import folders
 source, out = sys.argv[1:]
-journal.record = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+folders._write_journal = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
 jaxslide.save(jaxslide.load(source, dtype="float32"), out, overwrite=True)
 """
 ON_A_SMALL_DISK = """
@@ -104,11 +104,11 @@ def test_a_commit_that_is_cut_off_anywhere_is_all_or_nothing(tmp_path, monkeypat
 
         return act
 
-    with monkeypatch.context() as patch:
-        for name in ("move_file", "remove_file"):
-            patch.setattr(journal, name, after_a_snapshot(getattr(journal, name)))
-        with folders.claim(out, lambda folder: None, Hosts()) as destination:
-            destination.add(lambda staged: fill(staged, new))
+    with folders.claim(out, lambda folder: None, Hosts()) as destination:
+        destination.add(lambda staged: fill(staged, new))
+        with monkeypatch.context() as patch:
+            for name in ("move_file", "remove_file"):
+                patch.setattr(folders, name, after_a_snapshot(getattr(folders, name)))
             destination.commit(["arrays"], last="config")
 
     new["notes/mine"], outcomes = "mine", []
@@ -124,14 +124,14 @@ def test_a_commit_that_is_cut_off_anywhere_is_all_or_nothing(tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["../victim", "link/victim", "{root}/victim"])
 def test_a_strangers_journal_touches_nothing_outside(tmp_path, name):
     planted = {"version": 1, "drop": [name.format(root=tmp_path)], "last": "config.json"}
-    fill(tmp_path, {"victim": "kept", f"model/{journal.JOURNAL}": json.dumps(planted)})
+    fill(tmp_path, {"victim": "kept", f"model/{folders.JOURNAL}": json.dumps(planted)})
     (tmp_path / "model/link").symlink_to(tmp_path)
     with pytest.raises(CheckpointError, match="leads out of"):
         jaxslide.load(tmp_path / "model")
     assert (tmp_path / "victim").exists()
 
 
-@pytest.mark.parametrize("place", [journal.WORK, journal.STAGED, "arrays", "arrays/00000"])
+@pytest.mark.parametrize("place", [folders.WORK, folders.STAGED, "arrays", "arrays/00000"])
 def test_a_write_follows_no_link(tmp_path, place):
     fill(tmp_path, {"outside/victim": "kept"})
     link = tmp_path / "out" / place
@@ -147,7 +147,7 @@ def test_a_write_follows_no_link(tmp_path, place):
 
 def test_a_folder_with_a_file_at_any_depth_is_not_empty(tmp_path):
     folder = tmp_path / "above.partial" / "out"
-    fill(folder, {f"{journal.STAGED}/left": "by a kill"})
+    fill(folder, {f"{folders.STAGED}/left": "by a kill"})
     (folder / "lost+found").mkdir()
     folders.check_replaceable(folder, "thing", overwrite=True, is_kind=lambda folder: False)
     fill(folder, {"a/b/notes": "mine"})

@@ -10,7 +10,7 @@ import pytest
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.convert import convert
-from jaxslide.storage import checkpointer
+from jaxslide.storage import orbax
 from jaxslide.storage.trees import named_leaves
 from tests.support.checks import on_two_hosts, python, same_tree
 
@@ -130,13 +130,13 @@ def test_two_hosts_save_on_one_mesh_and_load_on_another(model, folder, tmp_path)
 def test_merging_an_adapter_reads_each_part_once(model, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxslide.storage.orbax.PART_BYTES", 50_000)
     jaxslide.save(model.with_lora(rank=2, key=jax.random.key(0)), tmp_path / "in")
-    restore, read = checkpointer.restore, []
+    restore, read = orbax._restore, []
 
     def recorded(path, placements):
         read.append(path.name)
         return restore(path, placements)
 
-    monkeypatch.setattr(checkpointer, "restore", recorded)
+    monkeypatch.setattr(orbax, "_restore", recorded)
     convert(tmp_path / "in", tmp_path / "out", format="hf")
     # One part may hold both weights and factors.
     assert len(set(read)) > 2 and len(read) <= len(set(read)) + 1

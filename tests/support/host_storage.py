@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 import jaxslide
 from jaxslide import CheckpointError
-from jaxslide.storage import checkpointer
+from jaxslide.storage import orbax
 
 address, rank, folder, out, extent = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", 2)
@@ -31,7 +31,7 @@ def has_the_weights(loaded, expected=whole):
             np.testing.assert_array_equal(shard.data, np.asarray(theirs)[shard.index], strict=True)
 
 
-gather, restore = multihost_utils.process_allgather, checkpointer.restore
+gather, restore = multihost_utils.process_allgather, orbax._restore
 
 
 def gather_no_weight(value, **options):
@@ -46,7 +46,7 @@ def restore_only_shards(path, placements):
 
 with pytest.MonkeyPatch.context() as patch:
     patch.setattr(multihost_utils, "process_allgather", gather_no_weight)
-    patch.setattr(checkpointer, "restore", restore_only_shards)
+    patch.setattr(orbax, "_restore", restore_only_shards)
     jaxslide.save(model, f"{out}/model")
     has_the_weights(jaxslide.load(f"{out}/model", dtype="float32", mesh=four_ways))
 if extent == "round trip":
