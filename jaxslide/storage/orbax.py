@@ -4,13 +4,12 @@ Orbax saves a tree only if all of it is in memory. So tensors that pass through 
 several checkpoints, called parts. Arrays that lie on several hosts go into one, shard by shard.
 """
 
+import asyncio
 import contextlib
-import functools
 import logging
 import math
-import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -20,38 +19,46 @@ from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
 from jaxslide.core.errors import CheckpointError, is_out_of_memory
-from jaxslide.core.quantization import INT4
+from jaxslide.core.quantization import INT4, device_bytes
 from jaxslide.core.sharding import shardings
 from jaxslide.storage import checksums
 from jaxslide.storage.folders import Destination, explained
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.manifest import MANIFEST
-from jaxslide.storage.paths import StoredPath, os_error
+from jaxslide.storage.paths import StoredPath, check_room, os_error
 from jaxslide.storage.tensors import Tensor, Tensors, split_by_size
 
 ARRAYS = "arrays"
 PART_BYTES = 256 << 20
 
 
+# Writing
+
+
 def write(destination: Destination, tensors: Tensors) -> dict[str, Any]:
     """Stage `tensors`, and return what the manifest is to say about them."""
-    spread = {}
+    sharded = {}
     if destination.hosts.count > 1 and destination.is_shared:
-        spread = {name: tensor for name, tensor in tensors.items() if tensor.read_shards}
-    rest = {name: tensor for name, tensor in tensors.items() if name not in spread}
-    parts = [part for part in (spread, *split_by_size(rest, PART_BYTES)) if part]
+        sharded = {name: tensor for name, tensor in tensors.items() if tensor.read_shards}
+    whole = {name: tensor for name, tensor in tensors.items() if name not in sharded}
+    parts = [part for part in (sharded, *split_by_size(whole, PART_BYTES)) if part]
 
     sums: dict[str, int] = {}
     for number, part in enumerate(parts):
-        write_part = _write_shards if part is spread else _write_whole
+        # If the disk fills up under Orbax, each transfer in progress prints a traceback.
+        needed = sum(device_bytes(tensor.shape, tensor.dtype) for tensor in part.values())
+        destination.on_first_host(partial(check_room, destination.folder, needed))
+        write_part = _write_shards if part is sharded else _write_whole
         sums |= write_part(destination, destination.staged / ARRAYS / f"{number:05}", part)
     return {
-        "parts": [
-            {name: f"{tensor.dtype.name}{list(tensor.shape)}" for name, tensor in part.items()}
-            for part in parts
-        ],
+        "parts": [{name: _layout_text(tensor) for name, tensor in part.items()} for part in parts],
         "checksums": {name: f"{value:016x}" for name, value in sums.items()},
     }
+
+
+def _layout_text(tensor: Tensor) -> str:
+    """The dtype and shape as a manifest lists them, such as "float32[8, 2]"."""
+    return f"{tensor.dtype.name}{list(tensor.shape)}"
 
 
 def _write_whole(destination: Destination, path: StoredPath, part: Tensors) -> dict[str, int]:
@@ -64,12 +71,14 @@ def _write_shards(destination: Destination, path: StoredPath, part: Tensors) -> 
     arrays = {name: tensor.read_shards() for name, tensor in part.items() if tensor.read_shards}
     with explained(destination.folder):
         _save(path, arrays, together=True)
-    return _summed_over(destination.hosts, lambda: arrays, with_copies=False)
+    return _checksums_across(destination.hosts, lambda: arrays, with_copies=False)
 
 
-def _summed_over(
+def _checksums_across(
     hosts: Hosts, get_arrays: Callable[[], dict[str, Array]], with_copies: bool
 ) -> dict[str, int]:
+    """The checksum of each array, from every host's shards. If one host fails, all raise."""
+
     def own_share() -> dict[str, int]:
         arrays = get_arrays().items()
         return {name: checksums.checksum_of_shards(each, with_copies) for name, each in arrays}
@@ -78,8 +87,11 @@ def _summed_over(
     return {name: checksums.add(share[name] for share in shares) for name in shares[0]}
 
 
+# Reading
+
+
 def read(arrays: StoredPath, manifest: dict[str, Any]) -> Tensors:
-    """The tensors that a manifest lists. In this order, neighbours are read from disk together."""
+    """The tensors that a manifest lists. Read them in order, since neighbours load together."""
     try:
         parts = {
             arrays / f"{number:05}": {name: _parse_layout(text) for name, text in listing.items()}
@@ -109,19 +121,24 @@ def _parse_layout(description: str) -> jax.ShapeDtypeStruct:
 
 
 class _Reader:
-    """Holds one group of tensors at a time. Version 1 has no checksums, so `sums` may be empty."""
+    """Restores a group of neighbouring tensors at a time, then checks and hands out each one.
+
+    Version 1 of the formats has no checksums, so `sums` may be empty.
+    """
 
     def __init__(
         self, parts: dict[StoredPath, dict[str, jax.ShapeDtypeStruct]], sums: dict[str, int]
     ) -> None:
-        self._parts, self._sums = parts, sums
+        self._parts = parts
+        self._sums = sums
         self._whole: dict[str, np.ndarray] = {}
         self._sharded: dict[str, Array] = {}
 
     def read(self, path: StoredPath, name: str) -> np.ndarray:
         if name not in self._whole:
-            self._whole.clear()
-            self._whole = self._restore(path, dict.fromkeys(self._group(path, name, PART_BYTES)))
+            self._whole.clear()  # frees the last group before the next is read
+            group = self._group(path, name, PART_BYTES)
+            self._whole = self._restore_group(path, dict.fromkeys(group))
         array = self._whole.pop(name)
         if self._sums and checksums.checksum(array) != self._sums[name]:
             raise _damaged(path, name)
@@ -129,25 +146,29 @@ class _Reader:
 
     def read_shards(self, path: StoredPath, name: str, mesh: Mesh) -> Array:
         if name not in self._sharded:
-            hosts = Hosts(jax.process_count())
-            wanted = shardings(self._group(path, name, PART_BYTES * hosts.count), mesh)
-
-            def restore() -> dict[str, Array]:
-                self._sharded = self._restore(path, wanted)
-                return self._sharded
-
-            # Every copy is checked, since each host may have read a disk of its own.
-            for each, found in _summed_over(hosts, restore, with_copies=True).items():
-                copies = mesh.size // math.prod(mesh.shape[a] for a in wanted[each].spec if a)
-                if self._sums and found != checksums.add([self._sums[each]] * copies):
-                    raise _damaged(path, each)
+            self._restore_and_check_shards(path, name, mesh)
         return self._sharded.pop(name)
+
+    def _restore_and_check_shards(self, path: StoredPath, name: str, mesh: Mesh) -> None:
+        hosts = Hosts(jax.process_count())
+        placements = shardings(self._group(path, name, PART_BYTES * hosts.count), mesh)
+
+        def restore() -> dict[str, Array]:
+            self._sharded = self._restore_group(path, placements)
+            return self._sharded
+
+        # Every copy is checked, since each host may have read a disk of its own.
+        for member, found in _checksums_across(hosts, restore, with_copies=True).items():
+            shards = math.prod(mesh.shape[axis] for axis in placements[member].spec if axis)
+            copies = mesh.size // shards
+            if self._sums and found != checksums.add([self._sums[member]] * copies):
+                raise _damaged(path, member)
 
     def _group(self, path: StoredPath, name: str, max_bytes: int) -> dict[str, Any]:
         """`name` and its neighbours, since each call of Orbax takes a while."""
         return next(each for each in split_by_size(self._parts[path], max_bytes) if name in each)
 
-    def _restore(self, path: StoredPath, placements: dict[str, Any]) -> dict[str, Any]:
+    def _restore_group(self, path: StoredPath, placements: dict[str, Any]) -> dict[str, Any]:
         try:
             arrays = _restore(path, placements)
         except OSError as error:
@@ -158,8 +179,9 @@ class _Reader:
             ) from error
         for name in placements:
             layout = self._parts[path][name]
-            found = [getattr(arrays.get(name), trait, None) for trait in ("shape", "dtype")]
-            if found != [layout.shape, layout.dtype]:
+            array: Any = arrays.get(name)
+            is_array = isinstance(array, np.ndarray | jax.Array)
+            if not is_array or array.shape != layout.shape or array.dtype != layout.dtype:
                 raise _damaged(path, name)
         return arrays
 
@@ -178,6 +200,9 @@ def _damaged(path: StoredPath, name: str) -> CheckpointError:
     )
 
 
+# The calls into Orbax, which is slow to import and which Hugging Face folders do without
+
+
 def _save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:
     """Write one checkpoint, with every host or alone. Raises OSError if that fails."""
     import orbax.checkpoint as ocp
@@ -187,73 +212,90 @@ def _save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:
     # Orbax spends a byte on each int4, and compression wins the spare half back.
     compress = any(array.dtype == INT4.dtype for array in arrays.values())
     try:
-        with _failing_once():
-            _checkpointer(together, compress).save(path, args=args)
+        with _without_error_logs():
+            _checkpointer(together, use_compression=compress).save(path, args=args)
     except ValueError as error:
         raise os_error(error) from error
     if not together or jax.process_index() == 0:
-        # Orbax writes the path there, which is nobody else's business.
+        # Orbax writes the full path there, which should not travel with a checkpoint.
         (path / "commit_success.txt").write_text("")
 
 
 def _restore(path: StoredPath, placements: dict[str, Sharding | None]) -> dict[str, Any]:
-    """This host's shards of some arrays, or for None all of one. Raises OSError if that fails."""
+    """Read each named array with its sharding, or whole into NumPy if that is None.
+
+    Raises OSError if that fails.
+    """
     import orbax.checkpoint as ocp
 
-    def how(sharding: Sharding | None) -> Any:
+    def arguments_for(sharding: Sharding | None) -> Any:
         if sharding is None:
             return ocp.RestoreArgs(restore_type=np.ndarray)
         return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
 
-    restore_args = {name: how(sharding) for name, sharding in placements.items()}
+    restore_args = {name: arguments_for(sharding) for name, sharding in placements.items()}
     args = ocp.args.PyTreeRestore(
         dict.fromkeys(placements, 0), restore_args=restore_args, partial_restore=True
     )
     try:
-        with _failing_once():
-            return _checkpointer(together=False).restore(path, args=args)
+        with _without_error_logs():
+            checkpointer = _checkpointer(together=False, type_handler_registry=_readers())
+            return checkpointer.restore(path, args=args)
     except Exception as error:  # Orbax wraps what goes wrong in a plain Exception
         if is_out_of_memory(error):
             raise
         raise OSError(str(error)) from error
 
 
-def _checkpointer(together: bool, compress: bool = False) -> Any:
+def _checkpointer(together: bool, **handler_options: Any) -> Any:
+    """A checkpointer for all hosts together, or for this one alone."""
     import orbax.checkpoint as ocp
 
     host = jax.process_index()
     alone = {} if together else {"primary_host": host, "active_processes": {host}}
     hosts = ocp.options.MultiprocessingOptions(**alone)
     handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True, use_compression=compress, multiprocessing_options=hosts
+        use_zarr3=True, multiprocessing_options=hosts, **handler_options
     )
     # Orbax's default renames a folder, which not every file system can.
     in_place = ocp.path.atomicity.CommitFileTemporaryPath
     return ocp.Checkpointer(handler, multiprocessing_options=hosts, temporary_path_class=in_place)
 
 
+@cache
+def _readers() -> Any:
+    """Orbax's own handlers, except that a failed read of whole arrays waits for the other reads.
+
+    Orbax would close its event loop at once, and each later result would print a traceback.
+    """
+    from orbax.checkpoint import type_handlers
+
+    class WaitingHandler(type_handlers.NumpyHandler):
+        async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
+            read = super().deserialize
+            reads = [read([info], [arg]) for info, arg in zip(infos, args, strict=True)]
+            arrays = []
+            for outcome in await asyncio.gather(*reads, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                arrays += outcome
+            return arrays
+
+    return type_handlers.create_type_handler_registry(
+        (np.ndarray, WaitingHandler()), (jax.Array, type_handlers.get_type_handler(jax.Array))
+    )
+
+
 @contextlib.contextmanager
-def _failing_once() -> Iterator[None]:
+def _without_error_logs() -> Iterator[None]:
     """Orbax raises a failure, and also logs its traceback from each thread that it passes."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_below_error(record: logging.LogRecord) -> bool:
         return record.levelno < logging.ERROR
 
-    _ignore_late_results()
-    logging.getLogger("absl").addFilter(is_news)
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_below_error)
     try:
         yield
     finally:
-        logging.getLogger("absl").removeFilter(is_news)
-
-
-@functools.cache
-def _ignore_late_results() -> None:
-    """At a failure Orbax closes its event loop, and each transfer that ends later complains."""
-    report = sys.unraisablehook
-
-    def report_others(unraisable: Any) -> None:
-        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    sys.unraisablehook = report_others
+        logger.removeFilter(is_below_error)

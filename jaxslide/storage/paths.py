@@ -6,6 +6,7 @@ only for what a bucket lacks: links, empty folders, renaming, flushing, a size, 
 
 import atexit
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -152,7 +153,7 @@ def _listed_prefix(folder: StoredPath) -> str:
 
 
 def make_folder(folder: StoredPath) -> None:
-    """With its parents, unless it exists. In a bucket, a folder is only the start of a name."""
+    """Make a folder and its parents if need be. In a bucket, it is only the start of a name."""
     if is_local(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -168,7 +169,7 @@ def move_file(source: StoredPath, target: StoredPath) -> None:
 
 
 def remove_file(path: StoredPath) -> None:
-    """If it exists."""
+    """Remove a file or a link, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         _file_system(path).rm_file(str(path))
 
@@ -186,6 +187,14 @@ def remove_tree(folder: StoredPath) -> None:
     else:
         for name in files_under(folder):
             remove_file(folder / name)
+
+
+def check_room(folder: StoredPath, num_bytes: int) -> None:
+    """Raise OSError if the disk has less than `num_bytes` free. Some mounts state no size."""
+    if is_local(folder):
+        disk = shutil.disk_usage(folder)
+        if disk.total > 0 and disk.free < num_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def flush(path: StoredPath) -> None:

@@ -29,7 +29,7 @@ subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", out], check=Tr
 for _ in range(2):
     assert main(["convert", source, out, "--overwrite"]) == 0
 before = sorted(os.listdir(out))
-for format in ("orbax", "hf"):
+for format in 4 * ["orbax"] + ["hf"]:  # often, since Orbax's tracebacks come of a race
     assert main(["convert", "demo", out, "--to", format, "--overwrite"]) == 1
 assert sorted(os.listdir(out)) == before and jaxslide.load(out).config.sliding_window == 8
 """
@@ -76,7 +76,7 @@ def test_a_kill_before_the_commit_leaves_the_old_checkpoint(folder, model, other
 def test_a_mount_point_works_and_a_full_disk_is_one_message(folder, tmp_path):
     errors = run_isolated("-c", ON_A_SMALL_DISK, folder, tmp_path, kind="--mount").stderr
     said = [line for line in errors.splitlines() if line and not line.startswith(("Conv", "Wrote"))]
-    assert len(said) == 2, errors
+    assert len(said) == 5, errors
     assert all("so it is unchanged" in line and "No space left" in line for line in said)
 
 

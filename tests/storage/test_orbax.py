@@ -24,6 +24,16 @@ model = jax.device_put(jaxslide.load(source, dtype="float32"), rows)
 assert len(model.params["norm"]["weight"].devices()) == int(count)
 jaxslide.save(model, out)
 """
+# Often, since it is a race whether a read ends after Orbax has given up.
+LOADED_OFTEN = """
+import sys, jaxslide
+for _ in range(8):
+    try:
+        jaxslide.load(sys.argv[1])
+    except jaxslide.CheckpointError as error:
+        print(error, file=sys.stderr)
+assert sys.unraisablehook is sys.__unraisablehook__
+"""
 
 
 def test_a_damaged_or_newer_orbax_folder(model, tmp_path):
@@ -35,6 +45,14 @@ def test_a_damaged_or_newer_orbax_folder(model, tmp_path):
     (tmp_path / "jaxslide.json").write_text('{"format": "checkpoint", "version": 3}')
     with pytest.raises(CheckpointError, match="version 3.*Upgrade"):
         jaxslide.load(tmp_path, dtype="float32")
+
+
+def test_a_truncated_checkpoint_is_one_message_and_no_traceback(tmp_path):
+    convert("demo", tmp_path)
+    largest = max(tmp_path.glob("arrays/**/d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    errors = python("-c", LOADED_OFTEN, tmp_path).stderr
+    assert errors.count("Cannot read") == 8 and "Traceback" not in errors, errors
 
 
 def test_saved_from_eight_devices_it_opens_on_two_and_on_one(model, tmp_path):
