@@ -21,7 +21,7 @@ _WORDS_AT_ONCE = 1 << 17  # few enough to stay in the processor's cache
 
 
 def checksum(block: np.ndarray, corner: Sequence[int] = ()) -> int:
-    """Of a whole array, or of the block of one that begins at the index `corner`."""
+    """The checksum of a whole array, or the share of a block that begins at the index `corner`."""
     data = np.ascontiguousarray(block).view(np.uint8)
     *starts, first_column = corner or [0] * data.ndim
     first_word, before = divmod(first_column * block.itemsize, 8)
@@ -38,11 +38,16 @@ def checksum(block: np.ndarray, corner: Sequence[int] = ()) -> int:
 
 
 def checksum_of_shards(array: Array, with_copies: bool) -> int:
-    """This host's share. `with_copies` counts a shard once for each device that holds it."""
-    shards = [each for each in array.addressable_shards if with_copies or each.replica_id == 0]
-    return add(
-        checksum(on_host(shard.data), [part.start or 0 for part in shard.index]) for shard in shards
-    )
+    """This host's share of the checksum of `array`.
+
+    A shard counts once, or `with_copies` once for each device that holds it.
+    """
+    shares = []
+    for shard in array.addressable_shards:
+        if with_copies or shard.replica_id == 0:
+            corner = [span.start or 0 for span in shard.index]
+            shares.append(checksum(on_host(shard.data), corner))
+    return add(shares)
 
 
 def add(checksums: Iterable[int]) -> int:
@@ -53,13 +58,14 @@ def _weigh_rows(
     rows: UInt64[np.ndarray, "rows words"], weights: UInt64[np.ndarray, " words"]
 ) -> UInt64[np.ndarray, " rows"]:
     step = max(_WORDS_AT_ONCE // len(weights), 1)
-    sums, spare = np.empty(len(rows), np.uint64), np.empty_like(rows[:step])
+    sums = np.empty(len(rows), np.uint64)
+    spare = np.empty_like(rows[:step])
     for first in range(0, len(rows), step):
-        piece = rows[first : first + step]
+        words = rows[first : first + step]
         # A product only carries upwards, so two flips of a word's top bit would cancel. Adding the
         # upper half to the lower lets them, too, reach the rest of the sum.
-        folded = np.right_shift(piece, np.uint64(32), out=spare[: len(piece)])
-        folded += piece
+        folded = np.right_shift(words, np.uint64(32), out=spare[: len(words)])
+        folded += words
         np.einsum("ri,i", folded, weights, out=sums[first : first + step])
     return sums
 

@@ -1,4 +1,12 @@
-"""`claim`: a destination that is checked and held before any work is done for it."""
+"""Folders that are written whole or not at all, by one writer at a time.
+
+`claim` locks and checks a folder before any work is done for it, and gives a `Destination`.
+
+A mount point cannot be renamed, and neither can a folder in a bucket. So the new files are staged
+inside the folder, and then moved into place one by one. A journal is written between the two steps.
+A write that is killed before that has changed nothing. One that is killed after it is finished by
+whoever opens the folder next.
+"""
 
 import contextlib
 import dataclasses
@@ -29,13 +37,16 @@ from jaxslide.storage.paths import (
     write_json,
 )
 
+# What a write keeps inside its folder while it lasts.
 WORK = ".jaxslide.partial"
-STAGED, LOCK, JOURNAL = f"{WORK}/new", f"{WORK}/lock", f"{WORK}/journal.json"
-VERSION = 1
-
+STAGED = f"{WORK}/new"
+LOCK = f"{WORK}/lock"
+JOURNAL = f"{WORK}/journal.json"
+_PROBE = f"{WORK}/probe"
+_JOURNAL_VERSION = 1
 
 Check = Callable[[StoredPath], None]
-_PROBE = f"{WORK}/probe"
+"""Raises if a folder, as it is now, may not be written."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +79,24 @@ class Destination:
         self.on_first_host(stage)
 
     def commit(self, owned: Sequence[str], last: str) -> None:
-        """Put the staged files in place; see `_write_journal`."""
+        """Put the staged files in place.
+
+        Args:
+            owned: Patterns for the folder's entries that go, even if nothing takes their place.
+            last: The file without which the folder does not load. It goes first and comes last, so
+                that other programs never load a mixture.
+        """
         self.check_held()
         self.on_first_host(lambda: _write_journal(self.folder, owned, last))
-        self.hosts.on_first(lambda: _replay(self.folder))
+        self.hosts.on_first(lambda: _finish_commit(self.folder))
 
     def check_held(self) -> None:
+        """Raise on every host if another process has taken the folder over."""
         self.on_first_host(self.check_lock)
 
     def on_first_host(self, action: Callable[[], None]) -> None:
-        with explained(self.folder):
+        """Run a step that comes before the commit, whose failure leaves the folder unchanged."""
+        with explaining_write_errors(self.folder):
             self.hosts.on_first(action)
 
 
@@ -86,24 +105,22 @@ def claim(path: PathLike, check: Check, hosts: Hosts) -> Iterator[Destination]:
     """Hold the folder at `path`, if it passes `check`. What is not committed is then removed."""
     folder = full_path(path)
     with contextlib.ExitStack() as held:
-        lock_checks = []
+
+        def check_lock() -> None:
+            """Replaced on the first host, which alone takes the lock."""
 
         def take() -> str:
-            with explained(folder):
-                if folder.is_file():
+            nonlocal check_lock
+            with explaining_write_errors(folder):
+                if folder.is_file():  # which cannot be locked, and for which `check` has a message
                     check(folder)
-                lock_checks.append(held.enter_context(_holding(folder)))
+                check_lock = held.enter_context(_holding(folder))
                 check(folder)
                 return _probe(folder)
 
-        def sees(token: str) -> bool:
-            with contextlib.suppress(OSError):
-                return (folder / _PROBE).read_text() == token
-            return False
-
         token = hosts.on_first(take)
-        is_shared = all(hosts.on_each(lambda: sees(token)))
-        yield Destination(folder, hosts, is_shared, lambda: lock_checks[0]())
+        is_shared = all(hosts.on_each(lambda: _read_probe(folder) == token))
+        yield Destination(folder, hosts, is_shared, check_lock)
         hosts.on_first(held.close)  # so that no host goes on before the folder is free
 
 
@@ -127,12 +144,12 @@ def check_replaceable(
 def finish_writing(folder: StoredPath) -> None:
     """Before reading `folder`: complete a write that was killed while it moved its files."""
     if _has_journal(folder):
-        with explained(folder), _holding(folder):
+        with explaining_write_errors(folder), _holding(folder):
             pass
 
 
 @contextlib.contextmanager
-def explained(folder: StoredPath) -> Iterator[None]:
+def explaining_write_errors(folder: StoredPath) -> Iterator[None]:
     try:
         yield
     except BusyError:
@@ -145,20 +162,21 @@ def explained(folder: StoredPath) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _holding(folder: StoredPath) -> Iterator[Callable[[], None]]:
-    """The lock, with whatever an earlier writer left either finished or cleared away."""
-    work, is_new = folder / WORK, not folder.exists()
+    """Lock `folder`, and finish or clear away what an earlier writer left. Yields as `locked`."""
+    work = folder / WORK
+    is_new = not folder.exists()
     if is_link(work):
         raise CheckpointError(f"{work} is a link, which jaxslide did not make. Remove it.")
     make_folder(work)
     with locked(folder / LOCK) as check_lock:
         try:
             if _has_journal(folder):
-                _replay(folder)
+                _finish_commit(folder)
             remove_tree(folder / STAGED)
             yield check_lock
         finally:
             with contextlib.suppress(OSError):
-                check_lock()
+                check_lock()  # if it is lost, the files are another writer's
                 if not _has_journal(folder):
                     remove_tree(folder / STAGED)  # first, since the lock goes next
                     remove_tree(work)
@@ -166,7 +184,48 @@ def _holding(folder: StoredPath) -> Iterator[Callable[[], None]]:
                     remove_if_empty(folder)
 
 
-def _replay(folder: StoredPath) -> None:
+def _probe(folder: StoredPath) -> str:
+    """Try what a commit needs, and leave a token by which other hosts know the same folder."""
+    token = secrets.token_hex()
+    draft = folder / f"{_PROBE}.draft"
+    draft.write_text(token)
+    move_file(draft, folder / _PROBE)
+    make_folder(folder / STAGED)
+    return token
+
+
+def _read_probe(folder: StoredPath) -> str | None:
+    try:
+        return (folder / _PROBE).read_text()
+    except OSError:
+        return None
+
+
+# The journal
+
+
+def _write_journal(folder: StoredPath, owned: Sequence[str], last: str) -> None:
+    """From the moment that the journal has its name, the staged files count as written."""
+
+    def is_owned(name: str) -> bool:
+        entry = name.partition("/")[0]
+        return any(fnmatchcase(entry, pattern) for pattern in owned)
+
+    staged = set(files_under(folder / STAGED))
+    dropped = [name for name in files_under(folder) if is_owned(name) and name not in staged]
+    draft = folder / f"{JOURNAL}.draft"
+    write_json(draft, {"version": _JOURNAL_VERSION, "drop": dropped, "last": last})
+    for name in staged:
+        flush(folder / STAGED / name)
+    flush(draft)
+    move_file(draft, folder / JOURNAL)
+
+
+def _has_journal(folder: StoredPath) -> bool:
+    return (folder / JOURNAL).is_file()
+
+
+def _finish_commit(folder: StoredPath) -> None:
     try:
         _follow_journal(folder)
     except OSError as error:
@@ -176,60 +235,29 @@ def _replay(folder: StoredPath) -> None:
         ) from error
 
 
-def _probe(folder: StoredPath) -> str:
-    """Try what a commit needs, and leave a token by which other hosts know the same folder."""
-    token, draft = secrets.token_hex(), folder / f"{_PROBE}.draft"
-    draft.write_text(token)
-    move_file(draft, folder / _PROBE)
-    make_folder(folder / STAGED)
-    return token
-
-
-def _write_journal(folder: StoredPath, owned: Sequence[str], last: str) -> None:
-    """Commit to the staged files.
-
-    Args:
-        folder: The destination.
-        owned: Patterns for the entries of `folder` that go, even if nothing takes their place.
-        last: The file without which the folder does not load. It goes first and comes last, so
-            that other programs never load a mixture.
-    """
-    new = set(files_under(folder / STAGED))
-    dropped = [
-        name
-        for name in files_under(folder)
-        if name not in new and any(fnmatchcase(name.partition("/")[0], each) for each in owned)
-    ]
-    draft = folder / f"{JOURNAL}.draft"
-    write_json(draft, {"version": VERSION, "drop": dropped, "last": last})
-    for path in (*(folder / STAGED / name for name in new), draft):
-        flush(path)
-    move_file(draft, folder / JOURNAL)
-
-
-def _has_journal(folder: StoredPath) -> bool:
-    return (folder / JOURNAL).is_file()
-
-
 def _follow_journal(folder: StoredPath) -> None:
-    """Carry out the journal, however much of that has been done before. Needs the lock."""
+    """Carry out the journal, however much of that has been done before. This needs the lock."""
     journal = read_json(folder / JOURNAL)
-    dropped, last = journal.get("drop"), journal.get("last")
-    if journal.get("version") != VERSION or not isinstance(dropped, list):
+    dropped = journal.get("drop")
+    last = journal.get("last")
+    if journal.get("version") != _JOURNAL_VERSION or not isinstance(dropped, list):
         raise CheckpointError(f"{folder / JOURNAL} is damaged, or is from a newer jaxslide.")
-    new = sorted(files_under(folder / STAGED), key=lambda name: name == last)
-    for name in [last, *dropped] if last in new else dropped:
+
+    staged = sorted(files_under(folder / STAGED), key=lambda name: name == last)
+    if last in staged:  # otherwise the one in the folder is already the new one
+        dropped = [last, *dropped]
+    for name in dropped:
         path = _inside(folder, name)
         remove_file(path)
-        for parent in path.relative_to(folder).parents[:-1]:
+        for parent in path.relative_to(folder).parents[:-1]:  # without `folder` itself
             remove_if_empty(folder / parent)
-    for name in new:
+    for name in staged:
         move_file(_inside(folder, f"{STAGED}/{name}"), _inside(folder, name))
     remove_file(folder / JOURNAL)
 
 
 def _inside(folder: StoredPath, name: object) -> StoredPath:
-    """A folder may come from a stranger, so its journal gets to touch nothing outside it."""
+    """`folder / name`. A folder may come from a stranger, so its journal may not lead out of it."""
     path = folder / str(name)
     if path.name == ".." or not full_path(path.parent).is_relative_to(full_path(folder)):
         raise CheckpointError(f"{path} leads out of {folder}, so it is left alone.")

@@ -22,25 +22,38 @@ def digest(contents: bytes | str) -> str:
 
 
 def behaviour(values: Sequence[float], tolerances: Sequence[float]) -> dict[str, list[float]]:
-    """Numbers that another device or compiler may round differently."""
+    """A part made of numbers, which another device or compiler may round a little differently."""
     return {"values": list(values), "tolerances": list(tolerances)}
 
 
 def as_stored(identity: Identity) -> Identity:
-    """With lists for tuples, and Python's numbers for NumPy's."""
+    """`identity` as it comes back from JSON: with lists for tuples, and no numbers of NumPy's."""
     return json.loads(json.dumps(identity, default=lambda number: number.item()))
 
 
 def first_difference(saved: Identity, ours: Identity) -> str | None:
-    """The name of a part that differs. One that a side lacks, as an earlier release may, cannot."""
-    shared = [name for name in ours if name in saved]
-    saved, ours = (as_stored({name: side[name] for name in shared}) for side in (saved, ours))
-    return next((name for name in shared if not _agree(saved[name], ours[name])), None)
+    """The name of the first part that differs, or None.
+
+    A part that only one side has is skipped, since an earlier release recorded fewer.
+    """
+    for name in ours:
+        if name in saved:
+            pair = as_stored({"saved": saved[name], "ours": ours[name]})
+            if not _agree(pair["saved"], pair["ours"]):
+                return name
+    return None
 
 
 def _agree(saved: Any, ours: Any) -> bool:
-    if not all(isinstance(part, dict) and "tolerances" in part for part in (saved, ours)):
+    if not (_is_behaviour(saved) and _is_behaviour(ours)):
         return saved == ours
-    return len(saved["values"]) == len(ours["values"]) and bool(
-        np.isclose(saved["values"], ours["values"], 0, ours["tolerances"], equal_nan=True).all()
+    if len(saved["values"]) != len(ours["values"]):
+        return False
+    is_close = np.isclose(
+        saved["values"], ours["values"], rtol=0, atol=ours["tolerances"], equal_nan=True
     )
+    return bool(is_close.all())
+
+
+def _is_behaviour(part: Any) -> bool:
+    return isinstance(part, dict) and "tolerances" in part

@@ -45,19 +45,11 @@ class _Lease:
 
         self._store = tensorstore.KvStore.open(f"{path.parent}/").result()
         self._name = path.name
-        self._ended, self._renewing = threading.Event(), threading.Lock()
+        self._ended = threading.Event()
+        self._writing = threading.Lock()
 
     def __enter__(self) -> "_Lease":
-        found = _result(self._store.read(self._name))
-        self._generation = found.stamp.generation
-        for _ in range(_RENEWALS if found.state == "value" else 0):
-            time.sleep(LEASE_SECONDS / _RENEWALS)
-            latest = _result(self._store.read(self._name))
-            if latest.state == "missing":  # its holder has finished
-                self._generation = latest.stamp.generation
-                break
-            if latest.stamp.generation != self._generation:
-                raise BusyError
+        self._generation = self._wait_until_free()
         self.renew()
         threading.Thread(target=self._keep_renewing, daemon=True).start()
         return self
@@ -69,14 +61,29 @@ class _Lease:
     def renew(self) -> None:
         self._write(secrets.token_hex())
 
+    def _wait_until_free(self) -> bytes:
+        """The generation of the file, once it is missing or has expired."""
+        first = _result(self._store.read(self._name))
+        if first.state == "missing":
+            return first.stamp.generation
+        for _ in range(_RENEWALS):
+            time.sleep(LEASE_SECONDS / _RENEWALS)
+            latest = _result(self._store.read(self._name))
+            if latest.state == "missing":  # its holder has finished
+                return latest.stamp.generation
+            if latest.stamp.generation != first.stamp.generation:
+                raise BusyError
+        return first.stamp.generation
+
     def _write(self, value: str | None) -> None:
-        with self._renewing:
+        """Write the file, or for None delete it, unless another process has written it since."""
+        with self._writing:
             if self._ended.is_set():
                 return
             if value is None:
                 self._ended.set()
             stamp = _result(self._store.write(self._name, value, if_equal=self._generation))
-            if not stamp.generation:
+            if not stamp.generation:  # which is how TensorStore reports an unmet condition
                 raise BusyError
             self._generation = stamp.generation
 

@@ -12,13 +12,13 @@ MANIFEST = "jaxslide.json"
 
 
 def write_manifest(folder: StoredPath, kind: str, version: int, details: dict[str, Any]) -> None:
-    # As it will be read, in which keys are strings, so that they sort the same way.
+    # Through JSON and back, so that the checksum sorts the keys as a reader will: as strings.
     manifest = json.loads(json.dumps({"format": kind, "version": version, **details}))
     write_json(folder / MANIFEST, manifest | {"sha256": _digest(manifest)})
 
 
 def read_manifest(folder: StoredPath, kind: str, newest_version: int) -> dict[str, Any]:
-    """The description of something that jaxslide stored, if this release can open it."""
+    """The manifest of `folder`. Raises unless that holds a `kind` that this release can open."""
     finish_writing(folder)
     if not (folder / MANIFEST).is_file():
         raise CheckpointError(f"{folder} is not a saved {kind}: it has no {MANIFEST}.")

@@ -22,7 +22,7 @@ from jaxslide.core.errors import CheckpointError, is_out_of_memory
 from jaxslide.core.quantization import INT4, device_bytes
 from jaxslide.core.sharding import shardings
 from jaxslide.storage import checksums
-from jaxslide.storage.folders import Destination, explained
+from jaxslide.storage.folders import Destination, explaining_write_errors
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.manifest import MANIFEST
 from jaxslide.storage.paths import StoredPath, check_room, os_error
@@ -69,7 +69,7 @@ def _write_whole(destination: Destination, path: StoredPath, part: Tensors) -> d
 
 def _write_shards(destination: Destination, path: StoredPath, part: Tensors) -> dict[str, int]:
     arrays = {name: tensor.read_shards() for name, tensor in part.items() if tensor.read_shards}
-    with explained(destination.folder):
+    with explaining_write_errors(destination.folder):
         _save(path, arrays, together=True)
     return _checksums_across(destination.hosts, lambda: arrays, with_copies=False)
 

@@ -19,8 +19,8 @@ class Tensor(NamedTuple):
         shape: Its shape.
         dtype: Its dtype.
         read: Gives all of it, in this host's memory.
-        read_shards: If its source allows that, gives it on a mesh of several hosts, of which each
-            touches only its own shards. An array that is on such a mesh already needs none named.
+        read_shards: Gives it on a mesh of several hosts, each of which touches only its own shards.
+            It takes that mesh, unless the array is on one already. None if the source cannot.
         has_checksum: Whether reading it raises unless it is exactly what jaxslide saved.
         as_int4: The integers and scales that give exactly these values, if its source has them.
     """
@@ -39,12 +39,12 @@ class Tensor(NamedTuple):
     def then(
         self, on_host: Callable[[np.ndarray], np.ndarray], on_mesh: Callable[[Array], Array]
     ) -> "Tensor":
-        """With a step that follows each of the two ways to read it."""
-        read, read_shards = self.read, self.read_shards
-        return self._replace(
-            read=lambda: on_host(read()),
-            read_shards=read_shards and (lambda *mesh: on_mesh(read_shards(*mesh))),
-        )
+        """The tensor whose `read` is followed by `on_host`, and its `read_shards` by `on_mesh`."""
+        followed = self._replace(read=lambda: on_host(self.read()))
+        read_shards = self.read_shards
+        if read_shards is None:
+            return followed
+        return followed._replace(read_shards=lambda *mesh: on_mesh(read_shards(*mesh)))
 
     def astype(self, dtype: np.dtype) -> "Tensor":
         cast = self.then(lambda array: _cast(array, dtype), lambda array: array.astype(dtype))
@@ -55,7 +55,7 @@ Tensors = dict[str, Tensor]
 
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Into memory that is aligned to 64 bytes, which a CPU device takes over without a copy."""
+    """Cast into memory aligned to 64 bytes, which a CPU device takes over without a copy."""
     if array.dtype == dtype:
         return array
     spare = np.empty(array.size * dtype.itemsize + 63, np.uint8)
@@ -79,7 +79,7 @@ def split_by_size(tensors: Mapping[str, Sized], max_bytes: int) -> list[dict[str
 
 
 def blocks(array: np.ndarray, size: int = 1 << 20) -> Iterator[np.ndarray]:
-    """Flat pieces of `array`, so that working on them takes little memory."""
+    """Flat slices of `array`, so that working on them takes little memory."""
     flat = array.reshape(-1)
     return (flat[start : start + size] for start in range(0, flat.size, size))
 
@@ -95,5 +95,7 @@ def _digest(array: np.ndarray) -> bytes:
 
 
 def on_host(array: Array | np.ndarray) -> np.ndarray:
-    """Read through a copy on the device, since an array keeps for good what is fetched of it."""
-    return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, Array) else array)
+    """`array` in NumPy. A JAX array is copied first, or it would keep the host's copy alive."""
+    if isinstance(array, Array):
+        array = jax.device_put(array, may_alias=False)
+    return np.asarray(array)

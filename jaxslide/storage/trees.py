@@ -1,4 +1,4 @@
-"""Pytrees of arrays, between their devices and a folder of their own."""
+"""Pytrees of arrays as named tensors: naming them, placing them, saving and loading them."""
 
 import re
 from functools import partial
@@ -20,8 +20,31 @@ from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
 from jaxslide.storage.paths import PathLike, StoredPath
 from jaxslide.storage.tensors import Tensor, Tensors, on_host
 
+# The names of leaves
+
+
+def tensor_name(path: tuple[Any, ...]) -> str:
+    """The name of a leaf in a checkpoint, such as "layers.0.mlp.up_proj.weight"."""
+    dotted = jax.tree_util.keystr(path, simple=True, separator=".")
+    return re.sub(r"\blayers_(\d+)", r"layers.\1", dotted)
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def as_tree(named: dict[str, Any]) -> PyTree:
+    """The inverse of `named_leaves`."""
+    flat = {re.sub(r"\blayers\.(\d+)", r"layers_\1", name): leaf for name, leaf in named.items()}
+    return unflatten_dict(flat, sep=".")
+
+
+# Between devices and tensors
+
 
 def tensors_of(tree: PyTree) -> Tensors:
+    """Each leaf as a lazy tensor, which is fetched from its devices only when it is read."""
+
     def tensor(leaf: Any) -> Tensor:
         if Hosts.holding(leaf).count == 1:
             return Tensor(leaf.shape, leaf.dtype, partial(on_host, leaf))
@@ -40,22 +63,26 @@ def _with_readable_shards(array: Array) -> Array:
 
 
 def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
-    """Read one tensor at a time, and give each device only its own part."""
-    hosts = set() if mesh is None else {device.process_index for device in mesh.devices.flat}
+    """Read one tensor at a time, and give each device only its own shard."""
+    if mesh is None:
+        return {name: jax.device_put(tensor.read()) for name, tensor in tensors.items()}
+
+    mesh = with_contexts_types(mesh)
+    hosts = {device.process_index for device in mesh.devices.flat}
+    spans_every_host = len(hosts) > 1 and len(hosts) == jax.process_count()
     readers = {name: tensor.read_shards for name, tensor in tensors.items() if tensor.read_shards}
-    if len(hosts) > 1 and len(hosts) == jax.process_count() and len(readers) == len(tensors):
-        return {
-            name: read_shards(with_contexts_types(mesh)) for name, read_shards in readers.items()
-        }
+    if spans_every_host and len(readers) == len(tensors):
+        return {name: read_shards(mesh) for name, read_shards in readers.items()}
 
     def place(name: str, array: np.ndarray) -> Array:
-        if mesh is None:
-            return jax.device_put(array)
-        sharding = shardings({name: array}, with_contexts_types(mesh))[name]
+        sharding = shardings({name: array}, mesh)[name]
         # Copies, since a CPU device would keep the whole tensor alive through a view of it.
         return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
 
     return {name: place(name, tensor.read()) for name, tensor in tensors.items()}
+
+
+# A pytree in a folder of its own
 
 
 def save_tree(
@@ -74,9 +101,10 @@ def load_tree(
     like: PyTree, folder: StoredPath, manifest: dict[str, Any], mesh: Mesh | None
 ) -> PyTree:
     """Read what `save_tree` wrote, into the structure of `like`."""
-    tensors, leaves = orbax.read(folder / orbax.ARRAYS, manifest), named_leaves(like)
+    tensors = orbax.read(folder / orbax.ARRAYS, manifest)
+    leaves = named_leaves(like)
     for name in sorted(tensors.keys() | leaves.keys()):
-        stored = tensors[name][:2] if name in tensors else None
+        stored = (tensors[name].shape, tensors[name].dtype) if name in tensors else None
         wanted = (leaves[name].shape, leaves[name].dtype) if name in leaves else None
         if stored != wanted:
             raise CheckpointError(
@@ -85,19 +113,3 @@ def load_tree(
             )
     arrays = on_devices(tensors, mesh)
     return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])
-
-
-def tensor_name(path: tuple[Any, ...]) -> str:
-    """The checkpoint's name for a leaf of a parameter tree."""
-    dotted = jax.tree_util.keystr(path, simple=True, separator=".")
-    return re.sub(r"\blayers_(\d+)", r"layers.\1", dotted)
-
-
-def named_leaves(tree: PyTree) -> dict[str, Any]:
-    return {tensor_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def as_tree(named: dict[str, Any]) -> PyTree:
-    """The inverse of `named_leaves`."""
-    flat = {re.sub(r"\blayers\.(\d+)", r"layers_\1", name): leaf for name, leaf in named.items()}
-    return unflatten_dict(flat, sep=".")
