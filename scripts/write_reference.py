@@ -1,33 +1,34 @@
 """Writes docs/reference/ from the docstrings and the command line's parser.
 
-Run `python scripts/write_reference.py` after changing either. The source is read and not imported,
-so that types appear as they are written, whichever libraries and versions are installed.
+Run `python scripts/write_reference.py` after changing either. griffe reads the source and imports
+nothing, so types appear as they are written, whichever libraries and versions are installed.
 """
 
 import argparse
-import ast
-import dataclasses
-import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import jaxslide
+import griffe
+
 from jaxslide.cli.parser import build_parser
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "docs" / "reference"
 NOTE = "<!-- Written by scripts/write_reference.py. Edit the docstrings and the parser instead. -->"
+# The public names, in the order of the index.
 TOPICS = {
-    "checkpoints": "Loading and saving",
-    "text": "Text and conversations",
-    "decoding": "Generating and scoring ids",
-    "model": "The model and its cache",
-    "training": "Training",
-    "bench": "Evaluation",
-    "core": "Configuration and errors",
+    "Loading and saving": "load load_cache load_tokenizer save save_cache",
+    "Text and conversations": "Chat complete encode encode_with_images Engine Grammar Reply stream",
+    "Generating and scoring ids": "FinishReason generate Generation LookupDraft ModelDraft score",
+    "The model and its cache": "activations Gemma KVCache Sampler",
+    "Training": (
+        "Batch dpo_loss finetune load_state loss make_batch save_state train_step TrainState"
+    ),
+    "Evaluation": "EvalModel",
+    "Configuration and errors": "CacheError CheckpointError Config",
 }
-LISTS = {"Args": "Arguments", "Attributes": "Attributes", "Raises": "Raises"}
+LISTS = {"parameters": "Arguments", "attributes": "Attributes", "raises": "Raises"}
 WIDTH = 88
 # Signatures name these, but only jaxslide makes them and looks inside them.
 INTERNAL = {"Destination", "Hook", "KV", "Request", "SourceSettings", "Vision"}
@@ -42,144 +43,116 @@ Besides the methods below, each has Flax's `replace(field=value)`, which returns
 # Reading the source
 
 
-@dataclasses.dataclass(frozen=True)
-class Definition:
-    """A function, class, method, type alias or constant, with the module that it is written in."""
+class KeepStrings(griffe.Extension):
+    """Keeps griffe from reading the shape in `Int[Array, "batch"]` as a forward reference."""
 
-    name: str
-    module: str
-    node: ast.stmt
-    docstring: str
-
-    @property
-    def is_class(self) -> bool:
-        return isinstance(self.node, ast.ClassDef)
+    def on_module_instance(self, *, mod: griffe.Module, **_: object) -> None:
+        mod.set_member("annotations", griffe.Alias("annotations", "__future__.annotations"))
 
 
-@functools.cache
-def statements(module: str) -> list[ast.stmt]:
-    path = ROOT / f"{module.replace('.', '/')}.py"
-    return ast.parse(path.read_text(encoding="utf-8")).body
+PACKAGE = griffe.load(
+    "jaxslide", search_paths=[ROOT], extensions=griffe.load_extensions(KeepStrings)
+)
 
 
-def definitions(module: str, body: list[ast.stmt]) -> dict[str, Definition]:
-    """By name. Of a function's overloads the last counts, and of a property the getter."""
-    found = {}
-    for node, following in zip(body, [*body[1:], None], strict=True):
-        match node, following:
-            case ast.FunctionDef(decorator_list=[ast.Attribute(attr="setter")]), _:
-                continue
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name), _:
-                docstring = ast.get_docstring(node) or ""
-            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)), ast.Expr(
-                ast.Constant(str(text))
-            ):
-                docstring = " ".join(text.split())
-            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)), _:
-                docstring = ""
-            case _:
-                continue
-        found[name] = Definition(name, module, node, docstring)
-    return found
+def find(name: str, scope: griffe.Object) -> griffe.Object | None:
+    """What a name, which may have dots, means in `scope`. None unless it is jaxslide's."""
+    first, dot, rest = name.partition(".")
+    try:
+        found = PACKAGE.modules_collection[scope.resolve(first) + dot + rest]
+        return found.final_target if found.is_alias else found
+    except (KeyError, griffe.GriffeError):
+        return None
 
 
-@functools.cache
-def find(module: str, name: str) -> Definition | None:
-    """What `name` means in `module`, or None if it is not jaxslide's."""
-    for node in statements(module):
-        is_ours = isinstance(node, ast.ImportFrom) and node.module.startswith("jaxslide.")
-        if is_ours and name in [alias.name for alias in node.names]:
-            return find(node.module, name)
-    return definitions(module, statements(module)).get(name)
+def by_topic() -> dict[str, list[griffe.Object]]:
+    def exported(name: str) -> griffe.Object:
+        return find(name, PACKAGE["bench.evaluation" if name == "EvalModel" else "_api"])
+
+    return {title: list(map(exported, names.split())) for title, names in TOPICS.items()}
 
 
-def public() -> list[Definition]:
-    found = [find("jaxslide._api", name) for name in jaxslide.__all__]
-    found.append(find("jaxslide.bench.evaluation", "EvalModel"))
+def public() -> list[griffe.Object]:
+    found = [each for topic in by_topic().values() for each in topic]
     return sorted(found, key=lambda each: each.name.lower())
 
 
-def inside(owner: Definition, kind: type[ast.stmt]) -> dict[str, Definition]:
-    """A class's methods (`FunctionDef`), fields (`AnnAssign`) or constants (`Assign`)."""
-    found = definitions(owner.module, owner.node.body) if owner.is_class else {}
-    return {name: each for name, each in found.items() if isinstance(each.node, kind)}
-
-
-def members(owner: Definition) -> list[Definition]:
-    """The methods and properties of a class, without those that only jaxslide itself calls."""
-    for_decoding = inside(find("jaxslide.decoding.drafts", "Draft"), ast.FunctionDef)
-    return [
-        dataclasses.replace(each, name=f"{owner.name}.{name}")
-        for name, each in inside(owner, ast.FunctionDef).items()
-        if name == "__call__" or not name.startswith("_")
-        if not (owner.name.endswith("Draft") and name in for_decoding)
-    ]
-
-
-def parameters(definition: Definition) -> list[tuple[str, ast.expr | None, ast.expr | None]]:
-    """The name, type and default of each, with a "*" before those that are keyword-only."""
-    node = inside(definition, ast.FunctionDef).get("__init__", definition).node
-    if isinstance(node, ast.ClassDef):
-        return fields(definition)
-    if not isinstance(node, ast.FunctionDef):
+def members(owner: griffe.Object) -> list[griffe.Object]:
+    """The public methods and properties of a class. Only jaxslide calls those of a draft."""
+    if not owner.is_class or owner.name.endswith("Draft"):
         return []
-    args = node.args
-    defaults = [None] * (len(args.args) - len(args.defaults)) + args.defaults
-    found = [(a.arg, a.annotation, d) for a, d in zip(args.args, defaults, strict=True)]
-    if args.vararg:
-        found.append((f"*{args.vararg.arg}", args.vararg.annotation, None))
-    elif args.kwonlyargs:
-        found.append(("*", None, None))
-    keywords = zip(args.kwonlyargs, args.kw_defaults, strict=True)
-    found += [(a.arg, a.annotation, d) for a, d in keywords]
-    if args.kwarg:
-        found.append((f"**{args.kwarg.arg}", args.kwarg.annotation, None))
-    return [each for each in found if each[0] not in ("self", "cls")]
+    found = [
+        each
+        for each in owner.members.values()
+        if each.is_function or "property" in each.labels
+        if each.name == "__call__" or not each.name.startswith("_")
+    ]
+    return sorted(found, key=lambda each: each.lineno)
 
 
-def fields(owner: Definition) -> list[tuple[str, ast.expr | None, ast.expr | None]]:
-    """The parameters of a dataclass or a named tuple."""
-    class_options = " ".join(map(ast.unparse, owner.node.decorator_list + owner.node.keywords))
-    positional, keywords = [], []
-    for name, field in inside(owner, ast.AnnAssign).items():
-        if not name.startswith("_") and "ClassVar" not in ast.unparse(field.node.annotation):
-            is_keyword = "kw_only=True" in class_options + ast.unparse(field.node)
-            parameter = name, field.node.annotation, default_of(field.node.value)
-            (keywords if is_keyword else positional).append(parameter)
-    return [*positional, ("*", None, None), *keywords] if keywords else positional
+def title(item: griffe.Object) -> str:
+    return f"{item.parent.name}.{item.name}" if item.parent.is_class else item.name
 
 
-def default_of(value: ast.expr | None) -> ast.expr | None:
-    """A field's default, which may be inside `field(default=...)` or `_field(default, ...)`."""
-    if not (isinstance(value, ast.Call) and ast.unparse(value.func).endswith("field")):
-        return value
-    options = {keyword.arg: keyword.value for keyword in value.keywords}
-    if factory := options.get("default_factory"):
-        return ast.Call(factory, [], [])
-    return value.args[0] if value.args else options.get("default")
+def parameters(item: griffe.Object) -> list[griffe.Parameter]:
+    """Those of a function, or of a class's constructor."""
+    if item.is_function:
+        return [each for each in item.parameters if each.name not in ("self", "cls")]
+    if not item.is_class:
+        return []
+    if "__init__" in item.members:  # which griffe adds to a standard dataclass
+        return parameters(item["__init__"])
+    fields = [
+        as_parameter(each)
+        for each in item.attributes.values()
+        if each.annotation and "instance-attribute" in each.labels and each.name[0] != "_"
+    ]
+    return sorted(fields, key=is_keyword_only)
 
 
-def types_in(definition: Definition) -> list[Definition]:
-    """jaxslide's own types that its signature names."""
-    node = definition.node
-    written = [annotation for _, annotation, _ in parameters(definition)]
-    written += [getattr(node, "returns", None), getattr(node, "value", None)]
-    text = " ".join(ast.unparse(part) for part in written if part)
-    names = sorted(set(re.findall(r"(?<![\w.])[A-Z]\w*", text)))
-    return [found for name in names if (found := find(definition.module, name))]
+def as_parameter(field: griffe.Attribute) -> griffe.Parameter:
+    """A field of a pytree, a named tuple or a TypedDict."""
+    default = field.value
+    options = dict(field.parent.keywords)
+    if isinstance(default, griffe.ExprCall) and str(default.function).endswith("field"):
+        for argument in default.arguments:
+            if isinstance(argument, griffe.ExprKeyword):
+                options[argument.name] = argument.value
+            else:  # as in `_field(default, ...)`
+                options.setdefault("default", argument)
+        factory = options.get("default_factory")
+        default = f"{factory}()" if factory else options.get("default")
+    kind = "keyword-only" if options.get("kw_only") == "True" else "positional or keyword"
+    return griffe.Parameter(
+        field.name, annotation=field.annotation, kind=griffe.ParameterKind(kind), default=default
+    )
 
 
-def supporting_types() -> list[Definition]:
-    """The aliases and classes that public signatures name, and the aliases that those name."""
+def is_keyword_only(parameter: griffe.Parameter) -> bool:
+    return parameter.kind is griffe.ParameterKind.keyword_only
+
+
+def types_in(item: griffe.Object) -> list[griffe.Object]:
+    """jaxslide's own types that a signature or an alias names."""
+    written = [each.annotation for each in parameters(item)]
+    if not item.is_class:
+        written += [item.annotation, getattr(item, "value", None)]  # a function's is its result's
+    names = re.findall(r"(?<![\w.])[A-Z]\w*", " ".join(map(str, written)))
+    found = (find(name, item.module) for name in sorted(set(names)))
+    return [each for each in found if each is not None]
+
+
+def supporting_types() -> list[griffe.Object]:
+    """The types that public signatures name, and the aliases that those name in turn."""
     signatures = [each for owner in public() for each in (owner, *members(owner))]
     waiting = [each for signature in signatures for each in types_in(signature)]
-    found = set()
+    found = []
     while waiting:
-        definition = waiting.pop()
-        if definition not in found and definition.name not in INTERNAL:
-            found.add(definition)
-            waiting += [each for each in types_in(definition) if not each.is_class]
-    return sorted(found - set(public()), key=lambda each: (each.name.lower(), each.module))
+        item = waiting.pop()
+        if item not in found + public() and item.name not in INTERNAL:
+            found.append(item)
+            waiting += [each for each in types_in(item) if not each.is_class]
+    return sorted(found, key=lambda each: each.name.lower())
 
 
 def commands() -> dict[str, argparse.ArgumentParser]:
@@ -189,18 +162,28 @@ def commands() -> dict[str, argparse.ArgumentParser]:
 # Writing Markdown
 
 
-def code(node: ast.expr, module: str) -> str:
+def code(expression: griffe.Expr | str, scope: griffe.Object) -> str:
     """An expression as it is written, but with the value in place of a named constant."""
-    match node:
-        case ast.Name(name):
-            constant = find(module, name)
-        case ast.Attribute(ast.Name(owner), name) if found := find(module, owner):
-            constant = inside(found, ast.AnnAssign).get(name)
-        case _:
-            constant = None
-    if constant and isinstance(getattr(constant.node, "value", None), ast.Constant):
-        node = constant.node.value
-    return ast.unparse(node).replace("'", '"')
+    value = getattr(find(str(expression), scope.module), "value", None)
+    is_constant = isinstance(value, str)  # griffe keeps a literal as its text
+    return str(value if is_constant else expression).replace("'", '"')
+
+
+def type_of(annotation: griffe.Expr | str) -> str:
+    return str(annotation).strip("'").replace("'", '"')  # a forward reference is in quotes
+
+
+def parameter_list(item: griffe.Object) -> list[str]:
+    parts = []
+    for parameter in parameters(item):
+        if is_keyword_only(parameter) and not any(part[0] == "*" for part in parts):
+            parts.append("*")
+        stars = {"var_positional": "*", "var_keyword": "**"}.get(parameter.kind.name, "")
+        part = f"{stars}{parameter.name}: {type_of(parameter.annotation)}"
+        if parameter.default is not None and not stars:
+            part += f" = {code(parameter.default, item)}"
+        parts.append(part)
+    return parts
 
 
 def wrapped(start: str, parts: list[str], end: str) -> str:
@@ -210,33 +193,26 @@ def wrapped(start: str, parts: list[str], end: str) -> str:
     return "\n".join([start, *(f"    {part}," for part in parts), end])
 
 
-def signature(definition: Definition) -> str:
-    name, node = definition.name, definition.node
-    written = functools.partial(code, module=definition.module)
+def signature(item: griffe.Object) -> str:
+    name = title(item)
+    parts = parameter_list(item)
+    if item.is_function:
+        return wrapped(f"{name}(", parts, f") -> {type_of(item.returns)}")
+    if "property" in item.labels:
+        return f"{name}: {type_of(item.annotation)}"
+    if item.is_attribute:  # a type alias
+        if arguments := getattr(getattr(item.value, "slice", None), "elements", None):
+            parts = [code(each, item) for each in arguments]
+            return wrapped(f"{name} = {item.value.left}[", parts, "]")
+        return f"{name} = {code(item.value, item)}"
 
-    def type_of(annotation: ast.expr) -> str:
-        return written(annotation).strip('"')  # a forward reference is in quotes
-
-    parts = [
-        parameter
-        + (f": {type_of(annotation)}" if annotation else "")
-        + (f" = {written(default)}" if default else "")
-        for parameter, annotation, default in parameters(definition)
-    ]
-    match node:
-        case ast.Assign(value=ast.Subscript(generic, ast.Tuple(arguments))):
-            return wrapped(f"{name} = {written(generic)}[", list(map(written, arguments)), "]")
-        case ast.Assign() | ast.AnnAssign():
-            return f"{name} = {written(node.value)}"
-        case ast.FunctionDef(decorator_list=[ast.Name("property")]):
-            return f"{name}: {type_of(node.returns)}"
-        case ast.FunctionDef():
-            return wrapped(f"{name}(", parts, f") -> {type_of(node.returns)}")
-    bases = ", ".join(map(written, node.bases + node.keywords))
+    keywords = [f"{keyword}={value}" for keyword, value in item.keywords.items()]
+    bases = ", ".join([*map(str, item.bases), *keywords])
     if parts and not bases.startswith("TypedDict"):
         return wrapped(f"class {name}(", parts, ")")
     # An enum, an exception, a protocol or a TypedDict is shown as it is declared.
-    body = parts or [written(each.node) for each in inside(definition, ast.Assign).values()]
+    constants = [each for each in item.attributes.values() if each.annotation is None]
+    body = parts or [f"{each.name} = {each.value}" for each in constants]
     return "\n    ".join([f"class {name}({bases}){':' if body else ''}", *body])
 
 
@@ -246,34 +222,40 @@ def escaped(text: str) -> str:
     return re.sub(pattern, lambda match: match[1] or "".join(f"\\{c}" for c in match[2]), text)
 
 
-def entries(paragraph: str) -> dict[str, str]:
-    """The description of each name in a paragraph that begins with a line such as "Args:"."""
-    found = re.findall(r"^ {4}([*\w]+): (.*(?:\n {5}.*)*)", paragraph, re.MULTILINE)
-    return {name: " ".join(text.split()) for name, text in found}
+def sections(item: griffe.Object) -> list[griffe.DocstringSection]:
+    return item.docstring.parse("google", warnings=False) if item.docstring else []
 
 
-def prose(docstring: str) -> Iterator[str]:
-    for paragraph in filter(None, docstring.split("\n\n")):
-        title = LISTS.get(paragraph.partition(":\n")[0])
-        if title:
-            items = (f"- `{name}`: {escaped(text)}" for name, text in entries(paragraph).items())
-            yield f"**{title}**\n\n" + "\n".join(items)
-        elif paragraph.startswith("    "):  # an example, which Markdown indents in the same way
-            yield paragraph
+def prose(item: griffe.Object) -> Iterator[str]:
+    for section in sections(item):
+        if section.kind.value == "text":
+            for paragraph in section.value.split("\n\n"):
+                is_example = paragraph.startswith("    ")  # which Markdown indents in the same way
+                yield paragraph if is_example else escaped(paragraph)
         else:
-            yield escaped(paragraph)
+            yield f"**{LISTS[section.kind.value]}**"
+            yield "\n".join(map(list_item, section.value))
+
+
+def list_item(entry: griffe.DocstringElement) -> str:
+    name = getattr(entry, "name", entry.annotation)  # an exception has only its type
+    return f"- `{name}`: {escaped(' '.join(entry.description.split()))}"
 
 
 def link(name: str, page: str = "") -> str:
     return f"[`{name}`]({page}#{name.lower().replace(' ', '-').replace('.', '')})"
 
 
-def section(definition: Definition, level: str, listed: list[Definition]) -> Iterator[str]:
-    yield f"{level} {escaped(definition.name)}"
-    yield f"```py\n{signature(definition)}\n```"
-    yield from prose(definition.docstring)
-    if types := [link(each.name) for each in types_in(definition) if each in listed]:
-        yield f"Types: {', '.join(types)}."
+def links(items: list[griffe.Object]) -> str:
+    return ", ".join(link(title(each)) for each in items)
+
+
+def described(item: griffe.Object, level: str, listed: list[griffe.Object]) -> Iterator[str]:
+    yield f"{level} {escaped(title(item))}"
+    yield f"```py\n{signature(item)}\n```"
+    yield from prose(item)
+    if types := [each for each in types_in(item) if each in listed]:
+        yield f"Types: {links(types)}."
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -282,27 +264,17 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def by_topic() -> dict[str, list[Definition]]:
-    found = {title: [] for title in TOPICS.values()}
-    for each in public():
-        found[TOPICS[each.module.split(".")[1]]].append(each)
-    return found
-
-
 def api_page() -> Iterator[str]:
     yield "# Python API"
     yield API_INTRODUCTION
-    yield "\n".join(
-        f"- {title}: {', '.join(link(each.name) for each in found)}"
-        for title, found in by_topic().items()
-    )
+    yield "\n".join(f"- {topic}: {links(found)}" for topic, found in by_topic().items())
     types = supporting_types()
-    for definition in public():
-        yield from section(definition, "##", types)
-        if found := members(definition):
-            yield f"Methods and properties: {', '.join(link(each.name) for each in found)}."
+    for item in public():
+        yield from described(item, "##", types)
+        if found := members(item):
+            yield f"Methods and properties: {links(found)}."
         for member in found:
-            yield from section(member, "###", types)
+            yield from described(member, "###", types)
     yield "## Types"
     yield (
         "These describe arguments and results, and are not exported from `jaxslide`. Signatures\n"
@@ -310,15 +282,16 @@ def api_page() -> Iterator[str]:
         + ", ".join(f"`{name}`" for name in sorted(INTERNAL))
         + "."
     )
-    for definition in types:
-        yield from section(definition, "###", types)
+    for item in types:
+        yield from described(item, "###", types)
 
 
 def spelled(action: argparse.Action) -> str:
     """An argument as it is typed, such as `--to {orbax,hf,peft}`."""
-    choices = action.choices and "{" + ",".join(action.choices) + "}"
-    value = [] if action.nargs == 0 else [action.metavar or choices or action.dest.upper()]
-    return " ".join([*action.option_strings, *value])
+    if action.nargs == 0:
+        return " ".join(action.option_strings)
+    value = "{" + ",".join(action.choices) + "}" if action.choices else action.dest.upper()
+    return " ".join([*action.option_strings, action.metavar or value])
 
 
 def flag_row(action: argparse.Action) -> list[str]:
@@ -350,7 +323,8 @@ def commands_page() -> Iterator[str]:
         yield table(["Argument", "Meaning", "Default"], rows)
         for group in groups:
             yield f"**{group.title.capitalize()}**"
-            yield from prose(group.description or "")
+            if group.description:
+                yield escaped(group.description)
             yield table(["Flag", "Meaning", "Default"], list(map(flag_row, group._group_actions)))
 
 
@@ -368,9 +342,9 @@ def index_page() -> Iterator[str]:
     )
     yield "## Commands"
     yield command_table("commands.md")
-    for title, found in by_topic().items():
-        yield f"## {title}"
-        summaries = [escaped(each.docstring.partition("\n")[0]) for each in found]
+    for topic, found in by_topic().items():
+        yield f"## {topic}"
+        summaries = [escaped(each.docstring.lines[0]) for each in found]
         names = [link(each.name, "api.md") for each in found]
         yield table(["Name", "Summary"], list(zip(names, summaries, strict=True)))
 

@@ -1,7 +1,6 @@
 """docs/reference/ is current, and describes everything that is public."""
 
 import argparse
-import ast
 import inspect
 import operator
 import re
@@ -36,41 +35,62 @@ def test_the_pages_are_current(script):
     assert not stale, "Run `python scripts/write_reference.py`, and commit the result."
 
 
+def listed(script, definition, kinds):
+    """The names in a docstring's lists of these kinds, such as the one under "Args:"."""
+    sections = [each for each in script.sections(definition) if each.kind.value in kinds]
+    return {entry.name.lstrip("*") for section in sections for entry in section.value}
+
+
+def test_every_public_name_has_one_topic(script):
+    assert sorted(each.name for each in script.public()) == sorted([*jaxslide.__all__, "EvalModel"])
+
+
 def test_every_name_and_parameter_is_described(script, definitions):
-    missing = [each.name for each in definitions if not each.docstring]
-    for each in definitions:
-        described = {*script.entries(each.docstring), *re.findall(r"`(\w+)`", each.docstring)}
-        names = [name for name, *_ in script.parameters(each) if name != "*"]
-        names += [name for name in script.inside(each, ast.Assign) if name.isupper()]  # an enum's
-        missing += [f"{each.name}({name})" for name in names if name not in described]
+    missing = [script.title(each) for each in definitions if not each.docstring]
+    for each in filter(lambda each: each.docstring, definitions):
+        described = listed(script, each, ("parameters", "attributes"))
+        described |= set(re.findall(r"`(\w+)`", each.docstring.value))
+        names = [parameter.name for parameter in script.parameters(each)]
+        names += [name for name in each.members if name.isupper()]  # an enum's
+        missing += [f"{script.title(each)}({name})" for name in names if name not in described]
     assert not missing, f"Describe these in their docstrings: {', '.join(missing)}"
 
 
 def test_no_docstring_describes_a_parameter_that_is_gone(script, definitions):
     for each in definitions:
-        names = {name for name, *_ in script.parameters(each)}
-        if "**options" not in names:  # whose keys may be described one by one
-            listed = "".join(re.findall(r"^Args:\n(?: .*\n?)+", each.docstring, re.MULTILINE))
-            assert script.entries(listed).keys() <= names, each.name
+        names = {parameter.name for parameter in script.parameters(each)}
+        takes_options = any(part.startswith("**options") for part in script.parameter_list(each))
+        if not takes_options:  # whose keys may be described one by one
+            assert listed(script, each, ("parameters",)) <= names, script.title(each)
 
 
 def test_the_signatures_read_from_the_source_are_those_that_python_sees(script, definitions):
     for each in definitions:
-        if not each.name.startswith("EvalModel") and (read := script.parameters(each)):
-            function = operator.attrgetter(each.name)(jaxslide)
-            real = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-            assert [(p.name, p.default is p.empty) for p in real] == [
-                (name.lstrip("*"), default is None) for name, _, default in read if name != "*"
-            ], each.name
+        name = script.title(each)
+        if not name.startswith("EvalModel") and (read := script.parameters(each)):
+            real = inspect.signature(operator.attrgetter(name)(jaxslide)).parameters.values()
+            assert [
+                # griffe gives `*args` and `**kwargs` an empty default.
+                (p.name, p.kind.name, p.default is p.empty and "VAR_" not in p.kind.name)
+                for p in real
+                if p.name != "self"
+            ] == [(p.name, p.kind.name.upper(), p.default is None) for p in read], name
 
 
-def test_every_released_method_is_listed_except_those_of_flax_and_the_draft_protocol(definitions):
-    unlisted = release.recorded()["signatures"].keys() - {each.name for each in definitions}
+def test_every_released_method_is_listed_except_those_of_flax_and_the_draft_protocol(
+    script, definitions
+):
+    unlisted = release.recorded()["signatures"].keys() - set(map(script.title, definitions))
     assert {name for name in unlisted if not name.endswith(".replace")} == {
         f"{draft}.{method}"
         for draft in ("LookupDraft", "ModelDraft")
         for method in ("check", "start", "guess", "finish")
     }
+
+
+def test_shapes_keep_their_quotes(script):
+    assert 'Gemma.unembed(residual: Float[Array, "*rows hidden"])' in script.pages()["api.md"]
+    assert 'Int[ArrayLike, "..."]' in script.pages()["api.md"]
 
 
 def test_defaults_are_shown_as_values(script):
