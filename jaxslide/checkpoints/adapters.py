@@ -20,7 +20,7 @@ from jaxslide.storage.trees import tensor_name
 def adaptable(config: Config) -> dict[str, tuple[int, int]]:
     """The name and shape of each module that LoRA can adapt."""
     shapes = projections(abstract_params(config, jnp.dtype("float32")))
-    return {tensor_name(path): shape for path, shape in shapes}
+    return {tensor_name(path): shape for path, shape in shapes.items()}
 
 
 def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> Checkpoint:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxslide.core.config import Config, SourceSettings, VisionConfig
-from jaxslide.core.quantization import INT4
+from jaxslide.core.quantization import INT4, scale_name
 from jaxslide.model.sampler import Sampler
 from jaxslide.storage.identity import Identity
 from jaxslide.storage.tensors import Tensor, Tensors
@@ -97,8 +97,3 @@ class Checkpoint:
         return dataclasses.replace(
             self, tensors=change(self.tensors), adapter=adapter, vision=vision
         )
-
-
-def scale_name(weight_name: str) -> str:
-    """Where a quantized weight has its scales."""
-    return weight_name.removesuffix(".weight") + ".scale"

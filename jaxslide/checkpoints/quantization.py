@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxslide.checkpoints.checkpoint import Checkpoint, scale_name
+from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.validation import listed
 from jaxslide.core.quantization import (
     INT4,
@@ -16,9 +16,10 @@ from jaxslide.core.quantization import (
     Scheme,
     matrix_shape,
     quantization_of,
-    scheme_for,
+    scale_name,
     scheme_of,
 )
+from jaxslide.core.roles import Role, roles_of
 from jaxslide.storage.tensors import Tensor, Tensors
 
 _VALUES_AT_ONCE = 1 << 18
@@ -31,24 +32,33 @@ def in_precision(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) 
 
 
 def quantized(checkpoint: Checkpoint, quantize: str) -> Checkpoint:
-    """With every matrix in integers, each followed by its scales.
+    """Round each matrix to integers as it is read, and put its scales after it.
 
     A source that was made for 4 bits keeps those, and gets 8 where its makers used more.
     """
     if quantization_of(checkpoint.tensors.values()) != quantize:
         checkpoint = expanded(checkpoint, np.dtype(np.float32))
     keeps_int4 = _keeps_int4(checkpoint, quantize)
+    roles = _matrices_to_round(checkpoint)
     tensors: Tensors = {}
     for name, tensor in checkpoint.tensors.items():
-        is_matrix = name.endswith(".weight") and len(tensor.shape) == 2
-        if not is_matrix or scale_name(name) in checkpoint.tensors:
+        if name not in roles:
             tensors[name] = tensor
         elif keeps_int4:
             tensors[name], tensors[scale_name(name)] = tensor.as_int4 or _quantize(tensor, INT8)
         else:
-            scheme = scheme_for(quantize, name.split(".")[-2], tensor.shape)
+            scheme = roles[name].scheme(quantize, inputs=tensor.shape[1])
             tensors[name], tensors[scale_name(name)] = _quantize(tensor, scheme)
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def _matrices_to_round(checkpoint: Checkpoint) -> dict[str, Role]:
+    """Those that can be quantized, and are still floats."""
+    return {
+        name: role
+        for name, role in roles_of(checkpoint.tensors).items()
+        if role.narrowest is not None and scale_name(name) not in checkpoint.tensors
+    }
 
 
 def _keeps_int4(checkpoint: Checkpoint, quantize: str | None) -> bool:
@@ -57,8 +67,8 @@ def _keeps_int4(checkpoint: Checkpoint, quantize: str | None) -> bool:
 
 def warn_of_int8(checkpoint: Checkpoint, quantize: str | None, where: str) -> None:
     """Name the matrices of a Q4_0 file whose values are not kept exactly."""
-    tensors = checkpoint.tensors.items()
-    others = [name for name, each in tensors if len(each.shape) == 2 and not each.as_int4]
+    matrices = _matrices_to_round(checkpoint)
+    others = [name for name in matrices if not checkpoint.tensors[name].as_int4]
     if others and _keeps_int4(checkpoint, quantize):
         warnings.warn(
             f"{where}: its Q4_0 matrices are kept exactly. The rest are rounded to int8: "

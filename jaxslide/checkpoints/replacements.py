@@ -11,13 +11,12 @@ from jaxslide.checkpoints.checkpoint import (
     VISION,
     Checkpoint,
     TrainedRows,
-    scale_name,
 )
 from jaxslide.checkpoints.formats import hf_vision
 from jaxslide.checkpoints.quantization import expanded
 from jaxslide.checkpoints.validation import validated
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.quantization import matrix_shape
+from jaxslide.core.quantization import matrix_shape, scale_name
 from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint, scale_name
+from jaxslide.checkpoints.checkpoint import FLOATS, Checkpoint
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.quantization import SCHEMES, quantization_of
+from jaxslide.core.quantization import SCHEMES, quantization_of, scale_name
+from jaxslide.core.roles import roles_of
 from jaxslide.model.weights import abstract_params
 from jaxslide.storage.tensors import Tensor, Tensors, blocks
 from jaxslide.storage.trees import named_leaves
@@ -28,9 +29,10 @@ def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
     """The checkpoint, once it has exactly the tensors that its config calls for."""
     expected = expected_tensors(checkpoint.config)
     # A model may mix floats, int8 and int4, so each matrix is judged by itself.
-    for name in expected.keys() & checkpoint.tensors.keys():
-        quantize = quantization_of([checkpoint.tensors[name]])
-        if quantize and expected[name].ndim == 2 and scale_name(name) in checkpoint.tensors:
+    for name, role in roles_of(expected).items():
+        if role.narrowest is None or not {name, scale_name(name)} <= checkpoint.tensors.keys():
+            continue
+        if quantize := quantization_of([checkpoint.tensors[name]]):
             shape, scale_shape = SCHEMES[quantize].shapes(expected[name].shape)
             expected[name] = jax.ShapeDtypeStruct(shape, SCHEMES[quantize].dtype)
             expected[scale_name(name)] = jax.ShapeDtypeStruct(scale_shape, jnp.float32)

@@ -24,7 +24,7 @@ from jax.sharding import (
 from jaxtyping import Array, PyTree
 
 from jaxslide.core.checks import if_traced
-from jaxslide.core.sharding import is_in_table, shardings, with_contexts_types
+from jaxslide.core.sharding import is_placed_by_path, shardings, with_contexts_types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -120,7 +120,7 @@ def _row_axes(tree: PyTree) -> str | tuple[str, ...] | None:
     specs = [
         jax.typeof(leaf).sharding.spec
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if isinstance(leaf, Array) and leaf.ndim and not is_in_table(path)
+        if isinstance(leaf, Array) and leaf.ndim and not is_placed_by_path(path)
     ]
     return next((spec[0] for spec in specs if spec[0]), None)
 

@@ -140,10 +140,9 @@ def check_quantize(
     return quantize
 
 
-def scheme_for(quantize: str, module: str, shape: Shape) -> Scheme:
-    """How a module's matrix is rounded. In 4 bits, the embedding and the head lose too much."""
-    takes_int4 = module not in ("embed_tokens", "lm_head") and shape[1] % GROUP == 0
-    return SCHEMES[quantize] if takes_int4 else INT8
+def scale_name(weight_name: str) -> str:
+    """The name of a quantized weight's scales."""
+    return weight_name.removesuffix(".weight") + ".scale"
 
 
 def scheme_of(integers: Any) -> Scheme:

@@ -1,4 +1,8 @@
-"""Where each array lies on a mesh. One table serves weights, adapters, optimizer state and cache.
+"""Where each array lies on a mesh.
+
+An array is placed by its path in a pytree. If that passes through a matrix with a role, it is split
+as that matrix is, which covers scales, adapters and optimizer state too. Caches and activations are
+split by rows and heads. Anything else, such as a caller's own array, is copied to every device.
 
 A mesh of None means one device. Nothing is placed inside a caller's `shard_map`, on Manual axes.
 """
@@ -13,20 +17,22 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.quantization import device_bytes
+from jaxslide.core.roles import role_within
 
-DATA, MODEL = "data", "model"
+DATA = "data"
+MODEL = "model"
 
-# A name in an array's path: the mesh axes that split its leading dimensions. The rest is copied to
-# every device. Projections are split by outputs and then by inputs, so a pair needs one all-reduce.
-_TABLE: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1"], (MODEL, None)),
-    **dict.fromkeys(["o_proj", "down_proj", "out_proj", "fc2"], (None, MODEL)),
-    **dict.fromkeys(["embed_tokens", "lm_head"], (MODEL, None)),
-    **dict.fromkeys(["keys", "values", "key_scales", "value_scales"], (DATA, MODEL)),
+Axes = tuple[str | None, ...]
+"""The mesh axis that splits each of an array's leading dimensions."""
+
+_MATRIX_AXES = {"outputs": (MODEL, None), "inputs": (None, MODEL), None: (None, None)}
+_ACTIVATION_AXES: dict[str, Axes] = {
+    "keys": (DATA, MODEL),
+    "values": (DATA, MODEL),
+    "key_scales": (DATA, MODEL),
+    "value_scales": (DATA, MODEL),
     "residual": (DATA,),
 }
-_RANK_DIMENSION = {"lora_A": 0, "lora_B": 1}
-_INT4_PARTS = (("weight", 3), ("scale", 2))  # by their names and numbers of dimensions
 
 
 def check_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -42,8 +48,9 @@ def check_mesh(mesh: Mesh | None) -> Mesh | None:
 
 
 def with_contexts_types(mesh: Any) -> Mesh:
-    """With the types that its axes have under `jax.set_mesh`, or else Auto ones."""
-    context, names = jax.sharding.get_abstract_mesh(), mesh.axis_names
+    """The mesh with the types that its axes have under `jax.set_mesh`, or else with Auto ones."""
+    context = jax.sharding.get_abstract_mesh()
+    names = mesh.axis_names
     types = context.axis_types if context.axis_names == names else (AxisType.Auto,) * len(names)
     return Mesh(mesh.devices, names, axis_types=types)
 
@@ -60,23 +67,45 @@ def suggested_shape(num_devices: int, kv_heads: int, rows: int) -> tuple[int, in
     return data, num_devices // data
 
 
-def _names_of(path: tuple) -> list[str]:
-    return jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+def _dotted(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def is_in_table(path: tuple) -> bool:
-    return any(name in _TABLE for name in _names_of(path))
+def is_placed_by_path(path: tuple) -> bool:
+    """Whether the array at `path` belongs to a model's matrix or to a cache."""
+    name = _dotted(path)
+    return role_within(name) is not None or bool(_activation_axes(name))
 
 
-def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]) -> PartitionSpec:
-    """The table's entry for a path. A dimension that its axis does not divide stays whole."""
-    axes = next((_TABLE[name] for name in reversed(names) if name in _TABLE), ())
-    if axes and (names[-1], len(shape)) in _INT4_PARTS:  # groups of inputs first, outputs last
-        axes = (axes[1], *[None] * (len(shape) - 2), axes[0])
-    rank = _RANK_DIMENSION.get(names[-1]) if names else None
+def _activation_axes(path: str) -> Axes:
+    names = reversed(path.split("."))
+    return next((_ACTIVATION_AXES[name] for name in names if name in _ACTIVATION_AXES), ())
+
+
+def _wanted_axes(path: str, ndim: int) -> Axes:
+    """How the array at a dotted path is split, if the mesh's axes divide its sizes."""
+    role = role_within(path)
+    if role is None:
+        return _activation_axes(path)
+    outputs, inputs = _MATRIX_AXES[role.split]
+    match path.rpartition(".")[2], ndim:
+        case "lora_A", _:
+            return None, inputs
+        case "lora_B", _:
+            return outputs, None
+        case "weight", 3:  # int4 has its groups of inputs first, and its outputs last
+            return inputs, None, outputs
+        case "scale", 2:  # and so have its scales
+            return inputs, outputs
+        case _:
+            return outputs, inputs
+
+
+def _partition(axes: Axes, shape: tuple[int, ...], sizes: Mapping[str, int]) -> PartitionSpec:
+    """`axes` on a mesh of these `sizes`. A dimension that its axis does not divide stays whole."""
     split = [
-        axis if axis and i != rank and sizes.get(axis, 1) > 1 and size % sizes[axis] == 0 else None
-        for i, (axis, size) in enumerate(zip(axes, shape, strict=False))
+        axis if axis and sizes.get(axis, 1) > 1 and size % sizes[axis] == 0 else None
+        for axis, size in zip(axes, shape, strict=False)
     ]
     while split and split[-1] is None:  # one spelling, or equal shardings would compile twice
         split.pop()
@@ -86,36 +115,41 @@ def partition(names: list[str], shape: tuple[int, ...], sizes: Mapping[str, int]
 def shardings(
     tree: PyTree, mesh: Mesh | AbstractMesh, axes: Sequence[str] = (DATA, MODEL), at: tuple = ()
 ) -> PyTree:
-    """The place of each leaf of `tree`, which lies `at` a path, if only these `axes` split it."""
+    """The sharding of each leaf of `tree`, if only these `axes` of the mesh may split it.
+
+    `at` is the path of `tree` itself, if it is part of a larger one.
+    """
     sizes = {axis: mesh.shape[axis] for axis in axes}
 
     def of_leaf(path: tuple, leaf: Any) -> NamedSharding:
-        return NamedSharding(mesh, partition(_names_of(at + path), leaf.shape, sizes))
+        wanted = _wanted_axes(_dotted(at + path), len(leaf.shape))
+        return NamedSharding(mesh, _partition(wanted, leaf.shape, sizes))
 
     return jax.tree.map_with_path(of_leaf, tree)
 
 
 def bytes_per_device(tree: PyTree, mesh: AbstractMesh) -> int:
+    """The memory that `tree` takes on each device. Its leaves may be shapes."""
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings(tree, mesh)), strict=True)
     return sum(device_bytes(at.shard_shape(leaf.shape), leaf.dtype) for leaf, at in pairs)
 
 
 def constrain(tree: PyTree, mesh: Mesh | None) -> Any:
-    """`tree`, placed by the table. Pinning a program's results lets the next call reuse it."""
-    if mesh is None or (here := _in_program(mesh)).manual_axes:
+    """Place `tree` inside a program. Pinning a program's results lets the next call reuse it."""
+    if mesh is None or _in_program(mesh).manual_axes:
         return tree
-    return jax.lax.with_sharding_constraint(tree, shardings(tree, here))
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, _in_program(mesh)))
 
 
 def place(tree: PyTree, mesh: Mesh | None) -> Any:
-    """`constrain`, for arrays that exist already."""
+    """Place a `tree` of arrays that exist already."""
     if mesh is None or _in_program(mesh).manual_axes:
         return tree
     return jax.device_put(tree, shardings(tree, with_contexts_types(mesh)))
 
 
 def place_like(tree: PyTree, like: PyTree) -> Any:
-    """`tree`, with each leaf where that of `like` is, so that `like`'s programs take it."""
+    """Place each leaf of `tree` where that of `like` is, so that `like`'s programs take it."""
 
     def placed(leaf: Any, old: Any) -> Any:
         if not isinstance(old, jax.Array):
@@ -129,6 +163,7 @@ def place_like(tree: PyTree, like: PyTree) -> Any:
 
 
 def by_rows(x: Float[Array, "batch ..."], mesh: Mesh | None) -> Float[Array, "batch ..."]:
+    """Split an activation by its rows."""
     return constrain({"residual": x}, mesh)["residual"]
 
 
@@ -138,10 +173,12 @@ def on_each_shard(function: Callable[..., Any], mesh: Mesh | None, *arguments: P
     The first argument and the result are [batch, kv_heads, ...]. So is every other array with more
     than two dimensions, and the rest are [batch, ...].
     """
-    if mesh is None or (here := _in_program(mesh)).manual_axes:
+    if mesh is None or _in_program(mesh).manual_axes:
         return function(*arguments)
-    by_head = partition(["keys"], arguments[0].shape, mesh.shape)
+    by_head = _partition(_ACTIVATION_AXES["keys"], arguments[0].shape, mesh.shape)
     by_row = PartitionSpec(*by_head[:1])
     specs = jax.tree.map(lambda leaf: by_head if leaf.ndim > 2 else by_row, arguments)
-    mapped = jax.shard_map(function, mesh=here, in_specs=specs, out_specs=by_head, check_vma=False)
+    mapped = jax.shard_map(
+        function, mesh=_in_program(mesh), in_specs=specs, out_specs=by_head, check_vma=False
+    )
     return mapped(*arguments)

@@ -38,6 +38,7 @@ from jaxslide.model.sampler import GREEDY, Sampler
 from jaxslide.model.vision import Features, Pixels, PlacedImages, Vision, encode_images
 from jaxslide.model.weights import (
     cast,
+    check_roles,
     expanded,
     quantized,
     random_params,
@@ -190,9 +191,11 @@ class Gemma(struct.PyTreeNode):
         """
         if self.adapter is None:
             return self
+        check_roles(self.params)
         weights = flatten_dict(self.params)
         for path, factors in self.adapter.factors().items():
-            weight = expanded(weights[(*path, "weight")], weights.pop((*path, "scale"), None))
+            scale = weights.pop((*path, "scale"), None)
+            weight = expanded(weights[(*path, "weight")], scale)
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         settings = self.source_settings.with_origin(has_merged_adapter=True)
         params = place(unflatten_dict(weights), self.mesh)

@@ -1,7 +1,7 @@
 """Low-rank adapters: a projection W acts as W + (alpha / rank) B A."""
 
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -12,10 +12,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.quantization import matrix_shape
+from jaxslide.core.roles import ROLES, roles_of
 from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+PROJECTIONS = tuple(role.module.rpartition(".")[2] for role in ROLES if role.takes_lora)
 
 
 class Targets(NamedTuple):
@@ -68,7 +69,7 @@ class Adapter(struct.PyTreeNode):
     ) -> "Adapter":
         """An adapter that changes nothing yet."""
         weights = {}
-        for i, (path, (outputs, inputs)) in enumerate(projections(params)):
+        for i, (path, (outputs, inputs)) in enumerate(projections(params).items()):
             if not targets.include(path):
                 continue
             bound = inputs**-0.5  # as PEFT draws it
@@ -129,11 +130,15 @@ class StackedAdapter(Adapter):
         return Adapter(unflatten_dict(weights), self.alpha, self.replaced)
 
 
-def projections(params: PyTree) -> Iterator[tuple[Path, tuple[int, int]]]:
-    """The path and shape of each module that can be adapted."""
-    for path, weight in sorted(flatten_dict(params).items()):
-        if path[-2].endswith("_proj") and path[-1] == "weight" and path[0].startswith("layers_"):
-            yield path[:-1], matrix_shape(weight)
+def projections(params: PyTree) -> dict[Path, tuple[int, int]]:
+    """The outputs and inputs of each module that can be adapted, in the order of their paths."""
+    weights = flatten_dict(params, sep=".")
+    shapes = {
+        tuple(name.split(".")[:-1]): matrix_shape(weights[name])
+        for name, role in roles_of(weights).items()
+        if role.takes_lora
+    }
+    return dict(sorted(shapes.items()))
 
 
 @jax.jit

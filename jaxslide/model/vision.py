@@ -14,6 +14,7 @@ from jaxslide.core.checks import as_array
 from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import place
 from jaxslide.model.siglip import ImageEncoder
+from jaxslide.model.weights import check_roles
 
 Pixels = Float[Array | np.ndarray, "images 3 size size"]
 """Preprocessed images, as `encode_with_images` returns them."""
@@ -69,6 +70,7 @@ def abstract_vision(config: VisionConfig, hidden_size: int, dtype: jnp.dtype) ->
     """The shape and dtype of every weight, without allocating any."""
     pixels = jax.ShapeDtypeStruct((3, config.image_size, config.image_size), jnp.float32)
     shapes = jax.eval_shape(ImageEncoder(config, hidden_size).init, jax.random.key(0), pixels)
+    check_roles(shapes["params"])
     return Vision(jax.tree.map(lambda leaf: leaf.update(dtype=dtype), shapes["params"]), config)
 
 

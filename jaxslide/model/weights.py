@@ -1,4 +1,4 @@
-"""The decoder's weights: random ones, their shapes, and their precision."""
+"""A model's weights: their precision, their shapes, and random ones."""
 
 import functools
 from collections.abc import Iterable
@@ -17,9 +17,10 @@ from jaxslide.core.quantization import (
     INT4,
     matrix_shape,
     quantization_of,
-    scheme_for,
+    scale_name,
     scheme_of,
 )
+from jaxslide.core.roles import Role, roles_of
 from jaxslide.core.sharding import constrain
 from jaxslide.model.hooks import Sites
 from jaxslide.model.layers import Decoder
@@ -49,44 +50,60 @@ def refuse_float16(dtype: jnp.dtype | None) -> None:
 
 
 def cast(tree: PyTree, dtype: jnp.dtype) -> PyTree:
-    """Every float in `dtype`, except int4's scales."""
+    """Cast every float to `dtype`, except int4's scales."""
 
     def cast_leaf(path: tuple, leaf: Array) -> Array:
-        is_kept = path[-1].key == "scale" and leaf.dtype == INT4.scale_dtype
-        return leaf if is_kept or jnp.issubdtype(leaf.dtype, jnp.integer) else leaf.astype(dtype)
+        is_int4_scale = path[-1].key == "scale" and leaf.dtype == INT4.scale_dtype
+        return (
+            leaf if is_int4_scale or jnp.issubdtype(leaf.dtype, jnp.integer) else leaf.astype(dtype)
+        )
 
     return jax.tree.map_with_path(cast_leaf, tree)
 
 
 def expanded(weight: Array, scale: Array | None) -> Float[Array, "outputs inputs"]:
+    """A matrix in floats. A quantized one comes with its `scale`."""
     return weight if scale is None else scheme_of(weight).expand(weight, scale)
 
 
+def check_roles(params: PyTree) -> None:
+    """Raise for a matrix that has no role. Placing a tree does not, as it takes any array."""
+    roles_of(flatten_dict(params, sep="."))
+
+
 def quantized(params: PyTree, quantize: str, dtype: jnp.dtype, mesh: Mesh | None = None) -> PyTree:
-    """With every matrix in integers, beside its scales. One at a time, to save memory."""
-    weights = flatten_dict(params)
-    is_begun = quantization_of(weights.values()) == quantize
-    for *path, name in list(weights):
-        weight, scale = weights[(*path, name)], weights.get((*path, "scale"))
-        if name == "weight" and weight.ndim > 1 and (scale is None or not is_begun):
-            rounded = _rounded(weight, scale, path[-1], quantize, dtype, mesh)[path[-1]]
-            weights |= {(*path, part): array for part, array in rounded.items()}
-    return unflatten_dict(weights)
+    """Round each matrix to integers, and put its scales beside it.
+
+    One matrix is rounded at a time, to save memory. If the model has this precision already, only
+    the matrices that are still floats are rounded.
+    """
+    weights = flatten_dict(params, sep=".")
+    has_precision = quantization_of(weights.values()) == quantize
+    for name, role in roles_of(weights).items():
+        scale = weights.get(scale_name(name))
+        if role.narrowest is None or (has_precision and scale is not None):
+            continue
+        rounded = _round(weights[name], scale, role, quantize, dtype, mesh)[role.module]
+        weights[name] = rounded["weight"]
+        weights[scale_name(name)] = rounded["scale"]
+    return unflatten_dict(weights, sep=".")
 
 
-@partial(axes.jit, static_argnums=(2, 3, 4, 5))
-def _rounded(
+@partial(axes.jit, static_argnames=("role", "quantize", "dtype", "mesh"))
+def _round(
     weight: Array,
     scale: Array | None,
-    module: str,
+    role: Role,
     quantize: str,
     dtype: jnp.dtype,
     mesh: Mesh | None,
 ) -> dict[str, dict[str, Array]]:
-    scheme = scheme_for(quantize, module, matrix_shape(weight))
+    """The result lies under the name of the role's module, by which it is placed."""
+    _, inputs = matrix_shape(weight)
+    scheme = role.scheme(quantize, inputs)
     integers, scale = scheme.quantize(expanded(weight, scale))
     parts = {"weight": integers, "scale": scale.astype(scheme.scale_dtype or dtype)}
-    return constrain({module: parts}, mesh)
+    return constrain({role.module: parts}, mesh)
 
 
 @partial(axes.jit, static_argnames=("config", "dtype", "mesh"))
@@ -120,4 +137,5 @@ def _initialize(config: Config, dtype: jnp.dtype, layers: Iterable[int], key: Ar
         decoder.logits(decoder.norm(x))
 
     params = Decoder(config, dtype).init(key, method=use_each_weight)["params"]
+    check_roles(params)
     return jax.tree.map(lambda weight: weight.astype(dtype), params)
