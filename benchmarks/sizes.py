@@ -14,7 +14,7 @@ from engines import RandomJaxslide
 from harness import Process, header, row, spread
 from peers import Case, Engine, race, serve
 
-from jaxslide.checkpoints.validation import expected_tensors
+from jaxslide.checkpoints.checkpoint import expected_tensors
 from jaxslide.core.config import SIZES, Config, layer_configs
 
 CASES = [

@@ -11,11 +11,10 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints import extras
-from jaxslide.checkpoints.adapter_base import checking_base
-from jaxslide.checkpoints.adapters import adaptable
+from jaxslide.checkpoints.adapters import adaptable, checking_base
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import peft
-from jaxslide.checkpoints.quantization import quantized, warn_of_int8
+from jaxslide.checkpoints.precision import quantized, warn_of_int8
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer

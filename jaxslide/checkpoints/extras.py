@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxslide.checkpoints.formats import hf_vision
+from jaxslide.checkpoints.formats import hf_config
 from jaxslide.checkpoints.sources import Source, locate
 from jaxslide.checkpoints.tokenizer import SETTINGS, Tokenizer
 from jaxslide.core.chat_format import chat_format_of
@@ -14,7 +14,7 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.paths import check_not_lfs_pointer, read_json, write_json
 
 SENTENCEPIECE = "tokenizer.model"  # llama.cpp's and Ollama's converters read the vocabulary here
-PROCESSOR_FILES = (hf_vision.PREPROCESSOR, hf_vision.PROCESSOR)
+PROCESSOR_FILES = (hf_config.PREPROCESSOR, hf_config.PROCESSOR)
 TOKENIZER_FILES = (
     *("tokenizer.json", SENTENCEPIECE, "chat_template.jinja", "chat_template.json"),
     *SETTINGS,

@@ -8,26 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from jaxslide.checkpoints import extras
-from jaxslide.checkpoints.adapter_base import (
+from jaxslide.checkpoints.adapters import (
+    adaptable,
     check_is_all_in_adapter,
     checking_base,
     identity_of_base,
+    replaced_weights,
+    with_adapter,
+    with_replacements,
 )
-from jaxslide.checkpoints.adapters import adaptable, with_adapter
-from jaxslide.checkpoints.checkpoint import VISION, Checkpoint, StoredAdapter
-from jaxslide.checkpoints.formats import (
-    deepmind,
-    gguf,
-    hf,
-    hf_config,
-    hf_generation,
-    hf_vision,
-    peft,
+from jaxslide.checkpoints.checkpoint import (
+    VISION,
+    Checkpoint,
+    StoredAdapter,
+    validated,
+    validated_tower,
 )
-from jaxslide.checkpoints.replacements import replaced_weights, with_replacements
-from jaxslide.checkpoints.sources import Source, locate
+from jaxslide.checkpoints.formats import gguf, hf, hf_config, peft
+from jaxslide.checkpoints.sources import Source, locate, refuse_deepmind
 from jaxslide.checkpoints.tokenizer import read_tokenizer
-from jaxslide.checkpoints.validation import validated
 from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import quantization_of
@@ -77,14 +76,14 @@ def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool
     stored = stored._replace(replaced=replaced, base_identity=identity)
     checkpoint = with_adapter(checkpoint, stored, location.name)
 
-    if path := location.file(hf_generation.FILE):
+    if path := location.file(hf_config.GENERATION):
         own = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
         settings = dataclasses.replace(checkpoint.source_settings, generation=own)
         with _errors_naming(location.name):
             checkpoint = dataclasses.replace(
                 checkpoint,
-                stop_tokens=hf_generation.parse_stop_tokens({}, own),
-                sampler=hf_generation.parse_sampler(own),
+                stop_tokens=hf_config.parse_stop_tokens({}, own),
+                sampler=hf_config.parse_sampler(own),
                 source_settings=settings,
             )
     if location.file("tokenizer.json"):
@@ -125,7 +124,7 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
     config_path, manifest_path = source.file("config.json"), source.file(MANIFEST)
     manifest = read_manifest(manifest_path.parent, KIND, VERSION) if manifest_path else None
     if not config_path:
-        deepmind.refuse(source)
+        refuse_deepmind(source)
         raise CheckpointError(
             f"{source.name} is not a checkpoint: it has no config.json. Give the folder that does, "
             "or add the name of a .gguf file."
@@ -135,12 +134,12 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
 
 def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     top, manifest = _read_settings(source)
-    generation_path = source.file(hf_generation.FILE)
+    generation_path = source.file(hf_config.GENERATION)
     generation = read_json(generation_path) if generation_path else {}
     with _errors_naming(source.name):
         config = hf_config.parse_config(top)
-        stop_tokens = hf_generation.parse_stop_tokens(top, generation)
-        sampler = hf_generation.parse_sampler(generation)
+        stop_tokens = hf_config.parse_stop_tokens(top, generation)
+        sampler = hf_config.parse_sampler(generation)
 
     lora: Any = manifest and manifest.get("lora")
     if manifest:
@@ -162,8 +161,8 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     checkpoint = validated(checkpoint, source.name)
     if tower and vision is not False:
         with _errors_naming(source.name):
-            settings = hf_vision.parse_config(top, _read_preprocessor(source))
-        checked = hf_vision.validated(settings, config.hidden_size, tower, source.name)
+            settings = hf_config.parse_vision_config(top, _read_preprocessor(source))
+        checked = validated_tower(settings, config.hidden_size, tower, source.name)
         checkpoint = dataclasses.replace(checkpoint, vision=checked)
     if manifest and lora:
         # Merging reads weights and factors in turn, and a reader holds only one group of tensors.
@@ -177,7 +176,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
 
 def _read_preprocessor(source: Source) -> hf_config.Json:
     """transformers 5 nests these settings in the processor's file."""
-    nested, own = (source.file(name) for name in (hf_vision.PROCESSOR, hf_vision.PREPROCESSOR))
+    nested, own = (source.file(name) for name in (hf_config.PROCESSOR, hf_config.PREPROCESSOR))
     settings = hf_config.section(read_json(nested), "image_processor") if nested else {}
     return settings or (read_json(own) if own else {})
 
@@ -188,7 +187,7 @@ def _open_gguf(source: Source) -> Checkpoint:
     with _errors_naming(str(path)):
         config, tensors = hf.resolve_tying(gguf.parse_config(metadata, tensors), tensors)
         generation = gguf.parse_generation(metadata)
-        sampler = hf_generation.parse_sampler(generation)
+        sampler = hf_config.parse_sampler(generation)
 
     def write_tokenizer(folder: Path) -> None:
         if "tokenizer.ggml.tokens" in metadata:

@@ -6,11 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from jaxslide.checkpoints.adapters import with_adapter
-from jaxslide.checkpoints.checkpoint import Checkpoint, StoredAdapter
+from jaxslide.checkpoints.checkpoint import Checkpoint, StoredAdapter, validated, validated_tower
 from jaxslide.checkpoints.extras import write_tokenizer
-from jaxslide.checkpoints.formats import hf_vision
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.checkpoints.validation import validated
 from jaxslide.checkpoints.writing import (
     Format,
     commit_checkpoint,
@@ -86,9 +84,7 @@ def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | N
     checkpoint = validated(checkpoint, "The model")
     if model.vision is not None:
         tower = tensors_of(model.vision.params)
-        stored = hf_vision.validated(
-            model.vision.config, model.config.hidden_size, tower, "The tower"
-        )
+        stored = validated_tower(model.vision.config, model.config.hidden_size, tower, "The tower")
         checkpoint = dataclasses.replace(checkpoint, vision=stored)
     if (lora := model.adapter) is None:
         return checkpoint

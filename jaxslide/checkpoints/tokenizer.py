@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxslide.checkpoints.formats import deepmind, gguf, peft
-from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
-from jaxslide.checkpoints.sources import HubSource, Source, locate
+from jaxslide.checkpoints.formats import gguf, peft
+from jaxslide.checkpoints.formats.gguf import tokenizer_arguments
+from jaxslide.checkpoints.sources import HubSource, Source, locate, refuse_deepmind
 from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.paths import (
@@ -63,7 +63,7 @@ def read_tokenizer(location: Source) -> Tokenizer:
         metadata, _ = gguf.read(location.gguf_file())
         return tokenizer_class()(**tokenizer_arguments(metadata))
     if not (vocabulary := location.file("tokenizer.json")):
-        deepmind.refuse(location)
+        refuse_deepmind(location)
         raise CheckpointError(
             f"{location.name} has no tokenizer.json. Copy the tokenizer's files there from the "
             "base model, or name that model with --tokenizer."

@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from jaxslide.checkpoints import extras
-from jaxslide.checkpoints.adapter_base import check_peft_keeps_all, identity_of_base
-from jaxslide.checkpoints.adapters import merged, with_tower_merged
+from jaxslide.checkpoints.adapters import (
+    check_peft_keeps_all,
+    identity_of_base,
+    merged,
+    replaced_weights,
+    with_tower_merged,
+)
 from jaxslide.checkpoints.checkpoint import Checkpoint
-from jaxslide.checkpoints.formats import hf, hf_config, hf_generation, hf_vision, peft
-from jaxslide.checkpoints.quantization import expanded
+from jaxslide.checkpoints.formats import hf, hf_config, peft
+from jaxslide.checkpoints.precision import expanded
 from jaxslide.checkpoints.reading import KIND, VERSION, open_checkpoint, read_architecture
-from jaxslide.checkpoints.replacements import replaced_weights
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import read_tokenizer
 from jaxslide.core.config import Config
@@ -124,7 +128,7 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
     """Everything but the weights."""
     source, vision = checkpoint.source_settings, checkpoint.vision
     if vision:
-        write_json(folder / hf_vision.PREPROCESSOR, hf_vision.preprocessor_json(vision.config))
+        write_json(folder / hf_config.PREPROCESSOR, hf_config.preprocessor_json(vision.config))
     checkpoint.write_extras(folder)
     extras.make_portable(folder)
 
@@ -138,12 +142,12 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
         named = {name: getattr(tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
         ids = {name: each for name, each in named.items() if each is not None and each < size}
 
-    generation = hf_generation.generation_json(stop_tokens, checkpoint.sampler, source.generation)
-    write_json(folder / hf_generation.FILE, generation | ids)
+    generation = hf_config.generation_json(stop_tokens, checkpoint.sampler, source.generation)
+    write_json(folder / hf_config.GENERATION, generation | ids)
     if format != "peft":
         dtype = checkpoint.tensors["norm.weight"].dtype.name
         config = hf_config.config_json(checkpoint.config, dtype, stop_tokens) | ids
-        config = hf_vision.config_json(config, vision.config) if vision else config
+        config = hf_config.multimodal_config_json(config, vision.config) if vision else config
         write_json(folder / "config.json", hf_config.with_source_keys(config, source.config))
         _check_reads_back(folder, checkpoint.config)
 

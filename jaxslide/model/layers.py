@@ -19,12 +19,11 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
 from jaxslide.core.sharding import by_rows
 from jaxslide.model.hooks import ATTENTION, Captured, Sites
-from jaxslide.ops.attention import attention_probabilities
-from jaxslide.ops.functions import cos_and_sin
+from jaxslide.ops.attention import attention_probabilities, cos_and_sin
+from jaxslide.ops.backend import recomputed
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import look_up, project
-from jaxslide.ops.remat import recomputed
 
 _normal = nn.initializers.normal(0.02)
 

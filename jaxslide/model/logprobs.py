@@ -19,8 +19,7 @@ from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, forward, to_logits
 from jaxslide.model.prompt import Prompt, pack
 from jaxslide.ops.backend import or_zeros
-from jaxslide.ops.functions import argmax
-from jaxslide.ops.sampling import log_probability
+from jaxslide.ops.sampling import argmax, log_probability
 
 LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
 

@@ -10,14 +10,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxslide.core import ring
 from jaxslide.core.buckets import pad_axis, round_up
-from jaxslide.ops import filled
-from jaxslide.ops.backend import per_platform
+from jaxslide.ops import online_softmax
+from jaxslide.ops.backend import or_zeros, per_platform
 from jaxslide.ops.kv import KV, Positions, as_stored
-from jaxslide.ops.softmax import MASKED, QueryRows, Softmax, absorb
+from jaxslide.ops.online_softmax import MASKED, QueryRows, Softmax, absorb
 
 QUERY_BLOCK = 256
 _LARGE_RING = 512 * 128  # slots times the width of a head
@@ -31,9 +32,9 @@ def _absorb_ring(
     past: KV,
     lengths: Int[Array, " batch"],
     window: int | None,
-    absorb_global: Callable[..., Softmax] = filled.absorb_filled,
+    absorb_global: Callable[..., Softmax] = online_softmax.absorb_filled,
 ) -> Softmax:
-    if window is None and past.capacity > filled.KEY_BLOCK:
+    if window is None and past.capacity > online_softmax.KEY_BLOCK:
         return absorb_global(softmax, queries, past, lengths)
 
     def absorb_first(count: int) -> Softmax:
@@ -44,7 +45,7 @@ def _absorb_ring(
     def on_cpu() -> Softmax:
         # A short text leaves most of a ring empty, and reading that is up to a third of a step.
         # A prompt's first chunk finds all of it empty.
-        if queries.vectors.shape[2] > filled.FEW_QUERIES:
+        if queries.vectors.shape[2] > online_softmax.FEW_QUERIES:
             return lax.cond(lengths.max() == 0, lambda: softmax, absorb_whole)
         quarter = past.capacity // 4
         return lax.cond(lengths.max() <= quarter, partial(absorb_first, quarter), absorb_whole)
@@ -130,5 +131,20 @@ def _differentiate_every_slot(
     absorb_ring: AbsorbRing, window: int | None, primals: tuple, tangents: tuple
 ) -> tuple[Softmax, Softmax]:
     # Neither a loop of traced length nor a kernel has a reverse mode. Empty slots add nothing.
-    plain = partial(_absorb_ring, window=window, absorb_global=filled.absorb_all_blocks)
+    plain = partial(_absorb_ring, window=window, absorb_global=online_softmax.absorb_all_blocks)
     return jax.jvp(plain, primals, tangents)
+
+
+def cos_and_sin(
+    angles: Float[Array, "*shape"], mesh: Mesh | None
+) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
+    def plain(angles: Array) -> tuple[Array, Array]:
+        return jnp.cos(angles), jnp.sin(angles)
+
+    def on_cpu(angles: Array) -> tuple[Array, Array]:
+        # Outside a branch they are fused into their users, and computed again for each head.
+        return or_zeros(~jnp.isnan(angles).all(), partial(plain, angles))
+
+    if mesh is not None:  # the branch's condition would be an all-reduce in every layer
+        return plain(angles)
+    return per_platform(angles, cpu=on_cpu, default=plain)

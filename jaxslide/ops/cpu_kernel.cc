@@ -1,5 +1,5 @@
 // x @ weight.T for bfloat16, int8 and int4 weights, which are widened in registers and never in
-// memory. x and the result are float32. `cpu_build.py` builds this, and `cpu_kernel.py` calls it.
+// memory. x and the result are float32. `cpu_kernel.py` builds this and calls it.
 //
 // The result is cut into blocks, which the threads share, and a block into tiles, whose sums stay
 // in registers. A column of the result is an output.

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, Int4, Shaped
 
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.quantization import INT4, INT8, scaled_groups
-from jaxslide.ops import cpu, gpu
+from jaxslide.ops import cpu, sums
 from jaxslide.ops.backend import per_platform
 
 FEW_ROWS = 8  # beyond this, widening an int8 matrix for cuBLAS should be the faster way
@@ -76,8 +76,8 @@ def _project(
         if dtype != jnp.float32:
             return plain(rows, weight)
         if weight.dtype == jnp.int8 and 0 < len(rows) <= FEW_ROWS:
-            return gpu.product(rows, weight, -1)
-        return plain(*gpu.together(rows, weight))
+            return sums.product(rows, weight, -1)
+        return plain(*together(rows, weight))
 
     on_tpu = partial(_on_matrix_unit, plain, dtype)
     return per_platform(rows, weight, cpu=cpu.project, gpu=on_gpu, tpu=on_tpu, default=plain)
@@ -106,8 +106,8 @@ def _project_int4(
         if 0 < len(rows) <= FEW_INT4_ROWS:
             # For an odd number of rows, XLA would transpose or widen the matrix in memory.
             even = lax.optimization_barrier(pad_axis(rows, round_up(len(rows), 2), axis=0))
-            return gpu.product(even, as_matrix(weight, scale), -2)[: len(rows)]
-        rows, weight, scale = gpu.together(rows, weight, scale)
+            return sums.product(even, as_matrix(weight, scale), -2)[: len(rows)]
+        rows, weight, scale = together(rows, weight, scale)
         # Or it would keep a transposed copy of every matrix for as long as a loop runs.
         matrix = with_layout_constraint(as_matrix(weight, scale).astype(dtype), Layout((0, 1)))
         return dot(rows, matrix, dtype, axes=(-1, -2))
@@ -140,7 +140,7 @@ def dot_with_cache(
         # On the left, the keys are streamed and not repacked.
         return plain(stored, x).swapaxes(-1, -2) if axis == -1 else plain(x, stored)
 
-    return per_platform(x, stored, cpu=on_cpu, gpu=partial(gpu.product, axis=axis), default=plain)
+    return per_platform(x, stored, cpu=on_cpu, gpu=partial(sums.product, axis=axis), default=plain)
 
 
 def sum_rows(
@@ -181,3 +181,19 @@ def _take_rows(
         return plain(table, several)[: ids.size].reshape(*ids.shape, table.shape[1])
 
     return per_platform(table, ids, cpu=cpu.take, tpu=on_tpu, default=plain)
+
+
+@jax.custom_jvp
+def together(x: Float[Array, "rows inner"], *matrix: Array) -> tuple[Array, ...]:
+    """The operands of a product that may go to cuBLAS, behind a barrier of their own.
+
+    XLA otherwise joins the matrices that share an input, with a copy in every step. It may also
+    widen every layer's integers before it begins with the first.
+    """
+    return lax.optimization_barrier((x, *matrix))
+
+
+@partial(together.defjvp, symbolic_zeros=True)
+def _pass_tangents(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    # The barrier's own derivative would make a gradient for the matrix, even for a frozen one.
+    return together(*primals), tangents

@@ -19,8 +19,8 @@ from jaxslide.core import ring
 from jaxslide.core.buckets import round_up
 from jaxslide.ops.backend import compiled_or_interpreted
 from jaxslide.ops.kv import KV
+from jaxslide.ops.online_softmax import MASKED, QueryRows, Softmax
 from jaxslide.ops.products import dot
-from jaxslide.ops.softmax import MASKED, QueryRows, Softmax
 
 _LANES = 128
 # What one step holds, so that two steps fit the 16 MiB that a v5e gives a kernel.

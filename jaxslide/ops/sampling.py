@@ -10,8 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
-from jaxslide.ops.backend import or_zeros
-from jaxslide.ops.functions import argmax
+from jaxslide.ops.backend import or_zeros, per_platform
 
 NO_TOKEN = -1
 _BLOCK = 64
@@ -255,3 +254,22 @@ def _gumbel_noise(
 
     for_row = jax.vmap(for_position, in_axes=(None, 0, 0))
     return jax.vmap(for_row)(keys, positions, ids)
+
+
+_ARGMAX_BLOCK = 512
+
+
+def argmax(scores: Float[Array, "*rows size"]) -> Int[Array, "*rows"]:
+    *rows, size = scores.shape
+    plain, block = partial(jnp.argmax, axis=-1), int(np.gcd(size, _ARGMAX_BLOCK))
+
+    def on_cpu(scores: Array) -> Array:
+        # XLA vectorises a maximum and not its place, so only the best block is searched for that.
+        blocks = scores.reshape(*rows, size // block, block)
+        best = plain(blocks.max(axis=-1))
+        within = jnp.take_along_axis(blocks, best[..., None, None], axis=-2, mode="clip")
+        return best * block + plain(within[..., 0, :])
+
+    if size <= _ARGMAX_BLOCK:
+        return plain(scores).astype(jnp.int32)
+    return per_platform(scores, cpu=on_cpu, default=plain).astype(jnp.int32)

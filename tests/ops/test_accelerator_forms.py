@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxslide
-from jaxslide.ops import attention, filled, products, writes
+from jaxslide.ops import attention, online_softmax, products, writes
 from jaxslide.ops.backend import forced_forms
 from tests.support import release, tiny
 from tests.support.checks import close, is_greedy, long, rows
@@ -30,9 +30,9 @@ def forms(request):
 def small_blocks():
     """So that a tiny cache has several blocks, prefixes and runs, and a short chunk is prefill."""
     with pytest.MonkeyPatch.context() as patch, traced_apart(__name__):
-        patch.setattr(filled, "KEY_BLOCK", 16)
-        patch.setattr(filled, "_LARGE_KEY_BLOCK", 16)
-        patch.setattr(filled, "FEW_QUERIES", 16)
+        patch.setattr(online_softmax, "KEY_BLOCK", 16)
+        patch.setattr(online_softmax, "_LARGE_KEY_BLOCK", 16)
+        patch.setattr(online_softmax, "FEW_QUERIES", 16)
         yield
 
 

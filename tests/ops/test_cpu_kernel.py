@@ -9,11 +9,11 @@ import jax.export
 import numpy as np
 import pytest
 
-from jaxslide.ops import cpu_build, cpu_kernel
+from jaxslide.ops import cpu_kernel
 from tests.support.checks import close, python, with_our_devices
 from tests.support.kernel_sweep import SHAPES, operands, product, sweep
 
-pytestmark = pytest.mark.skipif(not cpu_build.compiler(), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not cpu_kernel.compiler(), reason="needs a C++ compiler")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="has flags for x86")
 each_kind = pytest.mark.parametrize("kind", SHAPES)
 
@@ -41,10 +41,10 @@ def test_other_instruction_sets(flags):
 
 def test_builds_that_start_together_leave_one_whole_library(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cpu_build, "_SOURCE", tmp_path / "quick.cc")
-    cpu_build._SOURCE.write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(cpu_kernel, "_SOURCE", tmp_path / "quick.cc")
+    cpu_kernel._SOURCE.write_text('extern "C" int answer() { return 42; }')
     with ThreadPoolExecutor(4) as pool:
-        answers = pool.map(lambda _: cpu_build.library.__wrapped__().answer(), range(4))
+        answers = pool.map(lambda _: cpu_kernel.library.__wrapped__().answer(), range(4))
     assert list(answers) == [42] * 4
     assert [path.suffix for path in (tmp_path / "jaxslide" / "kernels").iterdir()] == [".so"]
 
@@ -52,13 +52,13 @@ def test_builds_that_start_together_leave_one_whole_library(tmp_path, monkeypatc
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_build_that_was_cut_short_is_made_again(tmp_path, monkeypatch, kept):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cpu_build, "_SOURCE", tmp_path / "quick.cc")
-    cpu_build._SOURCE.write_text('extern "C" int answer() { return 42; }')
-    path = cpu_build._built(command := ["c++", "-fPIC"])
+    monkeypatch.setattr(cpu_kernel, "_SOURCE", tmp_path / "quick.cc")
+    cpu_kernel._SOURCE.write_text('extern "C" int answer() { return 42; }')
+    path = cpu_kernel._built(command := ["c++", "-fPIC"])
     whole, written = path.read_bytes(), path.stat().st_mtime_ns
-    assert cpu_build._built(command).stat().st_mtime_ns == written
+    assert cpu_kernel._built(command).stat().st_mtime_ns == written
     path.write_bytes(whole[: int(kept * len(whole))])
-    assert cpu_build._built(command).read_bytes() == whole
+    assert cpu_kernel._built(command).read_bytes() == whole
 
 
 OUT_OF_MEMORY = """
@@ -121,7 +121,7 @@ def test_vmap_export_and_disable_jit_use_the_xla_form(kind):
 @pytest.fixture
 def unbuilt(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cpu_build, "library", cpu_build.library.__wrapped__)
+    monkeypatch.setattr(cpu_kernel, "library", cpu_kernel.library.__wrapped__)
 
 
 def test_without_a_compiler_xla_runs_in_silence(unbuilt, monkeypatch, recwarn):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxslide.ops import backend, cpu, cpu_kernel, functions, products
+from jaxslide.ops import backend, cpu, cpu_kernel, products, sampling
 from tests.support.checks import close
 
 
@@ -64,7 +64,7 @@ def test_every_form_of_the_int4_product_and_its_gradient(forms, num_rows):
 def test_argmax_takes_the_first_of_equals(size):
     scores = np.random.default_rng(size).integers(0, 300, (3, 2, size)).astype(np.float32)
     scores[0, 0], scores[0, 1, -1] = -np.inf, 300
-    assert (functions.argmax(scores) == scores.argmax(axis=-1)).all()
+    assert (sampling.argmax(scores) == scores.argmax(axis=-1)).all()
 
 
 def test_looking_up_in_an_int4_table_makes_no_wide_copy():

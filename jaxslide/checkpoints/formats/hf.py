@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION
-from jaxslide.checkpoints.formats import deepmind
-from jaxslide.checkpoints.sources import Source
+from jaxslide.checkpoints.sources import Source, refuse_deepmind
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.folders import Destination
@@ -69,7 +68,7 @@ def _weight_files(source: Source) -> list[StoredPath]:
     if single := source.file(SINGLE):
         return [single]
     if not (index := source.file(INDEX)):
-        deepmind.refuse(source)
+        refuse_deepmind(source)
         raise CheckpointError(
             f"{source.name} has neither {SINGLE} nor {INDEX}. Pickled weights (.bin, .pt) are "
             "never opened: save them as safetensors with transformers."

@@ -1,11 +1,16 @@
 """Hugging Face's config.json, in every spelling."""
 
+import dataclasses
 import math
 import re
+import warnings
 from typing import Any
 
-from jaxslide.core.config import GLOBAL, LOCAL, Config, interleave
+import numpy as np
+
+from jaxslide.core.config import GLOBAL, LOCAL, Config, VisionConfig, interleave
 from jaxslide.core.errors import CheckpointError
+from jaxslide.model.sampler import OPTIONS, Sampler
 
 Json = dict[str, Any]
 
@@ -176,3 +181,135 @@ def with_source_keys(ours: Json, source: Json) -> Json:
     for key in ours.keys() & {"text_config", "vision_config"}:
         merged[key] = with_source_keys(ours[key], section(source, key))
     return merged
+
+
+GENERATION = "generation_config.json"
+_DEFAULT_TOP_K = 50
+# Keys that are honoured or change no token. Any other is reported, even one yet to be invented.
+_NO_NEED_TO_REPORT = re.compile(
+    r"do_sample|logit_bias|(bos|eos|pad|decoder_start)_token_id|transformers_version|_.*|output_.*"
+    r"|return_.*|.*cache.*|.*compile.*|.*assistant.*|.*lookup.*|.*lookbehind|prefill_chunk_size"
+    r"|low_memory|.*\.(penalty_last_n|mirostat_(tau|eta)|xtc_threshold)"
+)
+_OFF_AT_ONE = re.compile(r"num_.*|.*_penalty|typical_p|guidance_scale|.*\.penalty_repeat")
+
+
+def parse_stop_tokens(top: Json, generation: Json) -> tuple[int, ...]:
+    for place in (generation, top, section(top, "text_config")):
+        if (ids := place.get("eos_token_id")) is not None:
+            ids = ids if isinstance(ids, list) else [ids]
+            if not all(type(each) is int and 0 <= each < 2**30 for each in ids):
+                raise CheckpointError(f"eos_token_id must be token ids, not {ids}.")
+            return tuple(ids)
+    return (1,)
+
+
+def parse_sampler(generation: Json) -> Sampler:
+    """The file has `Sampler`'s names, and switches an option off with 0 or null."""
+    samples = bool(generation.get("do_sample"))
+    generation = {"top_k": _DEFAULT_TOP_K} | generation
+    options: Json = {
+        name: generation.get(name) or None
+        for name, option in OPTIONS.items()
+        if samples or option.affects_greedy
+    }
+    temperature = generation.get("temperature") if samples else 0.0
+    options["temperature"] = 1.0 if temperature is None else temperature
+    return Sampler(**options, logit_bias=generation.get("logit_bias") or None)
+
+
+def warn_of_unused(generation: Json, config: Config, where: str) -> None:
+    """Name the settings that would make another library's replies differ from jaxslide's."""
+
+    def is_off(key: str, value: object) -> bool:
+        if key == "max_length" and isinstance(value, int):  # 20 is the default, written out
+            return value == 20 or value >= config.max_position_embeddings
+        is_id = key.endswith("_id")  # which may be 0
+        return (
+            value is None if is_id else not value or (value == 1 and bool(_OFF_AT_ONE.match(key)))
+        )
+
+    unused = [
+        f"{key}={value!r:.40}"
+        for key, value in generation.items()
+        if key not in OPTIONS and not _NO_NEED_TO_REPORT.fullmatch(key) and not is_off(key, value)
+    ]
+    if unused:
+        warnings.warn(
+            f"{where} has generation settings that jaxslide does not apply: {', '.join(unused)}. "
+            "Replies follow its sampler and stop tokens, and the options that you pass.",
+            stacklevel=3,
+        )
+
+
+def generation_json(stop_tokens: tuple[int, ...], sampler: Sampler, source: Json) -> Json:
+    """The source's settings, with these stop tokens and this sampler."""
+    # With that flag, transformers 4 may replace the file's settings by those of config.json.
+    settings = {key: value for key, value in source.items() if key != "_from_model_config"}
+    if parse_sampler(source) != sampler:
+        replaced = ("do_sample", "logit_bias", *OPTIONS)
+        kept = {key: value for key, value in settings.items() if key not in replaced}
+        settings = kept | _sampler_json(sampler)
+    return settings | {"eos_token_id": list(stop_tokens)}
+
+
+def _sampler_json(sampler: Sampler) -> Json:
+    settings = {name: getattr(sampler, name) for name in OPTIONS if OPTIONS[name].affects_greedy}
+    if sampler.temperature > 0:
+        settings |= {"do_sample": True, **vars(sampler), "top_k": sampler.top_k or 0}
+    settings["logit_bias"] = {str(k): v for k, v in (sampler.logit_bias or {}).items()} or None
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
+# name: (transformers' default, the most that is accepted)
+_TOWER = {
+    "hidden_size": (768, 2**16),
+    "intermediate_size": (3072, 2**18),
+    "num_hidden_layers": (12, 512),
+    "num_attention_heads": (12, 1024),
+    "image_size": (224, 2**13),
+    "patch_size": (16, 2**13),
+}
+_TOKENS = ("image_token", "boi_token", "eoi_token")
+
+
+def parse_vision_config(top: Json, preprocessor: Json) -> VisionConfig:
+    tower = section(top, "vision_config")
+    if (activation := tower.get("hidden_act")) not in (None, *GELU_TANH):
+        raise CheckpointError(f"The tower's hidden_act is {activation!r}, not {GELU_TANH[0]}.")
+    settings: Json = {name: size(tower, name, *bounds) for name, bounds in _TOWER.items()}
+    settings["mm_tokens_per_image"] = size(top, "mm_tokens_per_image", 256, 2**16)
+    for name in _TOKENS:
+        default = size(top, f"{name}_id", getattr(VisionConfig, f"{name}_index"), 2**22)
+        settings[f"{name}_index"] = size(top, f"{name}_index", default, 2**22)
+    for name in ("image_mean", "image_std"):
+        if (values := preprocessor.get(name)) is not None:
+            settings[name] = tuple(np.broadcast_to(np.array(values, float), 3).tolist())
+    if (resample := preprocessor.get("resample")) is not None:
+        settings["resample"] = resample
+    return VisionConfig(layer_norm_eps=number(tower, "layer_norm_eps", 1e-6), **settings)
+
+
+def multimodal_config_json(text: Json, config: VisionConfig) -> Json:
+    """The config of a multimodal model around the config of its text decoder."""
+    settings = dataclasses.asdict(config)
+    tower = {name: settings[name] for name in (*_TOWER, "layer_norm_eps")}
+    return {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        **{name: text[name] for name in ("dtype", "eos_token_id", "tie_word_embeddings")},
+        **{name: value for name, value in settings.items() if "token" in name},
+        "text_config": {name: value for name, value in text.items() if name != "architectures"},
+        "vision_config": {"model_type": "siglip_vision_model", **tower, "vision_use_head": False},
+    }
+
+
+def preprocessor_json(config: VisionConfig) -> Json:
+    return {
+        "image_processor_type": "Gemma3ImageProcessor",
+        "processor_class": "Gemma3Processor",
+        "size": {"height": config.image_size, "width": config.image_size},
+        "image_seq_length": config.mm_tokens_per_image,
+        **{name: getattr(config, name) for name in ("image_mean", "image_std", "resample")},
+    }

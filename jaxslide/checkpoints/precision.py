@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxslide.checkpoints.checkpoint import Checkpoint
-from jaxslide.checkpoints.validation import listed
+from jaxslide.checkpoints.checkpoint import Checkpoint, listed
 from jaxslide.core.quantization import (
     INT4,
     INT8,
