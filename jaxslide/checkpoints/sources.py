@@ -281,7 +281,7 @@ _TREE = "_METADATA"  # where Orbax lists the names of the arrays
 _EMBEDDING = "input_embedding"  # in all of that library's layouts, flat or nested
 
 
-def refuse(source: Source) -> None:
+def refuse_deepmind(source: Source) -> None:
     """Raise if `source` is one, or holds one as Kaggle's archives do, beside tokenizer.model."""
     listings = filter(None, [source.file(_TREE), *source.nested_files(_TREE)])
     if any(_EMBEDDING in str(read_json(path).get("tree_metadata")) for path in listings):
