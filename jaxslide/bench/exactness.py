@@ -69,6 +69,6 @@ def check(
         model, prompts, max_new_tokens=count, cache=cache, donate=True, stop_tokens=(), draft=draft
     )
     expected = score(model.replace(attention="portable"), prompts, out.tokens)
-    error = np.abs(np.subtract(*jax.device_get((out.logprobs, expected)))).mean()
+    error = np.abs(jax.device_get(out.logprobs) - jax.device_get(expected)).mean()
     is_exact = variant.precision == Variant("float32")
     return Check(float(error), 2e-4 if is_exact else 0.1)

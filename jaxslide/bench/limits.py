@@ -1,4 +1,4 @@
-"""What the device can do, as measured, and the most tokens that this allows a model."""
+"""The roofline: a device's measured bandwidth and arithmetic, and the speed that they allow."""
 
 import re
 import time
@@ -29,6 +29,7 @@ class Limits(NamedTuple):
     def prefill(self, config: Config, length: int) -> float:
         """Tokens/s if prefill made only its products, over only the keys that are visible."""
         reaches = [min(window or length, length) for window in config.windows]
+        # The first tokens see fewer keys than a layer reaches, so this is the mean over tokens.
         keys = sum(reach - reach**2 / (2 * length) for reach in reaches)
         return self.flops_per_second / _flops(config, keys)
 
@@ -41,7 +42,7 @@ def layer_weights(config: Config) -> int:
 
 
 def _flops(config: Config, keys: float) -> float:
-    """For one token, which sees so many `keys` in all layers together."""
+    """The arithmetic for one token that attends to `keys` keys, summed over all layers."""
     return 2 * layer_weights(config) + 4 * config.num_attention_heads * config.head_dim * keys
 
 
@@ -49,11 +50,12 @@ def measure(dtype: jnp.dtype) -> Limits:
     """One device's best rates: for one row times a large matrix, and for two square matrices."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
     square = jnp.ones((side, side), dtype)
-    multiplying = _fastest(lambda: project(square, square, dtype))
-    tall, row = jnp.ones((_PROBE_BYTES // 4 // side, side), jnp.float32), square[:1]
+    seconds_to_multiply = _fastest(lambda: project(square, square, dtype))
+    tall = jnp.ones((_PROBE_BYTES // 4 // side, side), jnp.float32)
+    row = square[:1]
     # Which of the two streams faster depends on the device.
-    reading = min(_fastest(lambda: jnp.inner(row, tall)), _fastest(tall.sum))
-    return Limits(tall.nbytes / reading, 2 * side**3 / multiplying)
+    seconds_to_read = min(_fastest(lambda: jnp.inner(row, tall)), _fastest(tall.sum))
+    return Limits(tall.nbytes / seconds_to_read, 2 * side**3 / seconds_to_multiply)
 
 
 def _fastest(run: Callable[[], Array]) -> float:
@@ -68,7 +70,9 @@ def _fastest(run: Callable[[], Array]) -> float:
 
 def device_name() -> str:
     """JAX calls every processor "cpu", so on Linux its name comes from /proc/cpuinfo."""
-    device, info = jax.devices()[0], Path("/proc/cpuinfo")
-    is_named = device.platform == "cpu" and info.exists()
-    found = is_named and re.search(r"model name\s*: (.+)", info.read_text())
+    device = jax.devices()[0]
+    cpuinfo = Path("/proc/cpuinfo")
+    if device.platform != "cpu" or not cpuinfo.exists():
+        return device.device_kind
+    found = re.search(r"model name\s*: (.+)", cpuinfo.read_text())
     return found[1] if found else device.device_kind

@@ -18,7 +18,9 @@ from jaxslide.core.errors import DoesNotFitError, is_out_of_memory
 from jaxslide.model.gemma import Gemma
 from jaxslide.ops.kernels import DECODING_KERNELS, PALLAS_KERNELS, try_pallas
 
-OUT_OF_TIME, OUT_OF_MEMORY = "out of time", "out of memory"
+OUT_OF_TIME = "out of time"
+OUT_OF_MEMORY = "out of memory"
+_EXACT = Variant("float32")
 # A kernel that overflows a core's own memory is broken, however small the model is.
 # Only the first line counts, since the rest of a message lists every kind of memory.
 _ON_CHIP = re.compile(r".*\b([vs]mem|shared memory)\b", re.IGNORECASE)
@@ -46,7 +48,10 @@ class Result:
 
 
 class Suite:
-    """Benchmarks the checkpoint at `source`, or random weights if that is None."""
+    """Benchmarks the checkpoint at `source`, or random weights if that is None.
+
+    `stored` is the scheme in which the checkpoint is already quantized, if any.
+    """
 
     def __init__(
         self,
@@ -56,7 +61,9 @@ class Suite:
         mesh: Mesh | None,
         seconds: float,
     ) -> None:
-        self.source, self.config, self.mesh = source, config, mesh
+        self.source = source
+        self.config = config
+        self.mesh = mesh
         self.deadline = time.monotonic() + seconds
         self.variants = variants(config, stored)
         self.limits: dict[str, limits.Limits] = {}
@@ -71,26 +78,29 @@ class Suite:
 
     def results(self) -> Iterator[Result]:
         # Equal tokens are promised in float32, so that is checked whatever else there is time for.
-        exact = Variant("float32")
-        yield _run(exact, "Exactness, probe", self._check_probe)
+        yield _run(_EXACT, "Exactness, probe", self._check_probe)
         for variant in self.variants:
-            if variant.attention in PALLAS_KERNELS:
-                trial = self._attempt(variant, "A one-line Pallas kernel", lambda _: try_pallas())
-                if not trial.has_run:
-                    yield trial
-                    continue
-            if variant != exact:
-                yield self._attempt(variant, "Exactness, probe", self._check_probe)
-            is_first = not self._cases
-            loading = self._attempt(variant, "Loading", self._load)
-            if not loading.has_run:
-                yield loading
-                continue
-            for case in self._cases:
-                if case.kind == "prefill" or variant.attention in DECODING_KERNELS:
-                    yield self._attempt(variant, case.name, partial(self._time, case))
-            if is_first:
-                yield self._attempt(variant, "Exactness, whole model", self._check_whole)
+            yield from self._results_of(variant)
+
+    def _results_of(self, variant: Variant) -> Iterator[Result]:
+        """Its checks and timings. Trying Pallas and loading are results only if they do not run."""
+        if variant.attention in PALLAS_KERNELS:
+            trial = self._attempt(variant, "A one-line Pallas kernel", lambda _: try_pallas())
+            if not trial.has_run:
+                yield trial
+                return
+        if variant != _EXACT:
+            yield self._attempt(variant, "Exactness, probe", self._check_probe)
+        is_first_to_load = not self._cases
+        loading = self._attempt(variant, "Loading", self._load)
+        if not loading.has_run:
+            yield loading
+            return
+        for case in self._cases:
+            if case.kind == "prefill" or variant.attention in DECODING_KERNELS:
+                yield self._attempt(variant, case.name, partial(self._time, case))
+        if is_first_to_load:
+            yield self._attempt(variant, "Exactness, whole model", self._check_whole)
 
     def _attempt(self, variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
         if time.monotonic() > self.deadline:
@@ -101,14 +111,10 @@ class Suite:
         self.limits[result.variant.dtype] = limits.measure(jnp.dtype(result.variant.dtype))
 
     def _load(self, result: Result) -> None:
-        variant, model = result.variant, self._model
-        if (
-            model is not None
-            and model.dtype == variant.dtype
-            and model.quantize == variant.quantize
-        ):
+        variant = result.variant
+        if self._has_weights_for(variant):
             return
-        model = self._model = None  # frees the device first
+        self._model = None  # frees the device first
         if self.source is None:
             model = random_model(self.config, variant, self.mesh)
         else:
@@ -116,7 +122,14 @@ class Suite:
                 self.source, dtype=variant.dtype, quantize=variant.quantize, mesh=self.mesh
             )
         jax.block_until_ready(model)
-        self._model, self._cases = model, self._cases or timing.cases(model)
+        if not self._cases:  # every variant runs the cases of the first, so that they compare
+            self._cases = timing.cases(model)
+        self._model = model
+
+    def _has_weights_for(self, variant: Variant) -> bool:
+        if self._model is None:
+            return False
+        return self._model.dtype == variant.dtype and self._model.quantize == variant.quantize
 
     def _loaded(self, variant: Variant) -> Gemma:
         assert self._model is not None
@@ -126,8 +139,9 @@ class Suite:
         result.check = exactness.check_probe(self.config, result.variant, self.mesh)
 
     def _check_whole(self, result: Result) -> None:
-        """With the programs that were timed, on a prompt that is longer than the window."""
-        variant, case = result.variant, self._cases[0]
+        """Check the programs that were timed, on a prompt that is longer than the window."""
+        variant = result.variant
+        case = self._cases[0]
         model = self._loaded(variant)
         cache = model.init_cache(1, case.capacity, quantize=variant.quantize_cache)
         length = min(max(self.config.sliding_window + 100, 1024), case.context)
@@ -135,10 +149,11 @@ class Suite:
 
     def _time(self, case: timing.Case, result: Result) -> None:
         variant = result.variant
-        inputs = self._loaded(variant), case, variant.quantize_cache
-        result.tokens_per_second = timing.tokens_per_second(*inputs)
+        model = self._loaded(variant)
+        result.tokens_per_second = timing.tokens_per_second(model, case, variant.quantize_cache)
         if measured := self.limits.get(variant.dtype):
-            result.share_of_limit = result.tokens_per_second / timing.limit(*inputs, measured)
+            limit = timing.limit(model, case, variant.quantize_cache, measured)
+            result.share_of_limit = result.tokens_per_second / limit
 
 
 def _run(variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
@@ -158,11 +173,8 @@ def _run(variant: Variant, name: str, work: Callable[[Result], None]) -> Result:
 def fastest(results: list[Result]) -> dict[str, Variant]:
     """For each case, the fastest of the variants in which nothing failed."""
     failed = {result.variant for result in results if result.has_failed}
-    timed = [r for r in results if r.tokens_per_second and r.variant not in failed]
-    return {
-        name: max(
-            (result for result in timed if result.name == name),
-            key=lambda result: result.tokens_per_second or 0,
-        ).variant
-        for name in dict.fromkeys(result.name for result in timed)
-    }
+    rates: dict[str, dict[Variant, float]] = {}
+    for result in results:
+        if result.tokens_per_second and result.variant not in failed:
+            rates.setdefault(result.name, {})[result.variant] = result.tokens_per_second
+    return {case: max(of_case, key=of_case.__getitem__) for case, of_case in rates.items()}

@@ -43,7 +43,8 @@ class Case(NamedTuple):
 
 def cases(model: Gemma) -> list[Case]:
     """The cases that suit the device. Long is 32K on an accelerator, or as much as it holds."""
-    on_cpu, memory = jax.default_backend() == "cpu", backend.device_memory(model.mesh)
+    on_cpu = jax.default_backend() == "cpu"
+    memory = backend.device_memory(model.mesh)
     longest = min(4096 if on_cpu else 32768, model.config.max_position_embeddings)
 
     def fits(rows: int, capacity: int) -> bool:
@@ -92,10 +93,11 @@ def _time_prefill(model: Gemma, case: Case, new_cache: Callable[[], KVCache]) ->
         jax.block_until_ready(generate(model, prompt, max_new_tokens=0, cache=cache, donate=True))
         return time.perf_counter() - began
 
-    seconds()
-    first = seconds()
-    more = [seconds() for _ in range(_REPEATS - 1) if first < 4 * _SECONDS_PER_REPEAT]
-    return case.context / statistics.median([first, *more])
+    seconds()  # compiles
+    times = [seconds()]
+    if times[0] < 4 * _SECONDS_PER_REPEAT:  # a slow case is not repeated
+        times += [seconds() for _ in range(_REPEATS - 1)]
+    return case.context / statistics.median(times)
 
 
 def _time_decoding(model: Gemma, case: Case, cache: KVCache) -> float:

@@ -22,6 +22,8 @@ _LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # uniform, with the usual initial deviati
 
 
 class Variant(NamedTuple):
+    """One way to run a model. Each field has the name of its flag."""
+
     dtype: str
     quantize: str | None = None
     quantize_cache: str | None = None
@@ -42,9 +44,9 @@ class Variant(NamedTuple):
 
 
 def variants(config: Config, stored: str | None) -> list[Variant]:
-    """Those nearest the default come first, so that a short run tries each option once.
+    """The variants to try. Those nearest the default are first, so a short run tries each option.
 
-    Weights that are `stored` quantized run only as that.
+    Weights that are already quantized, in the scheme `stored`, run only in that scheme.
     """
     native = backend.default_dtype().name
     other = "float32" if native == "bfloat16" else "bfloat16"
@@ -62,7 +64,7 @@ def variants(config: Config, stored: str | None) -> list[Variant]:
     ]
 
     def changes(variant: Variant) -> int:
-        return (variant.precision != precisions[0]) + (variant.attention != "portable")
+        return sum([variant.precision != precisions[0], variant.attention != "portable"])
 
     return sorted(found, key=lambda variant: (variant.dtype != native, changes(variant)))
 
@@ -73,24 +75,26 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
     `Gemma.random` would need the whole model in floats first, and a long compilation.
     """
     shapes = abstract_params(config, jnp.dtype(variant.dtype), variant.quantize)
-    places = jax.tree.map(lambda _: None, shapes) if mesh is None else shardings(shapes, mesh)
+    placements = jax.tree.map(lambda _: None, shapes) if mesh is None else shardings(shapes, mesh)
     seeds = itertools.count()
 
-    def make(path: tuple, leaf: jax.ShapeDtypeStruct, place: jax.sharding.Sharding | None) -> Array:
+    def make(
+        path: tuple, leaf: jax.ShapeDtypeStruct, placement: jax.sharding.Sharding | None
+    ) -> Array:
         if path[-1].key == "scale":
             largest = 8 if leaf.dtype == INT4.scale_dtype else 127
-            return jnp.full(leaf.shape, _LARGEST_WEIGHT / largest, leaf.dtype, device=place)
+            return jnp.full(leaf.shape, _LARGEST_WEIGHT / largest, leaf.dtype, device=placement)
         if leaf.ndim == 1:
-            return jnp.zeros(leaf.shape, leaf.dtype, device=place)
-        return _random_matrix(jax.random.key(next(seeds)), leaf.shape, leaf.dtype, place)
+            return jnp.zeros(leaf.shape, leaf.dtype, device=placement)
+        return _random_matrix(jax.random.key(next(seeds)), leaf.shape, leaf.dtype, placement)
 
-    params = jax.tree.map_with_path(make, shapes, places)
+    params = jax.tree.map_with_path(make, shapes, placements)
     return Gemma(params, config, mesh=mesh, attention=variant.attention)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _random_matrix(
-    key: Array, shape: tuple[int, ...], dtype: jnp.dtype, place: jax.sharding.Sharding | None
+    key: Array, shape: tuple[int, ...], dtype: jnp.dtype, placement: jax.sharding.Sharding | None
 ) -> Array:
     integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
     if dtype == INT4.dtype:
@@ -99,4 +103,4 @@ def _random_matrix(
         matrix = integers
     else:
         matrix = (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
-    return matrix if place is None else jax.lax.with_sharding_constraint(matrix, place)
+    return matrix if placement is None else jax.lax.with_sharding_constraint(matrix, placement)

@@ -1,4 +1,4 @@
-"""`jaxslide bench`."""
+"""`jaxslide bench`: runs the suite of `jaxslide.bench`, and prints its results."""
 
 import argparse
 import json
@@ -22,33 +22,34 @@ from jaxslide.core.terminal import notice, show
 from jaxslide.ops import cpu_kernel
 from jaxslide.ops.backend import forms_in_use
 
+Say = Callable[[str], None]
+"""Prints one line of the report."""
+
 
 def run(args: argparse.Namespace) -> None:
     if not args.minutes > 0:
         raise ValueError(f"--minutes must be above 0, not {args.minutes}.")
     remember_compilations()
     name = args.model or ("270m" if jax.default_backend() == "cpu" else "4b")
-    is_size = name.lower() in SIZES and not (args.model and Path(name).exists())
-    config, stored = (SIZES[name.lower()], None) if is_size else read_architecture(locate(name))
+    is_path = bool(args.model) and Path(args.model).exists()
+    is_size = name.lower() in SIZES and not is_path
+    if is_size:
+        config, stored = SIZES[name.lower()], None
+    else:
+        config, stored = read_architecture(locate(name))
     mesh = choose_mesh(args.mesh, config, rows=1)
     setting = _setting(name, is_size, 1 if mesh is None else mesh.size)
     say = notice if args.json else lambda line: show(f"{line}\n")
     say(_title(setting))
+
     suite = Suite(None if is_size else name, config, stored, mesh, 60 * args.minutes)
-    results: list[Result] = []
-    try:
-        for result in _results(suite, say):
-            if not results or result.variant != results[-1].variant:
-                say(f"\n{result.variant.flags}")
-            say(f"  {result.name:<28}{_outcome(result)}")
-            results.append(result)
-        has_finished = True
-    except KeyboardInterrupt:
-        has_finished = False
+    results, has_finished = _run_suite(suite, say)
 
     best = {case: variant.flags for case, variant in fastest(results).items()}
     if best:
-        say("\n".join(["\nFastest", *(f"  {case:<28}{flags}" for case, flags in best.items())]))
+        say("\nFastest")
+    for case, flags in best.items():
+        say(f"  {case:<28}{flags}")
     if any(result.skipped == OUT_OF_TIME for result in results):
         say("\nRaise --minutes to cover the rest. What was compiled is kept for the next run.")
     has_failed = any(result.has_failed for result in results)
@@ -67,7 +68,21 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("Something failed on this device. Avoid the flags that it failed with.")
 
 
-def _results(suite: Suite, say: Callable[[str], None]) -> Iterator[Result]:
+def _run_suite(suite: Suite, say: Say) -> tuple[list[Result], bool]:
+    """Print each result as it comes. Returns them, and whether it ended without a Ctrl-C."""
+    results: list[Result] = []
+    try:
+        for result in _results(suite, say):
+            if not results or result.variant != results[-1].variant:
+                say(f"\n{result.variant.flags}")
+            say(f"  {result.name:<28}{_outcome(result)}")
+            results.append(result)
+    except KeyboardInterrupt:
+        return results, False
+    return results, True
+
+
+def _results(suite: Suite, say: Say) -> Iterator[Result]:
     unmeasured = suite.measure_limits()
     for dtype, limits in suite.limits.items():
         say(
@@ -89,7 +104,7 @@ def _setting(model: str, random_weights: bool, num_devices: int) -> dict[str, An
         "model": model,
         "random_weights": random_weights,
     }
-    if setting["forms"] == jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" and setting["forms"] == "cpu":
         unused = cpu_kernel.why_unused(num_devices)
         setting |= {"cpu_kernel": not unused, "cpu_kernel_unused_because": unused}
     return setting

@@ -11,7 +11,7 @@ _FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache e
 
 
 def remember_compilations() -> None:
-    """Use the cache, for small programs too. The user's own settings win."""
+    """Turn the cache on, even for programs that compile quickly. The user's own settings win."""
     import jax
 
     # Only the first host writes, so a folder on each would save nothing. On GPUs the others might
@@ -23,16 +23,18 @@ def remember_compilations() -> None:
 
 
 def repair(warning: str) -> bool:
-    """If this warning is about a damaged or half-written entry, remove that entry.
+    """If this warning is about a damaged or half-written entry, remove that and return True.
 
     JAX then compiles the program, but it never overwrites an entry. The warning names only the
     function, so all of that function's entries go.
     """
-    if not (failure := _FAILURE.match(warning)):
+    failure = _FAILURE.match(warning)
+    if not failure:
         return False
     import jax
 
+    folder = Path(jax.config.values["jax_compilation_cache_dir"])
     with contextlib.suppress(OSError):  # the command does not need the cache
-        for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{failure[1]}-*"):
+        for entry in folder.glob(f"{failure[1]}-*"):
             entry.unlink()
     return True

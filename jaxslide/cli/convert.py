@@ -1,4 +1,4 @@
-"""`jaxslide convert`."""
+"""`jaxslide convert`: writes a checkpoint in another format."""
 
 import argparse
 
@@ -8,7 +8,7 @@ from jaxslide.core.terminal import notice, size
 
 
 def run(args: argparse.Namespace) -> None:
-    is_chosen = args.tokenizer or args.chat_template
+    has_other_tokenizer = args.tokenizer or args.chat_template
     tensors = convert(
         args.source,
         args.destination,
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
         force_adapter=args.force_adapter,
         dtype=args.dtype,
         quantize=args.quantize,
-        tokenizer=chosen_tokenizer(args, args.source) if is_chosen else None,
+        tokenizer=chosen_tokenizer(args, args.source) if has_other_tokenizer else None,
         overwrite=args.overwrite,
         verify=args.verify,
     )

@@ -1,4 +1,4 @@
-"""`jaxslide finetune`."""
+"""`jaxslide finetune`: trains on a file, or resumes the run in a folder."""
 
 import argparse
 import dataclasses
@@ -63,5 +63,6 @@ def _checked_flags(args: argparse.Namespace) -> Recipe:
     try:
         return Recipe(**options)
     except ValueError as error:
+        # The message names Python's options, such as batch_size, where the user gave --batch-size.
         as_flags = re.sub("|".join(options), lambda name: f"--{name[0]}", str(error))
         raise ValueError(as_flags.replace("_", "-")) from None

@@ -16,7 +16,8 @@ LORA_RANK = 8
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
 _SIZES = "270m, 1b, 4b, 12b or 27b"
 # Repeated from core/quantization.py and ops/kernels.py, which import JAX.
-_SCHEMES, _CACHE_SCHEMES = ["int8", "int4"], ["int8"]
+_SCHEMES = ["int8", "int4"]
+_CACHE_SCHEMES = ["int8"]
 _KERNELS = ["portable", "ragged", "splash", "cudnn"]
 
 
@@ -43,6 +44,9 @@ def build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)
     return parser
+
+
+# The commands
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:
@@ -172,6 +176,9 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     minutes = "start no measurement after this many minutes (default: %(default)s)"
     add("--minutes", type=float, default=5, metavar="M", help=minutes)
     add("--json", action="store_true", help="print one JSON object, and progress on standard error")
+
+
+# Flags that several commands share
 
 
 def _model(parser: argparse.ArgumentParser) -> None:

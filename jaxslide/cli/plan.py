@@ -1,8 +1,9 @@
-"""`jaxslide plan`."""
+"""`jaxslide plan`: whether a model and a context fit a device, from the config alone."""
 
 import argparse
 import bisect
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,8 @@ _PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-
 
 def run(args: argparse.Namespace) -> None:
     _check_flags(args)
-    model, device = _abstract_model(args), DEVICES[args.device]
+    model = _abstract_model(args)
+    device = DEVICES[args.device]
     check_max_length(model.config, args.context)
     fraction = gpu_memory_fraction() if device.platform == "gpu" else 1.0
     available = device.gigabytes * 1e9 * fraction
@@ -49,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
             return footprint(model, args.batch_size, context, args.mesh, args.quantize_cache)
         return training_footprint(state, args.batch_size, context, args.microbatches, args.mesh)
 
-    needed, contexts = needs(args.context), range(1, model.config.max_position_embeddings + 1)
+    needed = needs(args.context)
+    contexts = range(1, model.config.max_position_embeddings + 1)
     figures = {
         **needed._asdict(),
         "available": int(available),
@@ -60,24 +63,27 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(needed, Footprint):
         steps_per_second = device.gigabytes_per_second * 1e9 / (needed.weights + needed.cache)
         figures["tokens_per_second_bound"] = steps_per_second * args.batch_size
-    show((json.dumps(figures) if args.json else _report(args, model, needed, figures)) + "\n")
+    report = json.dumps(figures) if args.json else _report(args, model, needed, figures)
+    show(report + "\n")
 
 
 def _check_flags(args: argparse.Namespace) -> None:
     check_count("--context", args.context, 1)
     check_count("--batch-size", args.batch_size, 1, MAX_ROWS)
     check_count("--lora-rank", args.lora_rank, 0, MAX_LORA_RANK)
-    if args.batch_size % check_count("--microbatches", args.microbatches, 1):
+    check_count("--microbatches", args.microbatches, 1)
+    if args.batch_size % args.microbatches:
         raise ValueError(f"--microbatches {args.microbatches} must divide --batch-size evenly.")
     if args.train and args.quantize_cache:
         raise ValueError("Training has no cache. Leave out --quantize-cache, or --train.")
-    if not args.train and (args.lora_rank, args.microbatches) != (LORA_RANK, 1):
+    if not args.train and (args.lora_rank != LORA_RANK or args.microbatches != 1):
         raise ValueError("--lora-rank and --microbatches are for training. Add --train.")
 
 
 def _abstract_model(args: argparse.Namespace) -> Gemma:
-    published = not Path(args.model).exists() and _PUBLISHED.fullmatch(args.model.lower())
-    if published:
+    """The model with shapes in place of its weights."""
+    published = _PUBLISHED.fullmatch(args.model.lower())
+    if published and not Path(args.model).exists():
         config, stored = SIZES[published[1]], None
     else:
         config, stored = read_architecture(locate(args.model))
@@ -92,7 +98,7 @@ def _report(
     needed: Footprint | TrainingFootprint,
     figures: dict[str, Any],
 ) -> str:
-    longest, count = figures["longest_context"], args.mesh[0] * args.mesh[1]
+    longest = figures["longest_context"]
     limit = ", the model's limit" if longest == model.config.max_position_embeddings else ""
     verdict = "fits" if figures["fits"] else f"does not fit. Try {_advice(args, model)}"
     batch = f"{args.batch_size} x {args.context:,} tokens"
@@ -113,22 +119,34 @@ def _report(
             f"at most {bound:,.0f} tokens/s, cache full: "
             "a bound from memory bandwidth, not a measurement"
         )
-    device, fraction = DEVICES[args.device], figures["memory_fraction"]
+    device = DEVICES[args.device]
     if device.platform == "gpu":
-        lines["GPU memory"] = f"JAX takes {fraction:.0%} of the card's {device.gigabytes} GB"
-        if fraction < HIGHEST_FRACTION:
-            raised = device.gigabytes * HIGHEST_FRACTION
-            lines["GPU memory"] += f". For {raised:.1f} GB, {how_to_raise_fraction()}"
+        lines["GPU memory"] = _gpu_memory(device.gigabytes, figures["memory_fraction"])
+    count = math.prod(args.mesh)
     title = f"On each of {count} {args.device} devices" if count > 1 else f"On one {args.device}"
     return "\n".join([f"{title}:", *(f"  {name:<17}{text}" for name, text in lines.items())])
 
 
+def _gpu_memory(gigabytes: float, fraction: float) -> str:
+    taken = f"JAX takes {fraction:.0%} of the card's {gigabytes} GB"
+    if fraction >= HIGHEST_FRACTION:
+        return taken
+    return f"{taken}. For {gigabytes * HIGHEST_FRACTION:.1f} GB, {how_to_raise_fraction()}"
+
+
 def _advice(args: argparse.Namespace, model: Gemma) -> str:
-    narrower = {None: ["--quantize int8"], "int8": ["--quantize int4"]}.get(model.quantize, [])
+    """The flags that would make a plan fit."""
+    remedies = []
     if args.train and not args.lora_rank:
-        narrower = [f"--lora-rank {LORA_RANK}"]
-    slices = ["more --microbatches"] if args.train and args.batch_size > args.microbatches else []
-    return f"{', '.join([*narrower, *slices, 'a shorter --context'])} or a larger --mesh"
+        remedies.append(f"--lora-rank {LORA_RANK}")
+    elif model.quantize is None:
+        remedies.append("--quantize int8")
+    elif model.quantize == "int8":
+        remedies.append("--quantize int4")
+    if args.train and args.batch_size > args.microbatches:
+        remedies.append("more --microbatches")
+    remedies.append("a shorter --context")
+    return f"{', '.join(remedies)} or a larger --mesh"
 
 
 def _gigabytes(num_bytes: float) -> str:

@@ -29,15 +29,16 @@ def cluster(text: str) -> str | tuple[str, int, int]:
 
 
 def mesh(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d*) ?[,x] ?([1-9]\d*)", text)):
+    match = re.fullmatch(r"([1-9]\d*) ?[,x] ?([1-9]\d*)", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"expected two counts of devices, such as 1,8, not {text}")
     return int(match[1]), int(match[2])
 
 
 def bias(text: str) -> tuple[int, float]:
-    token, _, bias = text.partition("=")
+    token, _, amount = text.partition("=")
     try:
-        return int(token), float(bias)
+        return int(token), float(amount)
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"expected a token id and a number, such as 107=-100, not {text}"
@@ -45,14 +46,14 @@ def bias(text: str) -> tuple[int, float]:
 
 
 def layers(text: str) -> list[int]:
-    layers: list[int] = []
+    indices: list[int] = []
     for part in text.split(","):
-        if not (match := re.fullmatch(r" ?(\d{1,3})(?:-(\d{1,3}))?", part)) or (
-            int(match[1]) > int(match[2] or match[1])
-        ):
+        match = re.fullmatch(r" ?(\d{1,3})(?:-(\d{1,3}))?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
+        if not span:
             raise argparse.ArgumentTypeError(f"expected layers such as 0,4,12-17, not {text}")
-        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return layers
+        indices += span
+    return indices
 
 
 def names(text: str) -> list[str]:

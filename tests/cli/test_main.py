@@ -1,3 +1,4 @@
+import inspect
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.compilations import repair
+from jaxslide.cli.parser import build_parser
 from jaxslide.core.quantization import SCHEMES
 from tests.support.checks import python
 
@@ -32,6 +34,16 @@ print(*sys.modules)
 
 def test_an_unknown_flag_is_two_lines(cli):
     assert cli("generate", "--top-q=1", status=2).err.count("\n") == 2
+
+
+def test_the_flags_of_finetune_have_the_defaults_of_the_function():
+    flags = vars(build_parser().parse_args(["finetune", "--data=data", "--out=out"]))
+    parameters = inspect.signature(jaxslide.finetune).parameters
+    shared = flags.keys() & parameters.keys() - {"model", "tokenizer", "data", "out", "steps"}
+    assert {"lora_rank", "batch_size"} <= shared
+    assert {name: flags[name] for name in shared} == {
+        name: parameters[name].default for name in shared
+    }
 
 
 def test_the_flags_offer_every_quantization_scheme(cli):
