@@ -1,1 +1,5 @@
-"""Training with optax: state in, state out."""
+"""Training with optax.
+
+`data` makes a `Batch` of records, `losses` scores it, and `step` takes a `TrainState` to the next.
+`finetune` is a whole run on top of those: a `recipe`, the `loop`, and the `run_folder` it keeps.
+"""

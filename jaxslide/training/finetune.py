@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import jax
 
@@ -128,8 +127,9 @@ def finetune(
     with contextlib.ExitStack() as held:
         if not isinstance(out, Destination):  # the command claims it before it loads the model
             out = held.enter_context(claim_run(out, overwrite, Hosts.holding(model)))
-        read = partial(_read, tokenizer, recipe, model.config.vocab_size, report)
-        training, held_out = _split(read, data, validation, tokenizer, seed, report)
+        training, held_out = _read_data(
+            data, validation, tokenizer, recipe, model.config.vocab_size, report
+        )
         recipe = recipe.for_data(training)
         identity = run_identity(recipe, model, training, held_out, loss_fn)
         if any(each != identity for each in out.hosts.on_each(lambda: identity)):
@@ -147,34 +147,34 @@ def finetune(
         del model  # full fine-tuning has its own copy
         folder.check_export(state)
         metrics = [{"step": 0, "epoch": 0.0, "validation_loss": loop.validation_loss(state.model)}]
-        replaceable = (DifferentRunError, CheckpointError) if overwrite else ()
-        with contextlib.suppress(*replaceable):
+        try:
             if holds_run(out.folder) and (not overwrite or folder.is_unfinished()):
                 state, metrics = loop.resumed(state, metrics)
                 report(f"Resuming at step {state.step}.")
-        return Finetuned(finished_model(loop.run(state, metrics), tokenizer), metrics)
+        except (DifferentRunError, CheckpointError):
+            if not overwrite:
+                raise
+        state = loop.run(state, metrics)
+        return Finetuned(finished_model(state, tokenizer), metrics)
 
 
-def _read(
-    tokenizer: Tokenizer, recipe: Recipe, vocab_size: int, report: Report, data: Data
-) -> Examples:
-    """The examples, with a notice about any that are not learned as they were written."""
-    pairs = recipe.dpo_beta is not None
-    examples, notes = read_dataset(data, tokenizer, recipe.max_length, vocab_size, pairs)
-    for text, note in notes.items():
-        report(f"{name_of(data)}: {note.records} {text} (the first is on {note.first}).")
-    return examples
-
-
-def _split(
-    read: Callable[[Data], Examples],
+def _read_data(
     data: Data,
     validation: Data | None,
     tokenizer: Tokenizer,
-    seed: int,
+    recipe: Recipe,
+    vocab_size: int,
     report: Report,
 ) -> tuple[Examples, Examples]:
-    """The examples for training, and those for validation."""
+    """The examples for training and those for validation, with notices about what was read."""
+
+    def read(source: Data) -> Examples:
+        pairs = recipe.dpo_beta is not None
+        examples, notes = read_dataset(source, tokenizer, recipe.max_length, vocab_size, pairs)
+        for text, note in notes.items():
+            report(f"{name_of(source)}: {note.records} {text} (the first is on {note.first}).")
+        return examples
+
     training = read(data)
     sample = show_targets(tokenizer, training[0]).rstrip()
     report(f"The first example, with what is learned in [[double brackets]]:\n\n{sample}\n")
@@ -186,7 +186,7 @@ def _split(
 
     held_out: Examples | None
     if validation is None:
-        training, held_out = hold_out(training, seed)
+        training, held_out = hold_out(training, recipe.seed)
     else:
         held_out = read(validation)
     if held_out is None:

@@ -28,29 +28,32 @@ class Loop:
 
     def run(self, state: TrainState, metrics: Metrics) -> TrainState:
         """Train from `state`, which is consumed, to the end, and add each step to `metrics`."""
-        recipe, schedule, first_step = self.recipe, self.recipe.schedule(), int(state.step)
-        assert recipe.steps
+        num_steps = self.recipe.steps
+        assert num_steps
+        schedule = self.recipe.schedule()
+        first_step = int(state.step)
         if first_step == 0:
             self.folder.save(state, metrics)
-        held_out_loss = [row["validation_loss"] for row in metrics if "validation_loss" in row][-1]
-        with tqdm(total=recipe.steps, initial=first_step, desc="Training", unit="step") as bar:
-            for step in range(first_step + 1, recipe.steps + 1):
+        held_out_loss = metrics[-1]["validation_loss"]
+        with tqdm(total=num_steps, initial=first_step, desc="Training", unit="step") as bar:
+            for step in range(first_step + 1, num_steps + 1):
                 state, loss = train_step(
                     state,
-                    recipe.batch_for(step - 1, self.training),
-                    microbatches=recipe.microbatches,
+                    self.recipe.batch_for(step - 1, self.training),
+                    microbatches=self.recipe.microbatches,
                     donate=True,
                     loss_fn=self.loss_fn,
                 )
                 row = {
                     "step": step,
-                    "epoch": step * recipe.batch_size / len(self.training),
+                    "epoch": step * self.recipe.batch_size / len(self.training),
                     "learning_rate": float(schedule(step - 1)),
                     "loss": float(loss),
                 }
-                is_checkpoint_due = step % self.save_every == 0 or step == recipe.steps
+                is_checkpoint_due = step % self.save_every == 0 or step == num_steps
                 if is_checkpoint_due:
-                    row["validation_loss"] = held_out_loss = self.validation_loss(state.model)
+                    held_out_loss = self.validation_loss(state.model)
+                    row["validation_loss"] = held_out_loss
                 if not all(map(math.isfinite, row.values())):
                     raise self._diverged(state, step)
                 metrics.append(row)
@@ -65,7 +68,8 @@ class Loop:
     def resumed(self, first: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
         """The folder's latest state and its metrics, given those of step 0."""
         state = self.folder.restore(first)
-        step, validation_loss = int(state.step), self.validation_loss(state.model)
+        step = int(state.step)
+        validation_loss = self.validation_loss(state.model)
         self.folder.check_loss(state, validation_loss)
         metrics = metrics + self.folder.read_metrics(step)[1:]
         if metrics[-1]["step"] < step:  # the file is missing
@@ -75,14 +79,17 @@ class Loop:
 
     def validation_loss(self, model: Gemma) -> float:
         """The loss of all examples together, in batches that are no larger than a step's."""
-        size, count = self.recipe.batch_size // self.recipe.microbatches, len(self.validation)
-        sums = np.zeros(2)
+        size = self.recipe.batch_size // self.recipe.microbatches
+        count = len(self.validation)
+        total = 0.0
+        weight = 0.0
         for first in range(0, count, size):
             examples = self.validation.take(np.arange(first, min(first + size, count)))
-            sums += np.array(
-                total_and_weight(model, self.recipe.collate(examples, size), self.loss_fn)
-            )
-        return float(sums[0] / (sums[1] or 1))
+            batch = self.recipe.collate(examples, size)
+            batch_total, batch_weight = total_and_weight(model, batch, self.loss_fn)
+            total += float(batch_total)
+            weight += float(batch_weight)
+        return total / (weight or 1)
 
     def _diverged(self, state: TrainState, step: int) -> ValueError:
         """Export the last good checkpoint, and say so."""

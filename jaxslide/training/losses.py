@@ -41,6 +41,7 @@ class Batch(struct.PyTreeNode):
 
 @axes.on_any_mesh
 def default_loss(model: Gemma, batch: Batch, remat: bool = True) -> tuple[Array, Array]:
+    """The cross-entropy of the targets and their number, or `dpo_loss` for a batch of pairs."""
     if batch.rejected is not None:
         return dpo_loss(model, batch, remat=remat)
     rows, targets = _rows(model, batch)
@@ -70,6 +71,7 @@ def dpo_loss(
             "DPO's reference is the model without its adapter, and this model has none. Use "
             "model.with_lora(), or a --lora-rank above 0."
         )
+    # The chosen and the rejected replies go through the model as one batch.
     sides = [_rows(model, each) for each in (batch, batch.rejected)]
     width = max(rows.width for rows, _ in sides)
     padded = [(rows.resized(width), resize_columns(targets, width)) for rows, targets in sides]
@@ -95,6 +97,7 @@ def check_batch(model: Gemma, batch: Batch) -> Batch:
 
 
 def _rows(model: Gemma, batch: Batch) -> tuple[Prompt, Bool[Array, "batch time"]]:
+    """The batch's tokens as a checked `Prompt`, and its targets."""
     rows = Prompt.create(batch.tokens, batch.mask, model.config.vocab_size).refusing_images(
         model.image_token or model.source_settings.image_token,
         "The batch has image tokens, and training takes no pixels. Leave out those rows.",
@@ -107,5 +110,6 @@ def _rows(model: Gemma, batch: Batch) -> tuple[Prompt, Bool[Array, "batch time"]
 
 
 def _count_targets(rows: Prompt, targets: Bool[Array, "batch time"]) -> Int[Array, " batch"]:
+    """A row's first token does not count, since nothing predicts it."""
     follows_a_token = jnp.cumsum(rows.mask, axis=1) > 1
     return (targets & rows.mask & follows_a_token).sum(axis=1)

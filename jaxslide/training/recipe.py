@@ -31,7 +31,10 @@ _RANGES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """`finetune` describes the fields. A run stores them under these names, after `for_data`."""
+    """The arguments of `finetune` that decide its result, which it describes.
+
+    A run stores the fields under these names, as `for_model` and `for_data` have completed them.
+    """
 
     steps: int | None
     epochs: float | None
@@ -63,7 +66,7 @@ class Recipe:
             raise ValueError("lora_layers and lora_projections need a lora_rank above 0.")
 
     def for_model(self, model: Gemma) -> Self:
-        """Within the model's context, and with LoRA's targets checked and in one order."""
+        """Limit the length to the model's context, and check and sort LoRA's targets."""
         targets = Targets.create(
             model.config.num_hidden_layers, self.lora_layers, self.lora_projections
         )
@@ -75,18 +78,23 @@ class Recipe:
         )
 
     def for_data(self, examples: Examples) -> Self:
-        """With the defaults that depend on the data, and with steps in place of epochs."""
-        is_dpo, steps = examples.rejected is not None, self.steps or 200
+        """Fill in the defaults that depend on the data, and turn epochs into steps."""
+        is_dpo = examples.rejected is not None
         if self.dpo_beta is not None and not is_dpo:
             raise ValueError("dpo_beta (--dpo-beta) needs records with `chosen` and `rejected`.")
-        if self.epochs is not None:
-            steps = max(math.ceil(round(self.epochs * len(examples) / self.batch_size, 6)), 1)
+        if self.epochs is None:
+            steps = self.steps or 200
+        else:
+            exact_steps = self.epochs * len(examples) / self.batch_size
+            steps = max(math.ceil(round(exact_steps, 6)), 1)  # a float's error adds no step
+        default_rate = 3e-4 if self.lora_rank and not is_dpo else 2e-5
+        default_beta = DPO_BETA if is_dpo else None
         return dataclasses.replace(
             self,
             steps=steps,
             epochs=None,
-            learning_rate=self.learning_rate or (3e-4 if self.lora_rank and not is_dpo else 2e-5),
-            dpo_beta=self.dpo_beta or (DPO_BETA if is_dpo else None),
+            learning_rate=self.learning_rate or default_rate,
+            dpo_beta=self.dpo_beta or default_beta,
         )
 
     def schedule(self) -> optax.Schedule:
@@ -112,15 +120,17 @@ class Recipe:
                 layers=self.lora_layers,
                 projections=self.lora_projections,
             )
-            if earlier and (new := model.adapter):
+            new = model.adapter
+            if earlier and new:
                 stacked = StackedAdapter(new.params, new.alpha, earlier.replaced, earlier)
                 model = model.replace(adapter=stacked)
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self.schedule()))
         return TrainState.create(model, optimizer)
 
     def batch_for(self, step: int, examples: Examples) -> Batch:
-        """A function of the step alone, so that a resumed run sees the same batches."""
-        orders, rows = {}, []
+        """The batch depends only on the step, so that a resumed run sees the same ones."""
+        orders = {}
+        rows = []
         for count in range(step * self.batch_size, (step + 1) * self.batch_size):
             epoch, index = divmod(count, len(examples))
             if epoch not in orders:

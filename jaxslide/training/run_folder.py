@@ -30,10 +30,12 @@ from jaxslide.training.recipe import Recipe
 from jaxslide.training.state import KIND, VERSION, TrainState, read_state, write_state
 
 STATE = "training-state"
-METRICS, METRICS_VERSION = "metrics.jsonl", 1
+METRICS = "metrics.jsonl"
+METRICS_VERSION = 1
 _FLAGS = [field.name for field in dataclasses.fields(Recipe)]
 _LOSS = "value of loss_fn"
-_WORDS = {"hooks": "set of hooks", _LOSS: "loss_fn, which gave its checkpoint another loss"}
+# What an error calls the parts of a run's identity whose names say too little.
+_DESCRIPTIONS = {"hooks": "set of hooks", _LOSS: "loss_fn, which gave its checkpoint another loss"}
 
 Metrics = list[dict[str, float]]
 """For each step, its `step`, `epoch`, `learning_rate`, `loss` and, at a checkpoint, its
@@ -78,7 +80,7 @@ def run_identity(
     parts = dataclasses.asdict(recipe)
     parts |= identity_of(model, recipe.batch_size // recipe.microbatches, recipe.max_length)
     parts |= {"data": _digest(training), "validation": _digest(validation)}
-    return as_stored(parts | {"loss_fn": loss_fn and "own"})
+    return as_stored(parts | {"loss_fn": None if loss_fn is None else "own"})
 
 
 def _digest(examples: Examples) -> str:
@@ -86,18 +88,20 @@ def _digest(examples: Examples) -> str:
     digest = hashlib.sha256(b"[")
     every = itertools.chain(examples, examples.rejected or ())
     for index, example in enumerate(tqdm(every, "Fingerprinting", delay=1, unit="example")):
-        digest.update(f"{', ' if index else ''}{example!r}".encode())
+        if index > 0:
+            digest.update(b", ")
+        digest.update(repr(example).encode())
     digest.update(b"]")
     return digest.hexdigest()
 
 
 def finished_model(state: TrainState, tokenizer: Tokenizer) -> Gemma:
-    """With one plain adapter, and stopping at the end of a text, as it has learned to."""
-    model, ends = state.model, end_of_text(tokenizer)
-    return model.replace(
-        adapter=model.adapter and place(model.adapter.flattened(), model.mesh),
-        stop_tokens=tuple(dict.fromkeys([*model.stop_tokens, *ends])),
-    )
+    """The model with its adapters joined into one. It stops at the end of a text, as it learned."""
+    model = state.model
+    if model.adapter is not None:
+        model = model.replace(adapter=place(model.adapter.flattened(), model.mesh))
+    stop_tokens = dict.fromkeys([*model.stop_tokens, *end_of_text(tokenizer)])
+    return model.replace(stop_tokens=tuple(stop_tokens))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +138,7 @@ class RunFolder:
             self._write_metrics(metrics)
 
     def _behaviour(self, state: TrainState, validation_loss: float) -> Identity:
+        """A user's `loss_fn` cannot be hashed, so it is known by the value that it gives."""
         if not self.identity["loss_fn"]:
             return {}
         is_exact = state.dtype == "float32" and not state.frozen.quantize
@@ -179,25 +184,27 @@ class RunFolder:
         self._checked_manifest(self._behaviour(state, validation_loss))
 
     def _checked_manifest(self, ours: Identity) -> dict[str, Any]:
+        """The checkpoint's manifest. Raises if its run differs from `ours`."""
         manifest = read_manifest(self.path / STATE, KIND, VERSION)
         # A run of version 1 lacks some of these, and had none of them set.
         saved = dict.fromkeys([*_FLAGS, "model", "data", "loss_fn"]) | manifest.get("settings", {})
-        if "steps" in ours and ours["steps"] > (saved["steps"] or ours["steps"]):
+        if "steps" in ours and saved["steps"] and ours["steps"] > saved["steps"]:
             saved["steps"] = ours["steps"]  # an extension
         if name := first_difference(saved, ours):
             is_flag = name in (*_FLAGS, "model", "dtype", "data", "validation")
             spelled = f"--{name.replace('_', '-')}" if is_flag else name
             if name == "data" and manifest["version"] < 3:
                 spelled += ", or with records that its release read wrongly (see the changelog)"
+            what = _DESCRIPTIONS.get(name, spelled)
             raise DifferentRunError(
-                f"{self.path} holds a run with a different {_WORDS.get(name, spelled)}. Repeat its "
-                "settings to resume it, or with more steps to extend it. Or else choose another "
-                "folder, or start afresh with overwrite=True (--overwrite)."
+                f"{self.path} holds a run with a different {what}. Repeat its settings to resume "
+                "it, or with more steps to extend it. Or else choose another folder, or start "
+                "afresh with overwrite=True (--overwrite)."
             )
         return manifest
 
     def export(self, state: TrainState) -> None:
-        """Write the model."""
+        """Write the trained model into the folder."""
         write_model(self._to_save(state), self.destination, "orbax", self.tokenizer, self.base)
 
     def check_export(self, state: TrainState) -> None:

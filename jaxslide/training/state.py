@@ -18,7 +18,8 @@ from jaxslide.storage.manifest import read_manifest
 from jaxslide.storage.paths import PathLike, StoredPath, full_path
 from jaxslide.storage.trees import load_tree, save_tree
 
-KIND, VERSION = "training state", 3
+KIND = "training state"
+VERSION = 3
 
 
 class TrainState(struct.PyTreeNode):
@@ -56,7 +57,8 @@ class TrainState(struct.PyTreeNode):
                     f"{model.quantize} weights cannot be trained. Train an adapter on them "
                     "(with_lora, --lora-rank), or load the model without quantizing it."
                 )
-            weights, frozen = model.params, model.replace(params=None)
+            weights = model.params
+            frozen = model.replace(params=None)
         else:
             weights = model.adapter.params
             frozen = model.replace(adapter=model.adapter.replace(params=None))
@@ -93,6 +95,7 @@ def save_state(state: TrainState, path: PathLike, *, overwrite: bool = False) ->
 
 
 def write_state(state: TrainState, path: PathLike, overwrite: bool, **details: Any) -> None:
+    """The same as `save_state`, with further `details` in the folder's manifest."""
     changing = state.replace(frozen=None)
     save_tree(changing, path, KIND, VERSION, overwrite, frozen=fingerprint(state.frozen), **details)
 
@@ -119,5 +122,6 @@ def load_state(state: TrainState, path: PathLike) -> TrainState:
 
 
 def read_state(state: TrainState, folder: StoredPath, manifest: dict[str, Any]) -> TrainState:
+    """The same as `load_state`, for a caller that has checked the manifest itself."""
     restored = load_tree(state.replace(frozen=None), folder, manifest, state.mesh)
     return restored.replace(frozen=state.frozen)

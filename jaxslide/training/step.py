@@ -36,7 +36,9 @@ def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Fl
 def total_and_weight(
     model: Gemma, batch: Any, loss_fn: LossFunction | None
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    return _sums(model, *_checked(model, batch, loss_fn, remat=True))
+    """The numerator and the denominator of `loss`, which can be summed over several batches."""
+    batch, loss_fn = _checked(model, batch, loss_fn, remat=True)
+    return _sums(model, batch, loss_fn)
 
 
 @when_out_of_memory("Raise microbatches, or use fewer or shorter rows, or LoRA.")
@@ -78,8 +80,10 @@ def train_step(
 def _checked(
     model: Gemma, batch: Any, loss_fn: LossFunction | None, remat: bool
 ) -> tuple[Any, LossFunction]:
+    """The batch and the loss function, as a compiled program takes them."""
     if loss_fn is None:
-        batch, loss_fn = check_batch(model, batch), default_loss if remat else _without_remat
+        batch = check_batch(model, batch)
+        loss_fn = default_loss if remat else _without_remat
     elif not remat:
         raise ValueError("remat=False is for the built-in losses. With loss_fn, leave it out.")
     shapes = {
@@ -113,6 +117,11 @@ def _ratio(total: Float[Array, "*shape"], weight: Float[Array, ""]) -> Float[Arr
     return total / jnp.where(weight == 0, 1, weight)
 
 
+def _deal_rows(array: Array, num_slices: int) -> Array:
+    """Give each slice every n-th row, so that a mesh splits each slice as it did the batch."""
+    return array.reshape(-1, num_slices, *array.shape[1:]).swapaxes(0, 1)
+
+
 def _step(
     state: TrainState, frozen: Gemma, batch: PyTree, loss_fn: LossFunction, microbatches: int
 ) -> tuple[TrainState, Float[Array, ""]]:
@@ -126,11 +135,9 @@ def _step(
     if microbatches == 1:
         (total, weight), grads = sums_and_grads(state.weights, batch)
     else:
-        slices = jax.tree.map(
-            lambda x: x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1), batch
-        )
+        slices = jax.tree.map(partial(_deal_rows, num_slices=microbatches), batch)
         zero = jnp.zeros_like(state.step, jnp.float32)  # in shard_map, it varies as the rest does
-        zeros = (zero, zero), optax.tree.zeros_like(state.weights)
+        zeros = ((zero, zero), optax.tree.zeros_like(state.weights))
         ((total, weight), grads), _ = lax.scan(accumulate, zeros, slices)
     # Divided only now, so that slicing the batch cannot change the weight of a row.
     value, grads = jax.tree.map(partial(_ratio, weight=weight), (total, grads))
