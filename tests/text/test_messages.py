@@ -125,6 +125,12 @@ def test_an_unknown_field_gets_a_warning_unless_the_template_reads_it(tokenizer)
     assert "Ada: hi" in naming.decode(encode(naming, [U("hi", name="Ada")]))
 
 
+def test_the_warning_about_unknown_fields_is_short_and_printable(tokenizer):
+    fields = {"città\x1b": 1} | {f"note{number:02}": 1 for number in range(20)}
+    with pytest.warns(UserWarning, match=r"field `città\\x1b`, `note00`, .* `note10` and others"):
+        encode(tokenizer, [U("hi", **fields)])
+
+
 def test_every_part_of_a_system_message_is_kept():
     tokenizer = tiny.tokenizer(chats.FIRST_SYSTEM_PART)
     ids = encode(tokenizer, [S([text("Be brief."), text("Be kind.")]), U("Hi")])
