@@ -14,7 +14,7 @@ from jaxslide.decoding.state import FinishReason
 from jaxslide.engine.chat import Chat
 from jaxslide.engine.complete import complete, stream
 from jaxslide.engine.engine import Engine
-from jaxslide.engine.replies import Reply
+from jaxslide.engine.request import Reply
 from jaxslide.model.activations import activations
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma

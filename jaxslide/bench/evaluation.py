@@ -1,6 +1,5 @@
 """`EvalModel`: a model for lm-eval in the same process. It needs the `eval` extra."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -13,10 +12,8 @@ from tqdm.auto import tqdm
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.decoding.score import score
 from jaxslide.engine.engine import Engine, prepare_request, replies_in_order
-from jaxslide.engine.json_options import FIELDS, key_of, with_fields
-from jaxslide.engine.options import TextSettings
+from jaxslide.engine.json_options import FIELDS, ReplyFields, key_of, options_from, read_fields
 from jaxslide.engine.request import Request
-from jaxslide.model.sampler import GREEDY
 from jaxslide.text.encoding import encode, render
 from jaxslide.text.vocabulary import vocabulary_of
 
@@ -36,7 +33,7 @@ class EvalModel(TemplateLM):
     def __init__(self, engine: Engine, *, seed: int = 0) -> None:
         super().__init__()
         self.engine = engine
-        self._defaults = TextSettings(sampler=GREEDY, key=key_of(seed))
+        self._key = key_of(seed)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -131,17 +128,17 @@ class EvalModel(TemplateLM):
             texts.append(reply.text)
         return texts
 
-    def _request(self, row: int, context: str, options: dict[str, Any]) -> Request:
-        given = dict(normalize_gen_kwargs(options))
+    def _request(self, row: int, context: str, task_options: dict[str, Any]) -> Request:
+        given = dict(normalize_gen_kwargs(task_options))
         if given.pop("do_sample"):
             given.setdefault("temperature", 1.0)
         given["stop"] = [text for text in given.pop("until") if text]
         given["max_tokens"] = given.pop("max_gen_toks")
-        if unknown := given.keys() - FIELDS.keys():
+        if unknown := given.keys() - set(FIELDS):
             raise ValueError(f"The task generates with {', '.join(unknown)}, which jaxslide lacks.")
-        settings = with_fields(dataclasses.replace(self._defaults, first_row=row), given)
-        ids = self._fitted(self.tok_encode(context), settings.longest_reply)
-        return prepare_request(self.engine, ids, (), settings)
+        options = options_from(read_fields(ReplyFields, given), {"key": self._key, "row": row})
+        ids = self._fitted(self.tok_encode(context), options.max_new_tokens)
+        return prepare_request(self.engine, ids, (), options)
 
     def _fitted(self, context: list[int], room: int) -> list[int]:
         if room >= self.engine.max_length:

@@ -13,7 +13,7 @@ from jaxslide.bench.limits import Limits
 from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding.generate import generate
 from jaxslide.decoding.loop import advance, start
-from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.settings import RowSettings
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.ops import backend
@@ -104,7 +104,7 @@ def _time_decoding(model: Gemma, case: Case, cache: KVCache) -> float:
     # A step's time does not depend on the values of the keys, so only the lengths are set.
     cache = cache.replace(lengths=cache.lengths + case.context)
     prompt = make_prompt(model, [[]] * case.rows)
-    settings = Settings(max_new_tokens=_REPLY, stop_tokens=())
+    settings = RowSettings.from_keywords(model, case.rows, max_new_tokens=_REPLY, stop_tokens=())
     state = start(model, prompt, settings, cache=cache, donate=True)
 
     def seconds_per_step(steps: int) -> float:

@@ -1,14 +1,14 @@
 """`jaxslide batch`."""
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints.identity import identity_of, identity_of_tower
-from jaxslide.cli.setup import make_engine, prepare_decoding
+from jaxslide.cli.setup import make_engine, plain_options, prepare_decoding
 from jaxslide.core.terminal import notice
 from jaxslide.engine.batch import (
     Prompter,
@@ -19,19 +19,16 @@ from jaxslide.engine.batch import (
     passed_through,
 )
 from jaxslide.engine.engine import Engine
-from jaxslide.engine.options import TextSettings
-from jaxslide.model.sampler import OPTIONS, Sampler
+from jaxslide.engine.options import read_keywords, split_keywords
+from jaxslide.model.sampler import OPTIONS
 from jaxslide.storage.identity import Identity, digest
 from jaxslide.storage.paths import expand_path
 from jaxslide.text.files import PROMPTS, read_records
 from jaxslide.text.tables import Row
 
-# Those that can change a reply, and say in themselves how. The others name files, or have defaults
-# that come from files.
-_FLAGS = (
-    *("raw", "system", "max_new_tokens", "min_new_tokens", "stop", "seed"),
-    *("quantize_cache", "pan_and_scan"),
-)
+# With the plain options, those that can change a reply and say in themselves how. The others name
+# files, or have defaults that come from files.
+_FLAGS = ("raw", "system", "seed", "quantize_cache")
 _MOST_NAMED = 12
 
 
@@ -48,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         args.vision |= any(record.get("images") or record.get("image") for record in records)
         model, tokenizer, options = prepare_decoding(args, args.batch_size)
         engine = make_engine(args, model, tokenizer, options["draft"])
-        defaults = dataclasses.replace(TextSettings().with_options(options), draft=None)
+        (defaults,) = split_keywords(read_keywords(options), 1)
         output.begin(_identity(args, engine, defaults), flags)
         if not (args.raw or tokenizer.chat_template):
             notice("This model has no chat template, so it continues each prompt, as with --raw.")
@@ -81,15 +78,15 @@ def _read(source: Path) -> list[Record]:
     return records
 
 
-def _identity(args: argparse.Namespace, engine: Engine, defaults: TextSettings) -> Identity:
+def _identity(args: argparse.Namespace, engine: Engine, defaults: dict[str, Any]) -> Identity:
     """All that decides a reply, apart from its record."""
-    model, tokenizer, sampler = engine.model, engine.tokenizer, defaults.sampler
-    assert isinstance(sampler, Sampler)
+    model, tokenizer, sampler = engine.model, engine.tokenizer, defaults["sampler"]
     pictures = [f"{image.size} {digest(image.tobytes())}" for image in args.image]
     return {
         **identity_of(model, engine.batch_size, engine.max_length),
         **(identity_of_tower(model.vision) if model.vision else {}),
         **{name: getattr(args, name) for name in _FLAGS},
+        **plain_options(args),
         **{f"{name} in the sampler": getattr(sampler, name) for name in OPTIONS},
         "logit_bias in the sampler": sorted((sampler.logit_bias or {}).items()),
         "list of stop tokens": model.stop_tokens,
@@ -98,5 +95,5 @@ def _identity(args: argparse.Namespace, engine: Engine, defaults: TextSettings) 
         "chat template": digest(json.dumps(tokenizer.chat_template)),
         "picture for --image": pictures,
         "max_length": engine.max_length,
-        "json_schema": getattr(defaults.grammar, "lark", None),
+        "json_schema": getattr(defaults["grammar"], "lark", None),
     }

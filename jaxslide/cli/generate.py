@@ -8,9 +8,10 @@ from contextlib import nullcontext
 
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import join_hosts, prepare_decoding
+from jaxslide.core.chat_format import ChatFormat
 from jaxslide.core.terminal import notice, show
-from jaxslide.engine.complete import start_replies
-from jaxslide.engine.options import TextSettings
+from jaxslide.engine.complete import start_batch
+from jaxslide.engine.options import read_keywords
 from jaxslide.storage.paths import expand_path
 from jaxslide.text.files import read_text
 from jaxslide.text.messages import TextPrompt
@@ -32,13 +33,13 @@ def run(args: argparse.Namespace) -> None:
         prompt = [*system, {"role": "user", "content": text}]
 
     report = Report()
-    settings = TextSettings().with_options(options)
-    replies = start_replies(model, tokenizer, [prompt], [args.image], settings)
-    for (piece,) in report.timed(replies.pieces()):
+    batch = start_batch(model, tokenizer, [prompt], [args.image], read_keywords(options))
+    for piece in report.timed(batch.pieces()):
         if not args.json:
             show(piece)
-    (reply,), generation = replies.finish()
-    figures = report.figures(reply, generation.cache.nbytes, has_draft=args.draft is not None)
+    reply = batch.requests[0].reply
+    assert reply is not None
+    figures = report.figures(reply, batch.state.cache.nbytes, has_draft=args.draft is not None)
     if args.json:
         content = {"text": reply.text, "tokens": reply.tokens, "logprobs": reply.logprobs}
         show(json.dumps({**content, "seed": args.seed, **figures}))
@@ -60,10 +61,10 @@ def _read_prompt(args: argparse.Namespace) -> str:
             texts.append(read_text(file, "Standard input" if name == "-" else name))
         if name in args.file and not texts[-1].strip():
             raise ValueError(f"--file {name} is empty.")
-    if args.raw and len(texts) > 1 and texts[0].startswith("<bos>"):
+    if args.raw and len(texts) > 1 and texts[0].startswith(bos := ChatFormat.bos):
         raise ValueError(
-            "A prompt that begins with <bos> has real control tokens, and so would a --file that "
-            "is added to it. Leave out <bos>, or put all of the prompt in one file."
+            f"A prompt that begins with {bos} has real control tokens, and so would a --file that "
+            f"is added to it. Leave out {bos}, or put all of the prompt in one file."
         )
     text = "".join(each.rstrip("\n") + "\n\n" for each in texts[:-1]) + "".join(texts[-1:])
     if not text.strip():

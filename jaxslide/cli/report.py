@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxslide.core.terminal import size
-from jaxslide.engine.replies import Reply
+from jaxslide.engine.request import Reply
 
 _ENDINGS = {
     "length": "Cut off by --max-new-tokens.",

@@ -1,10 +1,12 @@
 """From flags to a model, a tokenizer and decoding options."""
 
 import argparse
+import dataclasses
 import os
 import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
@@ -82,10 +84,12 @@ def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mes
     return Mesh(grid, (DATA, MODEL))
 
 
-def prepare_decoding(args: argparse.Namespace, rows: int = 1) -> tuple[Gemma, Tokenizer, Options]:
+def prepare_decoding(
+    args: argparse.Namespace, rows: int = 1
+) -> tuple[Gemma, Tokenizer, dict[str, Any]]:
     # Flags are checked first, because loading can take minutes.
-    check_count("--max-new-tokens", args.max_new_tokens, 0)
-    check_count("--min-new-tokens", args.min_new_tokens, 0, args.max_new_tokens)
+    plain = plain_options(args)
+    _check_options(plain)
     grammar = None if args.json_schema is None else _grammar(args.json_schema)
     if grammar and args.stop:
         raise ValueError("--stop could cut the JSON short, so it cannot go with --json-schema.")
@@ -98,18 +102,30 @@ def prepare_decoding(args: argparse.Namespace, rows: int = 1) -> tuple[Gemma, To
     args.image = [read_image(path) for path in args.image]
 
     model, tokenizer = load_model(args, rows, vision=args.vision or bool(args.image))
-    options = Options(
-        max_new_tokens=args.max_new_tokens,
-        min_new_tokens=args.min_new_tokens,
-        grammar=grammar,
-        stop=args.stop,
-        sampler=_sampler(args, model.sampler),
-        key=jax.random.key(args.seed),
-        draft=load_draft(args, model, tokenizer),
-        quantize_cache=args.quantize_cache,
-        pan_and_scan=args.pan_and_scan,
-    )
-    return model, tokenizer, options
+    keywords = plain | {
+        "grammar": grammar,
+        "sampler": _sampler(args, model.sampler),
+        "key": jax.random.key(args.seed),
+        "draft": load_draft(args, model, tokenizer),
+        "quantize_cache": args.quantize_cache,
+    }
+    return model, tokenizer, keywords
+
+
+def plain_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that have the name of an option, and are its value as they stand."""
+    names = [field.name for field in dataclasses.fields(Options)]
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def _check_options(plain: dict[str, Any]) -> None:
+    try:
+        Options(**plain)
+    except ValueError as error:
+        message = str(error)
+        for name in plain:
+            message = message.replace(name, f"--{name.replace('_', '-')}")
+        raise ValueError(message) from None
 
 
 def make_engine(

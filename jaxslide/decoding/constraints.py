@@ -1,7 +1,8 @@
-"""Constraints: masks for the logits that only the host can work out, such as a grammar's.
+"""What a caller can put between the logits and the sampler: a constraint, or a `process`.
 
-The loop asks for all of a step's masks in one callback, after the draft has guessed. Compiled
-code names a constraint by a number, so a new one compiles nothing.
+A constraint is a mask that only the host can work out, such as a grammar's. The loop asks for all
+of a step's masks in one callback, after the draft has guessed. Compiled code names a constraint by
+a number, so a new one compiles nothing. A `process` is a pure function, and is compiled in.
 """
 
 import abc

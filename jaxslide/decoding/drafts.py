@@ -1,12 +1,12 @@
 """Drafts guess the next tokens, so that the model can check several in one step."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxslide.core import ring
 from jaxslide.core.checks import call_donating, check_count, is_deleted
@@ -20,6 +20,7 @@ from jaxslide.model.cache import (
     keep_valid,
     reuse_for,
     ring_size_for,
+    truncate,
     with_tokens,
     write_tokens,
 )
@@ -40,9 +41,12 @@ class Guess(NamedTuple):
     counts: Int[Array, " batch"]
 
 
-@runtime_checkable
 class Draft(Protocol):
-    """A `LookupDraft` or a `ModelDraft`: a pytree that guesses tokens, and may keep a cache."""
+    """A pytree that guesses tokens, such as a `LookupDraft` or a `ModelDraft`.
+
+    What it carries from step to step is its state: None, or any pytree whose arrays have a row
+    axis first. The loop updates the state in place, and an engine moves its rows between slots.
+    """
 
     @property
     def num_tokens(self) -> int:
@@ -56,21 +60,50 @@ class Draft(Protocol):
         """Raise if it cannot guess for `model`."""
 
     def start(
-        self, target: KVCache, prompt_length: int, donate: bool
-    ) -> tuple[Self, KVCache | None]:
-        """Catch up with the model's prefilled cache, and hand its own cache over to the loop."""
+        self, model: Gemma, cache: KVCache, prompt_length: int, donate: bool
+    ) -> tuple[Self, PyTree]:
+        """The draft without its state, and a state that has caught up with the model's `cache`.
+
+        That has just read about `prompt_length` tokens. The loop consumes the state, so it may
+        share arrays with this draft only if `donate` is true.
+        """
 
     def guess(
         self,
-        cache: KVCache | None,
-        target: KVCache,
+        state: PyTree,
+        model: Gemma,
+        cache: KVCache,
         room: Int[Array, " batch"],
         choose: Choose,
-    ) -> tuple[Guess, KVCache | None]:
-        """Guess up to `room` tokens after each pending token of `target`. This is traced."""
+    ) -> tuple[Guess, PyTree]:
+        """Guess up to `room` tokens after each pending token of `cache`. This is traced."""
 
-    def finish(self, cache: KVCache | None) -> Self:
-        """Take its cache back from the loop."""
+    def update(self, state: PyTree, cache: KVCache, hidden: Float[Array, "batch hidden"]) -> PyTree:
+        """The state once the model has checked the guesses. This is traced.
+
+        `cache` holds the accepted ones, and `hidden` is the model's final hidden state at its last
+        token. It means nothing in a row that had ended before the step.
+        """
+
+    def finish(self, state: PyTree) -> Self:
+        """The draft with `state`, for a later `start` to go on from. None is no state."""
+
+
+def check_draft(draft: Draft | None, model: Gemma) -> None:
+    if draft is None:
+        return
+    members = [name for name in vars(Draft) if not name.startswith("_")]
+    missing = [name for name in members if not hasattr(draft, name)]
+    if isinstance(draft, type) or missing == members:
+        raise ValueError(
+            f"draft must be a ModelDraft, a LookupDraft or another Draft, not {draft!r:.60}."
+        )
+    if missing:
+        raise ValueError(
+            f"draft must be a Draft, and {type(draft).__name__} has no `{missing[0]}`. The "
+            "protocol is in jaxslide/decoding/drafts.py."
+        )
+    draft.check(model)
 
 
 class LookupDraft(struct.PyTreeNode):
@@ -96,18 +129,16 @@ class LookupDraft(struct.PyTreeNode):
     def check(self, model: Gemma) -> None:
         """It suits every model."""
 
-    def start(self, target: KVCache, prompt_length: int, donate: bool) -> tuple[Self, None]:
+    def start(
+        self, model: Gemma, cache: KVCache, prompt_length: int, donate: bool
+    ) -> tuple[Self, None]:
         return self, None
 
     def guess(
-        self,
-        cache: KVCache | None,
-        target: KVCache,
-        room: Int[Array, " batch"],
-        choose: Choose,
+        self, state: None, model: Gemma, cache: KVCache, room: Int[Array, " batch"], choose: Choose
     ) -> tuple[Guess, None]:
-        tokens, pending = target.tokens, target.lengths
-        positions = jnp.arange(target.max_length)
+        tokens, pending = cache.tokens, cache.lengths
+        positions = jnp.arange(cache.max_length)
 
         # For each earlier position, how many tokens that end there equal the last tokens.
         match_lengths = jnp.zeros_like(tokens)
@@ -125,7 +156,10 @@ class LookupDraft(struct.PyTreeNode):
         guessed = jnp.take_along_axis(tokens, following, axis=1, mode="clip")
         return Guess(guessed, jnp.where(longest[:, 0] >= self.min_match, room, 0)), None
 
-    def finish(self, cache: KVCache | None) -> Self:
+    def update(self, state: None, cache: KVCache, hidden: Float[Array, "batch hidden"]) -> None:
+        """It has no state."""
+
+    def finish(self, state: None) -> Self:
         return self
 
 
@@ -158,49 +192,57 @@ class ModelDraft(struct.PyTreeNode):
         if self.model.mesh != model.mesh:
             raise ValueError("The draft is on other devices. Load it with mesh=model.mesh.")
 
-    def start(self, target: KVCache, prompt_length: int, donate: bool) -> tuple[Self, KVCache]:
-        cache = self._cache_for(target, donate)
-        cache = call_donating(reuse_for, cache, target.tokens, target.lengths)
-        cache = prefill(self.model, cache, target.lengths, prompt_length)
-        return self.replace(cache=None, min_confidence=jnp.float32(self.min_confidence)), cache
+    def start(
+        self, model: Gemma, cache: KVCache, prompt_length: int, donate: bool
+    ) -> tuple[Self, KVCache]:
+        own = self._cache_for(cache, donate)
+        own = call_donating(reuse_for, own, cache.tokens, cache.lengths)
+        own = prefill(self.model, own, cache.lengths, prompt_length)
+        return self.replace(cache=None, min_confidence=jnp.float32(self.min_confidence)), own
 
     def guess(
         self,
-        cache: KVCache | None,
-        target: KVCache,
+        state: KVCache,
+        model: Gemma,
+        cache: KVCache,
         room: Int[Array, " batch"],
         choose: Choose,
     ) -> tuple[Guess, KVCache]:
-        assert cache is not None
-        pending = target.lengths
+        pending = cache.lengths
         Carry = tuple[KVCache, Bool[Array, " batch"]]
 
         def guess_one(carry: Carry) -> Carry:
-            cache, is_active = carry
-            last = ring.read(cache.tokens, cache.lengths, 1)
-            hidden, chunks, _ = forward(self.model, last, cache)
-            logits = to_logits(self.model, hidden)
-            position = cache.lengths + 1
+            own, is_active = carry
+            outputs = forward(self.model, ring.read(own.tokens, own.lengths, 1), own)
+            logits = to_logits(self.model, outputs.hidden)
+            position = own.lengths + 1
             # Where all is ruled out, any real id will do: the model is the judge of that.
-            token = jnp.maximum(choose(logits, position[:, None], cache.tokens), 0)
+            token = jnp.maximum(choose(logits, position[:, None], own.tokens), 0)
             confidence = jnp.exp(log_probability(logits, token))[:, 0]
 
             # If all of its last guesses were accepted, the draft is one token behind. It then
             # reads that token first, and what follows is known and not guessed.
             is_guess = position > pending
             counts = is_active.astype(jnp.int32)
-            cache = write_tokens(cache, token, position, counts * is_guess)
-            cache = append(keep_valid(cache, ~jnp.isnan(confidence)), chunks, hidden, counts)
+            own = write_tokens(own, token, position, counts * is_guess)
+            own = keep_valid(own, ~jnp.isnan(confidence))
+            own = append(own, outputs.chunks, outputs.hidden, counts)
             is_confident = (confidence >= self.min_confidence) | ~is_guess
-            return cache, is_active & cache.valid & is_confident & (position < pending + room)
+            return own, is_active & own.valid & is_confident & (position < pending + room)
 
-        carry = (with_tokens(cache, target.tokens), room > 0)
-        cache, _ = lax.while_loop(lambda carry: carry[1].any(), guess_one, carry)
-        guessed = ring.read(cache.tokens, pending + 1, self.num_tokens)
-        return Guess(guessed, jnp.clip(cache.lengths - pending, 0, room)), cache
+        carry = (with_tokens(state, cache.tokens), room > 0)
+        own, _ = lax.while_loop(lambda carry: carry[1].any(), guess_one, carry)
+        guessed = ring.read(own.tokens, pending + 1, self.num_tokens)
+        return Guess(guessed, jnp.clip(own.lengths - pending, 0, room)), own
 
-    def finish(self, cache: KVCache | None) -> Self:
-        return self.replace(cache=cache)
+    def update(
+        self, state: KVCache, cache: KVCache, hidden: Float[Array, "batch hidden"]
+    ) -> KVCache:
+        """It forgets its rejected guesses."""
+        return truncate(state, jnp.minimum(state.lengths, cache.lengths))
+
+    def finish(self, state: KVCache | None) -> Self:
+        return self.replace(cache=state)
 
     def _cache_for(self, target: KVCache, donate: bool) -> KVCache:
         """A cache of the target's size that the loop may consume: the draft's own if it suits."""

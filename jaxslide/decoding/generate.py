@@ -1,29 +1,27 @@
 """`generate`: ids in, ids out."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxslide.core import axes, ring
+from jaxslide.core import axes
 from jaxslide.core.buckets import bucket, resize_columns
+from jaxslide.core.checks import as_array
 from jaxslide.core.errors import when_out_of_memory
 from jaxslide.core.limits import MAX_CONTEXT
-from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.loop import advance, start
 from jaxslide.decoding.settings import (
     MAX_NEW_TOKENS,
     Keys,
     Processes,
+    RowSettings,
     Samplers,
-    Settings,
     StopTokens,
     TokenLimits,
 )
-from jaxslide.decoding.state import DecodeState
+from jaxslide.decoding.state import DecodeState, read_progress
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.model.prompt import Ids
@@ -39,7 +37,7 @@ class Generation(struct.PyTreeNode):
         logprobs: The model's own log-softmax of each token, before the sampler; 0 past the length.
         finish_reason: A `FinishReason` for each row.
         cache: Holds the prompt and every returned token: pass it back for the next turn.
-        draft: The draft with its own cache: pass it back too.
+        draft: The draft with its own state, such as a cache: pass it back too.
         drafted: How many tokens the draft guessed for each row.
         accepted: How many of those were right.
         top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
@@ -111,58 +109,58 @@ def generate(
             `jax.tree_util.Partial` change without a compilation.
     """
     prompt = make_prompt(model, prompts, mask, encode_images(model.vision, images, model.mesh))
-    settings = Settings(
+    settings = RowSettings.from_keywords(
+        model,
+        prompt.batch_size,
+        key,
         max_new_tokens=max_new_tokens,
         sampler=sampler,
-        key=key,
         stop_tokens=stop_tokens,
-        draft=draft,
-        quantize_cache=quantize_cache,
         min_new_tokens=min_new_tokens,
         top_logprobs=top_logprobs,
         process=process,
     )
-    state = start(model, prompt, settings, cache=cache, donate=donate)
-    state = advance(model, state)
-    width = settings.longest_reply
+    state = start(
+        model,
+        prompt,
+        settings,
+        draft=draft,
+        quantize_cache=quantize_cache,
+        cache=cache,
+        donate=donate,
+    )
+    width = int(settings.max_new_tokens.max())
     if width > MAX_CONTEXT:  # such a number means "no limit", and is no width to allocate
         width = min(width, model.config.max_position_embeddings)
-    return to_generation(state, width, max(settings.counts("top_logprobs")))
+    num_top = 0 if settings.top_logprobs is None else int(settings.top_logprobs.max())
+    return to_generation(advance(model, state), width, num_top)
 
 
-def to_generation(state: DecodeState, width: int, num_top: int = 0) -> Generation:
+def to_generation(state: DecodeState, width: int, num_top: int) -> Generation:
     """The outcome once every row has ended, with `width` columns for the tokens."""
-    bucketed_width = min(bucket(width, minimum=16), state.cache.max_length)
-    columns, lengths, reasons = _read_replies(state.replace(draft=None), bucketed_width)
-    tokens, logprobs, *top = (resize_columns(array, width) for array in columns)
-    top_tokens, top_logprobs = [array[:, :, :num_top] for array in top] or (None, None)
+    progress = read_progress(state, state.starts, reply_width(state, width))
+
+    def columns(array: Array) -> Array:
+        return jax.device_put(resize_columns(array, width))
+
+    def ranks(array: Array) -> Array:
+        return columns(as_array(array)[:, :num_top].swapaxes(1, 2))
+
+    top_tokens, top_logprobs = (None, None) if progress.top is None else map(ranks, progress.top)
     return Generation(
-        tokens=jax.device_put(tokens),
-        lengths=lengths,
-        logprobs=jax.device_put(logprobs),
-        finish_reason=reasons,
+        tokens=columns(progress.tokens),
+        lengths=progress.counts,
+        logprobs=columns(progress.logprobs),
+        finish_reason=progress.finish_reasons,
         cache=state.cache,
-        draft=None if state.draft is None else state.draft.finish(state.draft_cache),
+        draft=state.finished_draft(),
         drafted=state.drafted,
         accepted=state.accepted,
-        top_tokens=jax.device_put(top_tokens),
-        top_logprobs=jax.device_put(top_logprobs),
+        top_tokens=top_tokens,
+        top_logprobs=top_logprobs,
     )
 
 
-@partial(axes.jit, static_argnames="width")
-def _read_replies(state: DecodeState, width: int) -> tuple[list[Array], Array, Array]:
-    """The arrays that have a column for each token, the lengths and the finish reasons."""
-    lengths = state.reply_lengths()
-
-    def read(buffer: Array) -> Array:
-        is_generated = jnp.arange(width) < lengths[:, None]
-        return jnp.where(is_generated, ring.read(buffer, state.starts, width), 0)
-
-    columns = [read(state.cache.tokens), read(state.logprobs)]
-    if state.top is not None and state.settings.top_logprobs is not None:
-        ranks = jnp.arange(state.settings.max_top_logprobs)
-        is_asked = ranks < state.settings.top_logprobs[:, None, None]
-        read_each_rank = jax.vmap(read, in_axes=1, out_axes=2)
-        columns += [jnp.where(is_asked, read_each_rank(buffer), 0) for buffer in state.top]
-    return constrain((columns, lengths, state.finish_reasons()), state.cache.mesh)
+def reply_width(state: DecodeState, num_tokens: int) -> int:
+    """The bucket in which to read replies of up to `num_tokens`."""
+    return min(bucket(num_tokens, minimum=16), state.cache.max_length)

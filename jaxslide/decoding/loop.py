@@ -1,4 +1,4 @@
-"""`advance`: the one decode loop, which `generate` and every text function run."""
+"""The one decode loop: `start` prefills a `DecodeState`, and `advance` steps it."""
 
 from functools import partial
 
@@ -11,11 +11,12 @@ from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import call_donating, known_max
 from jaxslide.core.errors import CacheError
 from jaxslide.core.limits import NO_LIMIT
+from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
 from jaxslide.core.sharding import constrain
 from jaxslide.decoding.constraints import check_process
-from jaxslide.decoding.drafts import Draft
+from jaxslide.decoding.drafts import Draft, check_draft
 from jaxslide.decoding.prefill import prefill
-from jaxslide.decoding.settings import RowSettings, Settings
+from jaxslide.decoding.settings import RowSettings
 from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.decoding.step import step
 from jaxslide.model.cache import (
@@ -36,6 +37,45 @@ from jaxslide.model.hooks import check_hooks
 from jaxslide.model.prompt import Prompt, has_image
 from jaxslide.model.vision import PlacedImages
 from jaxslide.ops.writes import write
+
+_SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
+
+
+def start(
+    model: Gemma,
+    prompt: Prompt,
+    settings: RowSettings,
+    *,
+    draft: Draft | None = None,
+    quantize_cache: str | None = None,
+    cache: KVCache | None = None,
+    donate: bool = False,
+) -> DecodeState:
+    """Check the request, and prefill all of each prompt but its pending token."""
+    # Every check comes before the first donation, so that an error costs the caller nothing.
+    check_draft(draft, model)
+    check_quantize(quantize_cache, "quantize_cache", CACHE_SCHEMES)
+    prompt_length = known_max(prompt.lengths, default=prompt.width)
+    must_copy = cache is not None and not donate
+    if cache is None:
+        check_max_length(model.config, max(known_max(prompt.lengths, default=1), 1))
+        capacity = capacity_for(model, prompt_length + int(settings.max_new_tokens.max()))
+        cache = model.init_cache(prompt.batch_size, capacity, quantize=quantize_cache)
+    prompt = prompt.resized(bucket(prompt.width, minimum=16))
+    cache = _check_cache(model, cache, prompt, quantize_cache)
+    cache = _check_pending_tokens(cache, prompt, settings)
+    check_hooks(model.config, model.hooks, prompt.batch_size)
+    for process in filter(None, settings.processes):
+        check_process(process, model.config.vocab_size, cache.max_length)
+
+    if must_copy:
+        cache = copy(cache)
+    state, prefill_lengths, images = call_donating(_write_prompt, cache, prompt, settings)
+    state = state.replace(cache=prefill(model, state.cache, prefill_lengths, prompt_length, images))
+    if draft is None:
+        return state
+    draft, draft_state = draft.start(model, state.cache, prompt_length, donate)
+    return state.replace(draft=draft, draft_state=draft_state)
 
 
 def advance(model: Gemma, state: DecodeState, max_steps: int = NO_LIMIT) -> DecodeState:
@@ -68,54 +108,15 @@ def decode(
     return constrain(state, model.mesh)
 
 
-_SMALLEST_CACHE = 512  # leaves room for a next turn, and lets short requests share a program
-
-
-def start(
-    model: Gemma,
-    prompt: Prompt,
-    settings: Settings,
-    *,
-    cache: KVCache | None = None,
-    donate: bool = False,
-) -> DecodeState:
-    """Check the request, and prefill all of each prompt but its pending token."""
-    # Every check comes before the first donation, so that an error costs the caller nothing.
-    row_settings = settings.for_rows(model, prompt.batch_size)
-    prompt_length = known_max(prompt.lengths, default=prompt.width)
-    must_copy = cache is not None and not donate
-    if cache is None:
-        check_max_length(model.config, max(known_max(prompt.lengths, default=1), 1))
-        capacity = capacity_for(model, prompt_length + settings.longest_reply)
-        cache = model.init_cache(prompt.batch_size, capacity, quantize=settings.quantize_cache)
-    prompt = prompt.resized(bucket(prompt.width, minimum=16))
-    cache = _check_cache(model, cache, prompt, settings)
-    cache = _check_pending_tokens(cache, prompt, row_settings)
-    check_hooks(model.config, model.hooks, prompt.batch_size)
-    for process in filter(None, row_settings.processes):
-        check_process(process, model.config.vocab_size, cache.max_length)
-
-    state, prefill_lengths, images = call_donating(
-        _write_prompt, copy(cache) if must_copy else cache, prompt, row_settings
-    )
-    state = state.replace(cache=prefill(model, state.cache, prefill_lengths, prompt_length, images))
-    if settings.draft is None:
-        return state
-    draft, draft_cache = settings.draft.start(state.cache, prompt_length, donate)
-    return state.replace(draft=draft, draft_cache=draft_cache)
-
-
 def capacity_for(model: Gemma, num_tokens: int) -> int:
     """The bucket for a cache of `num_tokens`, within the model's limit."""
     return min(bucket(num_tokens, _SMALLEST_CACHE), model.config.max_position_embeddings)
 
 
-def _check_cache(model: Gemma, cache: KVCache, prompt: Prompt, settings: Settings) -> KVCache:
+def _check_cache(model: Gemma, cache: KVCache, prompt: Prompt, quantize: str | None) -> KVCache:
     check_compatible(cache, model)
-    if settings.quantize_cache not in (None, cache.quantize):
-        raise CacheError(
-            f"This cache is not {settings.quantize_cache}. Leave quantize_cache out, or the cache."
-        )
+    if quantize not in (None, cache.quantize):
+        raise CacheError(f"This cache is not {quantize}. Leave quantize_cache out, or the cache.")
     return check_room(cache, prompt)
 
 
@@ -180,6 +181,7 @@ def _write_prompt(
     kept = reusable_lengths(cache, cache.tokens, prefill_lengths)
     cache = truncate(cache, jnp.where(cache.valid, kept, cache.lengths))
 
+    num_top = settings.max_top_logprobs
     state = DecodeState(
         cache=cache,
         settings=settings,
@@ -188,8 +190,6 @@ def _write_prompt(
         logprobs=jnp.zeros(cache.tokens.shape, jnp.float32),
         drafted=jnp.zeros_like(starts),
         accepted=jnp.zeros_like(starts),
-        top=TopTokens.zeros(cache, settings.max_top_logprobs)
-        if settings.max_top_logprobs
-        else None,
+        top=TopTokens.zeros(cache, num_top) if num_top else None,
     )
     return constrain((state, prefill_lengths, images), cache.mesh)

@@ -1,10 +1,12 @@
-"""`Settings`: what the keywords of a request become."""
+"""The options of decoding: one row's as `DecodeOptions`, and a batch's as `RowSettings`.
+
+An option is declared, checked, stacked and applied in this file.
+"""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -13,42 +15,198 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import (
     array_module,
+    as_array,
     as_pytree,
     check_count,
-    check_keys,
     check_one_for_each_row,
     check_row_keys,
     known_value,
 )
 from jaxslide.core.limits import MAX_TOP_LOGPROBS, NO_LIMIT
-from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
-from jaxslide.decoding.constraints import (
-    Constraint,
-    Process,
-    apply_processes,
-)
+from jaxslide.decoding.constraints import Constraint, Process, apply_processes
 from jaxslide.decoding.drafts import Draft
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.prompt import Prompt
-from jaxslide.model.sampler import GREEDY, OPTIONS, Sampler, candidates_for, for_rows, threefry_keys
+from jaxslide.model.sampler import (
+    GREEDY,
+    PENALTIES,
+    RowKeys,
+    Sampler,
+    check_biases,
+    is_random,
+    one_if_shared,
+    options_in_use,
+    row_keys,
+    stack_samplers,
+)
 from jaxslide.ops.sampling import RowSamplers, sample
 
 MAX_NEW_TOKENS = 256
+_NO_STOP_TOKEN = -1
 
 TokenLimits = int | Sequence[int] | np.ndarray | Array
 """One count of tokens for all rows, or one for each."""
+
 Samplers = Sampler | None | Sequence[Sampler | None]
 """One sampler for all rows, or one for each. None is greedy."""
+
 Processes = Process | None | Sequence[Process | None]
 """One function for all rows, or one for each."""
+
 Keys = Array | int | None | Sequence[Array | int]
 """One JAX key or integer seed for all rows, or one for each."""
+
 StopTokens = Iterable[int] | None | Sequence[Iterable[int]]
 """The ids that end a reply: one list for all rows, or one for each. None is the checkpoint's."""
 
 
+class DecodeKeywords(TypedDict, total=False):
+    """The keywords that the text functions share with `generate`, which describes them."""
+
+    max_new_tokens: TokenLimits
+    min_new_tokens: TokenLimits
+    top_logprobs: TokenLimits
+    sampler: Samplers
+    key: Keys
+    stop_tokens: StopTokens
+    process: Processes
+    draft: Draft | None
+    quantize_cache: str | None
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class DecodeOptions:
+    """How one row is decoded. `generate` describes the fields, and none of them is a list here."""
+
+    max_new_tokens: int = MAX_NEW_TOKENS
+    min_new_tokens: int = 0
+    top_logprobs: int = 0
+    sampler: Sampler = GREEDY
+    stop_tokens: Sequence[int] | Array | None = None
+    process: Process | None = None
+
+    def __post_init__(self) -> None:
+        self.max_new_tokens = min(check_count("max_new_tokens", self.max_new_tokens, 0), NO_LIMIT)
+        self.min_new_tokens = min(check_count("min_new_tokens", self.min_new_tokens, 0), NO_LIMIT)
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens is {self.min_new_tokens}, above max_new_tokens, "
+                f"{self.max_new_tokens}. Raise that."
+            )
+        if self.top_logprobs is None:
+            self.top_logprobs = 0
+        self.top_logprobs = check_count("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.sampler is None:
+            self.sampler = GREEDY
+        if not isinstance(self.sampler, Sampler):
+            raise ValueError(f"sampler must be a jaxslide.Sampler or None, not {self.sampler!r}.")
+        if self.stop_tokens is not None:
+            self.stop_tokens = _read_stop_tokens(self.stop_tokens)
+        if self.process is not None:
+            as_pytree(self.process, "process")
+
+    def check_vocabulary(self, vocab_size: int) -> None:
+        check_count("top_logprobs", self.top_logprobs, 0, vocab_size)
+        check_biases(self.sampler, vocab_size)
+        for token in self.stop_tokens if isinstance(self.stop_tokens, list) else ():
+            if not 0 <= token < vocab_size:
+                raise ValueError(
+                    f"stop_tokens must be a list of token ids, and {token} is outside the "
+                    f"vocabulary of {vocab_size}. Check that the tokenizer belongs to this model."
+                )
+
+    @property
+    def uses_controls(self) -> bool:
+        """Whether a step needs a pass over the vocabulary, besides that of sampling."""
+        has_penalty = not PENALTIES.isdisjoint(options_in_use(self.sampler))
+        others = (self.sampler.logit_bias, self.min_new_tokens, self.top_logprobs)
+        return has_penalty or any(others)
+
+    @property
+    def can_rule_out_tokens(self) -> bool:
+        return any((self.process is not None, self.sampler.logit_bias, self.min_new_tokens))
+
+
+def _read_stop_tokens(given: Any) -> list[int] | Array:
+    """A list of ids, or an array if they are traced."""
+    tokens = given if hasattr(given, "shape") or not np.iterable(given) else list(given)
+    ids = as_array(tokens)
+    if ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(
+            f"stop_tokens must be a list of token ids, not {given!r:.60}. To stop at a text, use "
+            "jaxslide.complete with stop=."
+        )
+    known = known_value(ids)
+    return ids.reshape(-1) if known is None else known.reshape(-1).tolist()
+
+
+def default_stop_tokens(model: Gemma) -> list[int]:
+    """The checkpoint's. A config may list ids that its vocabulary lacks, which end nothing."""
+    return [token for token in model.stop_tokens if token < model.config.vocab_size]
+
+
+def is_list(value: Any) -> bool:
+    """Whether a keyword has one value for each row."""
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
+    return (is_sequence and not callable(value)) or getattr(value, "ndim", 0) > 0
+
+
+def split_rows(keywords: Mapping[str, Any], batch_size: int) -> list[dict[str, Any]]:
+    """Each row's own keywords. A value is for all rows, or is a list with one for each."""
+    shared, lists = {}, {}
+    for name, value in keywords.items():
+        if isinstance(value, Array):
+            value = as_array(value)  # the host takes its rows, unless it is traced
+        has_rows = is_list(value)
+        if name == "stop_tokens":
+            value, has_rows = _stop_tokens_and_whether_nested(value)
+        if has_rows:
+            check_one_for_each_row(name, len(value), batch_size)
+            lists[name] = value
+        else:
+            shared[name] = value
+    return [shared | {name: lists[name][row] for name in lists} for row in range(batch_size)]
+
+
+def _stop_tokens_and_whether_nested(given: Any) -> tuple[Any, bool]:
+    """One row's stop tokens are a list already, and may come as any iterable."""
+    if hasattr(given, "ndim"):
+        return given, given.ndim > 1
+    if not np.iterable(given):
+        return given, False
+    items = list(given)
+    return items, bool(items) and all(np.iterable(x) and not isinstance(x, str) for x in items)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The most that one row may ask for, since each of these is the size of an array."""
+
+    top_k: int = 255
+    logit_bias: int = 300
+    stop_tokens: int = 16
+    top_logprobs: int = 20
+
+    @classmethod
+    def needed_by(cls, row: DecodeOptions, model: Gemma) -> Self:
+        top_k = options_in_use(row.sampler).get("top_k", 0)
+        return cls(
+            top_k=min(top_k, model.config.vocab_size),
+            logit_bias=len(row.sampler.logit_bias or ()),
+            stop_tokens=len(_stop_tokens_of(row, model)),
+            top_logprobs=row.top_logprobs,
+        )
+
+    def __or__(self, other: "Limits") -> "Limits":
+        return Limits(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
+
+    def check(self, row: DecodeOptions, model: Gemma) -> None:
+        for name, needed in dataclasses.asdict(Limits.needed_by(row, model)).items():
+            what = name if name.startswith("top") else f"The size of {name}"
+            check_count(what, needed, 0, getattr(self, name))
+
+
 class RowSettings(struct.PyTreeNode):
-    """A pytree of each row's values, which change without a compilation.
+    """A batch's options as a pytree, whose values change without a compilation.
 
     A setting that no row uses is None or empty, and costs nothing.
 
@@ -61,7 +219,7 @@ class RowSettings(struct.PyTreeNode):
         samplers: Each row's sampler and key.
         processes: One function for all rows, or one for each. Only their leaves have no row axis.
         is_prefill_only: Whether no row wants a token.
-        max_top_logprobs: The bucket for the largest of `top_logprobs`, or 0.
+        max_top_logprobs: At least the largest of `top_logprobs`, or 0 if there are none.
     """
 
     max_new_tokens: Int[Array | np.ndarray, " batch"]
@@ -74,11 +232,67 @@ class RowSettings(struct.PyTreeNode):
     is_prefill_only: bool = struct.field(pytree_node=False)
     max_top_logprobs: int = struct.field(pytree_node=False)
 
-    @property
-    def is_masked(self) -> bool:
-        """Whether tokens may be ruled out before the sampler."""
-        masks = (self.min_new_tokens, self.constraints)
-        return bool(self.processes) or any(each is not None for each in masks)
+    @classmethod
+    def stack(
+        cls,
+        model: Gemma,
+        rows: Sequence[DecodeOptions],
+        keys: RowKeys | None,
+        constraints: Sequence[Constraint | None] = (),
+        limits: Limits | None = None,
+    ) -> Self:
+        """The batch of these rows. Without `limits`, it has only what some row uses.
+
+        With `limits`, any rows within them share one of three programs. The plain one can sample.
+        The second adds all the controls, and the third the trip to the host for constraints.
+        """
+        vocab_size = model.config.vocab_size
+        has_constraints = any(constraints)
+        stop_tokens = [_stop_tokens_of(row, model) for row in rows]
+        if limits is None:
+            has_all_controls = False
+            num_stop_tokens = bucket(max(map(len, stop_tokens)), minimum=8)
+            num_top = bucket(max(row.top_logprobs for row in rows), minimum=8)
+        else:
+            has_all_controls = has_constraints or any(row.uses_controls for row in rows)
+            num_stop_tokens = limits.stop_tokens
+            num_top = limits.top_logprobs
+
+        def control(values: list[int]) -> np.ndarray | None:
+            return np.array(values, np.int32) if has_all_controls or any(values) else None
+
+        max_new_tokens = np.array([row.max_new_tokens for row in rows], np.int32)
+        top_logprobs = control([row.top_logprobs for row in rows])
+        handles = np.array([each.handle if each else 0 for each in constraints], np.int32)
+        return cls(
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=control([row.min_new_tokens for row in rows]),
+            stop_tokens=_padded(stop_tokens, num_stop_tokens),
+            top_logprobs=top_logprobs,
+            constraints=handles if has_constraints else None,
+            samplers=stack_samplers(
+                [row.sampler for row in rows],
+                keys,
+                vocab_size,
+                max_top_k=limits.top_k if limits else None,
+                max_biases=limits.logit_bias if limits and has_all_controls else None,
+            ),
+            processes=_stack_processes([row.process for row in rows]),
+            is_prefill_only=limits is None and not max_new_tokens.any(),
+            max_top_logprobs=0 if top_logprobs is None else min(num_top, vocab_size),
+        )
+
+    @classmethod
+    def from_keywords(
+        cls, model: Gemma, batch_size: int, key: Keys = None, **keywords: Any
+    ) -> Self:
+        """Check and stack the keywords of `generate`."""
+        rows = [DecodeOptions(**own) for own in split_rows(keywords, batch_size)]
+        for row in rows:
+            row.check_vocabulary(model.config.vocab_size)
+        key = check_row_keys(key, batch_size)
+        needs_noise = any(map(is_random, one_if_shared([row.sampler for row in rows])))
+        return cls.stack(model, rows, row_keys(key, batch_size) if needs_noise else None)
 
     def choose(
         self,
@@ -96,288 +310,29 @@ class RowSettings(struct.PyTreeNode):
             logits = apply_processes(self.processes, logits, positions, history)
         if self.min_new_tokens is not None:
             is_early = positions < (starts + self.min_new_tokens)[:, None]
-            rows, nothing = jnp.arange(len(logits))[:, None], jnp.zeros_like(logits[:, 0], bool)
-            places = nothing.at[rows, self.stop_tokens]
+            rows = jnp.arange(len(logits))[:, None]
+            places = jnp.zeros_like(logits[:, 0], bool).at[rows, self.stop_tokens]
             is_stop = places.set(True, mode="drop", wrap_negative_indices=False)
             logits = jnp.where(is_early[:, :, None] & is_stop[:, None], -jnp.inf, logits)
         if allowed is not None:
             logits = jnp.where(allowed, logits, -jnp.inf)
-        return sample(self.samplers, logits, positions, history, starts, self.is_masked)
+        masks = (self.min_new_tokens, self.constraints)
+        is_masked = bool(self.processes) or any(each is not None for each in masks)
+        return sample(self.samplers, logits, positions, history, starts, is_masked)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How to continue a batch of prompts. `generate` describes the other fields.
-
-    Attributes:
-        constraints: Each row's constraint, if any row has one.
-        first_row: With one key for all rows, the row whose noise the first of these gets.
-    """
-
-    max_new_tokens: TokenLimits = MAX_NEW_TOKENS
-    sampler: Samplers = None
-    key: Keys = None
-    stop_tokens: StopTokens = None
-    draft: Draft | None = None
-    quantize_cache: str | None = None
-    min_new_tokens: TokenLimits = 0
-    top_logprobs: TokenLimits = 0
-    process: Processes = None
-    constraints: Sequence[Constraint | None] = ()
-    first_row: int = 0
-
-    PER_ROW: ClassVar[tuple[str, ...]] = (
-        "max_new_tokens",
-        "min_new_tokens",
-        "top_logprobs",
-        "sampler",
-    )
-
-    def __post_init__(self) -> None:
-        if isinstance(self.stop_tokens, Iterator):  # a `Chat` reads its settings for every reply
-            object.__setattr__(self, "stop_tokens", list(self.stop_tokens))
-
-    @property
-    def longest_reply(self) -> int:
-        return max(self.counts("max_new_tokens"), default=0)
-
-    def counts(self, name: str) -> list[int]:
-        """The checked values of a setting that counts tokens: one for all rows, or one for each."""
-        given = getattr(self, name)
-        if name == "top_logprobs" and given is None:
-            given = 0
-        values = [given]
-        if is_list(given):
-            known = known_value(given) if isinstance(given, Array) else None
-            values = list(given if known is None else known)
-        maximum = MAX_TOP_LOGPROBS if name == "top_logprobs" else None
-        return [check_count(name, value, 0, maximum) for value in values]
-
-    def for_each_row(self, name: str, batch_size: int) -> Int[np.ndarray, " batch"]:
-        counts = [min(count, NO_LIMIT) for count in self.counts(name)]
-        if is_list(getattr(self, name)):
-            check_one_for_each_row(name, len(counts), batch_size)
-        return np.array(counts, np.int32).repeat(batch_size // len(counts))
-
-    def with_new_noise(self, attempt: int) -> Self:
-        """The settings for another attempt at the same reply."""
-        keys = check_keys(self.key)
-        folded = [jax.random.fold_in(key, attempt) for key in keys.reshape(-1)]
-        return dataclasses.replace(self, key=folded if keys.ndim else folded[0])
-
-    def split(self, batch_size: int) -> Iterator[Self]:
-        """The settings of each row on its own, with the noise that it has in the batch."""
-        lists = {name: value for name in self.PER_ROW if is_list(value := getattr(self, name))}
-        if _has_rows(self.stop_tokens):
-            lists["stop_tokens"] = self.stop_tokens
-        if keys := _own_keys(self.key):
-            lists["key"] = keys
-        columns = {name: _on_host(values) for name, values in lists.items()}
-        for name, values in columns.items():
-            check_one_for_each_row(name, len(values), batch_size)
-        return (
-            dataclasses.replace(
-                self,
-                first_row=0 if keys else row,
-                **{name: values[row] for name, values in columns.items()},
-            )
-            for row in range(batch_size)
-        )
-
-    def for_rows(self, model: Gemma, batch_size: int) -> RowSettings:
-        """Check every setting, and give each row its own values."""
-        _check_draft(self.draft, model)
-        check_quantize(self.quantize_cache, "quantize_cache", CACHE_SCHEMES)
-        for name in ("sampler", "process"):
-            if is_list(value := getattr(self, name)):
-                check_one_for_each_row(name, len(value), batch_size)
-
-        most, fewest, top = (
-            self.for_each_row(name, batch_size)
-            for name in ("max_new_tokens", "min_new_tokens", "top_logprobs")
-        )
-        if (fewest > most).any():
-            row = (fewest > most).argmax()
-            raise ValueError(
-                f"min_new_tokens is {fewest[row]}, above max_new_tokens, {most[row]}. Raise that."
-            )
-        vocab_size = model.config.vocab_size
-        check_count("top_logprobs", top.max(), 0, vocab_size)
-        handles = np.array([each.handle if each else 0 for each in self.constraints], np.int32)
-        keys = check_row_keys(self.key, batch_size)
-        return RowSettings(
-            max_new_tokens=most,
-            min_new_tokens=fewest if fewest.any() else None,
-            stop_tokens=stop_tokens_for_rows(self.stop_tokens, model, batch_size),
-            top_logprobs=top if top.any() else None,
-            constraints=handles if handles.any() else None,
-            samplers=for_rows(
-                _samplers(self.sampler), keys, batch_size, vocab_size, self.first_row
-            ),
-            processes=_processes(self.process),
-            is_prefill_only=not most.any(),
-            max_top_logprobs=min(bucket(top.max(), minimum=8), vocab_size) if top.any() else 0,
-        )
+def _stop_tokens_of(row: DecodeOptions, model: Gemma) -> Sequence[int] | Array:
+    return default_stop_tokens(model) if row.stop_tokens is None else row.stop_tokens
 
 
-def is_list(value: Any) -> bool:
-    """Whether a setting has one value for each row."""
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
-    return (is_sequence and not callable(value)) or getattr(value, "ndim", 0) > 0
+def _padded(rows: list[Any], width: int) -> Int[Array | np.ndarray, "batch stops"]:
+    xp = array_module(rows)
+    padding = np.full(width, _NO_STOP_TOKEN, np.int32)
+    return xp.stack([xp.append(xp.asarray(row, np.int32), padding[len(row) :]) for row in rows])
 
 
-def _has_rows(stop_tokens: Any) -> bool:
-    given = list(stop_tokens) if np.iterable(stop_tokens) else []
-    return bool(given) and all(np.iterable(each) and not isinstance(each, str) for each in given)
-
-
-def _on_host(values: Any) -> list[Any]:
-    return list(np.asarray(values) if isinstance(values, Array) else values)
-
-
-def _own_keys(key: Any) -> list[Array]:
-    """Each row's key, if there is one for each. The host splits them, so that nothing compiles."""
-    if isinstance(key, list | tuple):
-        return list(key)
-    keys = check_keys(key)
-    rows = np.asarray(jax.random.key_data(keys)) if keys.ndim else ()
-    return [jax.random.wrap_key_data(row, impl=jax.random.key_impl(keys)) for row in rows]
-
-
-def _samplers(sampler: Any) -> list[Sampler]:
-    samplers = list(sampler) if is_list(sampler) else [sampler]
-    for each in samplers:
-        if not isinstance(each, Sampler | None):
-            raise ValueError(f"sampler must be a jaxslide.Sampler or None, not {each!r}.")
-    return [GREEDY if each is None else each for each in samplers]
-
-
-def _processes(process: Any) -> tuple[Process | None, ...]:
-    given = list(process) if is_list(process) else [process]
-    if all(each is given[0] for each in given):
-        given = [] if given[0] is None else given[:1]
-    return tuple(None if each is None else as_pytree(each, "process") for each in given)
-
-
-def stop_tokens_for_rows(
-    stop_tokens: Any, model: Gemma, batch_size: int
-) -> Int[Array | np.ndarray, "batch stops"]:
-    """Each row's stop tokens, padded with -1, which is no token."""
-    if stop_tokens is None:
-        stop_tokens = default_stop_tokens(model)
-    given = list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens]
-    rows = [given]
-    if _has_rows(given):
-        check_one_for_each_row("stop_tokens", len(given), batch_size)
-        rows = [list(each) for each in given]
-    try:
-        checked = Prompt.create(rows, None, model.config.vocab_size)
-    except ValueError as error:
-        raise ValueError(f"stop_tokens must be a list of token ids. {error}") from None
-    checked = checked.resized(bucket(checked.width, minimum=8))
-    padded = array_module(checked).where(checked.mask, checked.ids, -1)
-    return padded.astype(np.int32).repeat(batch_size // len(rows), axis=0)
-
-
-def default_stop_tokens(model: Gemma) -> list[int]:
-    """The checkpoint's. A config may list ids that its vocabulary lacks, which end nothing."""
-    return [token for token in model.stop_tokens if token < model.config.vocab_size]
-
-
-def _check_draft(draft: Draft | None, model: Gemma) -> None:
-    if draft is None:
-        return
-    if isinstance(draft, type) or not isinstance(draft, Draft):
-        raise ValueError(
-            f"draft must be a ModelDraft, a LookupDraft or another Draft, not {draft!r:.60}."
-        )
-    draft.check(model)
-
-
-@dataclasses.dataclass(frozen=True)
-class Caps:
-    """The most that one request may ask for, since each of these is the size of an array."""
-
-    top_k: int = 255
-    logit_bias: int = 300
-    stop_tokens: int = 16
-    top_logprobs: int = 20
-
-    @classmethod
-    def needed_by(cls, row: RowSettings, vocab_size: int) -> "Caps":
-        samplers = row.samplers
-        return cls(
-            top_k=min(int(samplers.options.get("top_k", [0])[0]), vocab_size),
-            logit_bias=int(np.sum(_or(samplers.bias_tokens, vocab_size) < vocab_size)),
-            stop_tokens=int(np.sum(row.stop_tokens >= 0)),
-            top_logprobs=int(_or(row.top_logprobs, 0)[0]),
-        )
-
-    def __or__(self, other: "Caps") -> "Caps":
-        return Caps(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
-
-    def check(self, row: RowSettings, vocab_size: int) -> None:
-        for name, needed in dataclasses.asdict(Caps.needed_by(row, vocab_size)).items():
-            what = name if name.startswith("top") else f"The size of {name}"
-            check_count(what, needed, 0, getattr(self, name))
-
-
-def stack(
-    rows: Sequence[RowSettings], caps: Caps, vocab_size: int, processes: tuple[Process | None, ...]
-) -> RowSettings:
-    """One batch from the settings of single rows, in the cheapest form that serves them all."""
-    samplers = [row.samplers for row in rows]
-    has_constraints = any(row.constraints is not None for row in rows)
-    has_controls = has_constraints or any(map(_uses_controls, rows))
-
-    def column(values: Sequence[Any], off: Any) -> np.ndarray:
-        return np.concatenate([_or(value, off) for value in values], dtype=np.result_type(off))
-
-    def table(values: Sequence[Any], width: int, off: Any) -> np.ndarray:
-        filled = np.full((len(rows), width), off)
-        for line, value in zip(filled, values, strict=True):
-            if value is not None:
-                line[: value.shape[1]] = value[0, :width]
-        return filled
-
-    def control(value: Any) -> Any:
-        return value if has_controls else None
-
-    zero = np.int32(0)
-    keys = [each.key if each.key is None else jax.random.key_data(each.key) for each in samplers]
-    return RowSettings(
-        max_new_tokens=column([row.max_new_tokens for row in rows], zero),
-        min_new_tokens=control(column([row.min_new_tokens for row in rows], zero)),
-        stop_tokens=table([row.stop_tokens for row in rows], caps.stop_tokens, np.int32(-1)),
-        top_logprobs=control(column([row.top_logprobs for row in rows], zero)),
-        constraints=column([row.constraints for row in rows], zero) if has_constraints else None,
-        samplers=RowSamplers(
-            options={
-                name: column([each.options.get(name) for each in samplers], option.off)
-                for name, option in OPTIONS.items()
-                if has_controls or not option.affects_greedy
-            },
-            key=threefry_keys(table(jax.device_get(keys), 2, np.uint32(0))),
-            bias_tokens=control(
-                table([s.bias_tokens for s in samplers], caps.logit_bias, np.int32(vocab_size))
-            ),
-            biases=control(table([s.biases for s in samplers], caps.logit_bias, np.float32(0))),
-            num_candidates=column([each.num_candidates for each in samplers], zero),
-            max_candidates=candidates_for(caps.top_k),
-            samples_whole_vocabulary=True,
-        ),
-        processes=processes,
-        is_prefill_only=False,
-        max_top_logprobs=min(caps.top_logprobs, vocab_size) if has_controls else 0,
-    )
-
-
-def _uses_controls(row: RowSettings) -> bool:
-    has_penalty = any(OPTIONS[name].affects_greedy for name in row.samplers.options)
-    others = (row.min_new_tokens, row.top_logprobs, row.samplers.biases)
-    return has_penalty or any(each is not None for each in others)
-
-
-def _or(value: Any, off: Any) -> np.ndarray:
-    """A row's value of a setting, which is left out if the row does not use it."""
-    return np.array([off]) if value is None else value
+def _stack_processes(processes: list[Process | None]) -> tuple[Process | None, ...]:
+    if all(each is None for each in processes):
+        return ()
+    distinct = one_if_shared(processes)
+    return tuple(None if each is None else as_pytree(each, "process") for each in distinct)

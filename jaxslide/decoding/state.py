@@ -1,16 +1,17 @@
-"""`DecodeState`: what `start` returns and `advance` carries."""
+"""`DecodeState`, which `start` returns and `advance` carries, and the reading of its new tokens."""
 
 import enum
-from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
+from jaxslide.core.sharding import constrain
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.settings import RowSettings
 from jaxslide.model.cache import KVCache
@@ -66,8 +67,8 @@ class DecodeState(struct.PyTreeNode):
         logprobs: The model's log-probability of each new token, at that token's position.
         drafted: How many tokens the draft has guessed.
         accepted: How many of those were right.
-        draft: The draft, if any, without its cache.
-        draft_cache: The draft's cache, if it keeps one.
+        draft: The draft, if any, without its state.
+        draft_state: What the draft carries from step to step, if anything.
         top: The likeliest tokens at the position of each new token, if any row asked for them.
     """
 
@@ -79,29 +80,93 @@ class DecodeState(struct.PyTreeNode):
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
     draft: Draft | None = None
-    draft_cache: KVCache | None = None
+    draft_state: PyTree = None
     top: TopTokens | None = None
 
-    def end_rows(self, rows: Sequence[bool]) -> "DecodeState":
+    @property
+    def tokens_per_step(self) -> int:
+        """The most that a row can gain in one step."""
+        return 1 if self.draft is None else 1 + self.draft.num_tokens
+
+    def end_rows(self, rows: Bool[np.ndarray, " batch"]) -> "DecodeState":
         """Make the pending token the last one, in each row where `rows` is true."""
         after_pending = jnp.minimum(self.ends, self.cache.lengths + 1)
-        return self.replace(ends=jnp.where(np.array(rows), after_pending, self.ends))
+        return self.replace(ends=jnp.where(rows, after_pending, self.ends))
 
-    def reply_lengths(self) -> Int[Array, " batch"]:
-        """How many tokens each reply has, once every row has ended."""
-        return jnp.where(self.cache.valid, self.ends - self.starts, 0)
+    def finished_draft(self) -> Draft | None:
+        """The draft with its state, ready for a next call."""
+        return None if self.draft is None else self.draft.finish(self.draft_state)
 
-    def finish_reasons(self) -> Int[Array, " batch"]:
-        """Each row's `FinishReason`, once every row has ended."""
-        cache, lengths = self.cache, self.reply_lengths()
-        last_token = ring.read(cache.tokens, self.ends - 1, 1)
-        has_stop_token = (lengths > 0) & (last_token == self.settings.stop_tokens).any(axis=1)
-        conditions = {
-            FinishReason.INVALID: ~cache.valid,
-            FinishReason.STOP: has_stop_token,
-            FinishReason.LENGTH: lengths == self.settings.max_new_tokens,
-            FinishReason.CACHE_FULL: self.ends == cache.max_length,
-        }
-        reasons = [int(reason) for reason in conditions]
-        by_end_rows = int(FinishReason.STOP)
-        return jnp.select(list(conditions.values()), reasons, by_end_rows).astype(jnp.int32)
+
+class Progress(NamedTuple):
+    """What each row has generated from some position on. Past its count, every column is 0.
+
+    Attributes:
+        counts: How many tokens that is.
+        tokens: Their ids.
+        logprobs: The model's log-probability of each.
+        top: The likeliest tokens in the place of each, if any row asked for them.
+        has_ended: Whether the reply has no further tokens.
+        finish_reasons: The `FinishReason` of each row that has ended.
+        drafted: How many tokens the draft has guessed in the whole reply.
+        accepted: How many of those were right.
+    """
+
+    counts: Int[Array, " batch"]
+    tokens: Int[Array, "batch time"]
+    logprobs: Float[Array, "batch time"]
+    top: TopTokens | None
+    has_ended: Bool[Array, " batch"]
+    finish_reasons: Int[Array, " batch"]
+    drafted: Int[Array, " batch"]
+    accepted: Int[Array, " batch"]
+
+
+def read_progress(
+    state: DecodeState, positions: Int[Array | np.ndarray, " batch"], width: int
+) -> Progress:
+    """The tokens from `positions` on, of which no row may have more than `width`."""
+    return _read_progress(state.replace(draft=None, draft_state=None), positions, width)
+
+
+@partial(axes.jit, static_argnames="width")
+def _read_progress(state: DecodeState, positions: Int[Array, " batch"], width: int) -> Progress:
+    cache, settings = state.cache, state.settings
+    known = jnp.minimum(cache.lengths + 1, state.ends)  # the pending token is known too
+    counts = jnp.where(cache.valid, known - positions, 0)
+
+    def read(buffer: Array) -> Array:
+        is_new = jnp.arange(width) < counts[:, None]
+        return jnp.where(is_new, ring.read(buffer, positions, width), 0)
+
+    def read_each_rank(buffer: Array) -> Array:
+        assert settings.top_logprobs is not None
+        is_asked = jnp.arange(buffer.shape[1]) < settings.top_logprobs[:, None]
+        return jnp.where(is_asked[:, :, None], jax.vmap(read, in_axes=1, out_axes=1)(buffer), 0)
+
+    progress = Progress(
+        counts=counts,
+        tokens=read(cache.tokens),
+        logprobs=read(state.logprobs),
+        top=jax.tree.map(read_each_rank, state.top),
+        has_ended=(known == state.ends) | ~cache.valid,
+        finish_reasons=_finish_reasons(state),
+        drafted=state.drafted,
+        accepted=state.accepted,
+    )
+    return constrain(progress, cache.mesh)
+
+
+def _finish_reasons(state: DecodeState) -> Int[Array, " batch"]:
+    cache, lengths = state.cache, state.ends - state.starts
+    last_token = ring.read(cache.tokens, state.ends - 1, 1)
+    has_stop_token = (lengths > 0) & (last_token == state.settings.stop_tokens).any(axis=1)
+    conditions = {
+        FinishReason.INVALID: ~cache.valid,
+        FinishReason.STOP: has_stop_token,
+        FinishReason.LENGTH: lengths == state.settings.max_new_tokens,
+        FinishReason.CACHE_FULL: state.ends == cache.max_length,
+    }
+    reasons = [int(reason) for reason in conditions]
+    by_end_rows = int(FinishReason.STOP)
+    return jnp.select(list(conditions.values()), reasons, by_end_rows).astype(jnp.int32)

@@ -17,7 +17,7 @@ from jaxslide.core.buckets import pad_axis
 from jaxslide.decoding.constraints import allowed_tokens
 from jaxslide.decoding.drafts import Draft, Guess
 from jaxslide.decoding.state import DecodeState, TopTokens
-from jaxslide.model.cache import append, keep_valid, truncate, write_tokens
+from jaxslide.model.cache import append, keep_valid, write_tokens
 from jaxslide.model.gemma import Gemma, forward, to_logits
 from jaxslide.ops.backend import wide_if
 from jaxslide.ops.kv import KV
@@ -43,11 +43,13 @@ def step(model: Gemma, draft: Draft | None, state: DecodeState) -> DecodeState:
 
     room = jnp.clip(state.ends - cache.lengths - 1, 0, draft.num_tokens)
     choose = partial(_choose_for_draft, state, model.config.vocab_size)
-    guess, draft_cache = draft.guess(state.draft_cache, cache, room, choose)
-    state = _accept(state, guess, _verify(model, state, guess, not draft.always_guesses))
-    if draft_cache is not None:  # the draft forgets its rejected guesses
-        draft_cache = truncate(draft_cache, jnp.minimum(draft_cache.lengths, state.cache.lengths))
-    return state.replace(draft_cache=draft_cache)
+    guess, draft_state = draft.guess(state.draft_state, model, cache, room, choose)
+    choices = _verify(model, state, guess, may_be_empty=not draft.always_guesses)
+    state = _accept(state, guess, choices)
+
+    last_read = jnp.maximum(state.cache.lengths - cache.lengths - 1, 0)
+    hidden = jnp.take_along_axis(choices.hidden, last_read[:, None, None], axis=1)[:, 0]
+    return state.replace(draft_state=draft.update(draft_state, state.cache, hidden))
 
 
 def _choose_for_draft(

@@ -16,10 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxslide.engine.engine import Engine, prepare_request, replies_in_order
-from jaxslide.engine.json_options import FIELDS, NEUTRAL, with_fields
-from jaxslide.engine.options import TextSettings
-from jaxslide.engine.replies import Reply, failed_reply
-from jaxslide.engine.request import Request
+from jaxslide.engine.json_options import FIELDS, NEUTRAL, ReplyFields, options_from, read_fields
+from jaxslide.engine.request import Reply, Request, failed_reply
 from jaxslide.storage.identity import Identity, as_stored, digest, first_difference
 from jaxslide.storage.locks import BusyError, locked
 from jaxslide.storage.paths import read_json, write_json
@@ -54,7 +52,7 @@ def from_cells(row: Mapping[str, str | None]) -> Record:
     """A table's row, with the JSON that its cells spell where a field takes more than text."""
     record: Record = dict(row)
     for name, cell in row.items():
-        takes_text = name in ("images", "image") or str in FIELDS.get(name, ())
+        takes_text = name in ("images", "image", "stop", "tool_choice")
         if cell is None or not (takes_text or name in (*FIELDS, *_UNSUPPORTED, "messages")):
             continue
         with contextlib.suppress(ValueError, RecursionError):
@@ -107,14 +105,14 @@ class Prompter:
 
     Attributes:
         engine: The engine.
-        defaults: The settings for whatever a record leaves out.
+        defaults: The arguments of `Options` for whatever a record leaves out.
         system: The system prompt for whichever record has none.
         raw: Whether a `prompt` is text to continue, and not a user's message.
         images: For whichever record has none.
     """
 
     engine: Engine
-    defaults: TextSettings
+    defaults: Mapping[str, Any]
     system: str | None = None
     raw: bool = False
     images: Sequence[Any] = ()
@@ -123,9 +121,9 @@ class Prompter:
         """Record `row` has the noise of that row, wherever the run began. A bad one fails alone."""
         try:
             _check_fields(record)
-            settings = with_fields(dataclasses.replace(self.defaults, first_row=row), record)
+            options = options_from(read_fields(ReplyFields, record), {**self.defaults, "row": row})
             images = record.get("images") or record.get("image") or self.images
-            return prepare_request(self.engine, self._prompt(record), images, settings)
+            return prepare_request(self.engine, self._prompt(record), images, options)
         except ValueError as error:
             return failed_reply(str(error))
 

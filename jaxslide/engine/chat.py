@@ -1,33 +1,39 @@
-"""`Chat`: a conversation. Its messages decide each reply, and its cache only saves time."""
+"""`Chat`: a conversation. Its messages decide each reply, and its caches only save time."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
+import jax
+import numpy as np
+
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_assignment, check_count, is_deleted
-from jaxslide.core.errors import CacheError
+from jaxslide.core.checks import check_assignment, check_count, check_key, is_deleted
+from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
 from jaxslide.decoding.generate import Generation
-from jaxslide.decoding.loop import capacity_for, start
+from jaxslide.decoding.loop import capacity_for
 from jaxslide.engine.conversation import (
+    History,
     NewMessages,
     SavedChat,
     Turn,
     as_messages,
     encode_turns,
-    features_of,
+    images_of,
     read_chat,
     read_turns,
     reply_turn,
     write_chat,
 )
-from jaxslide.engine.options import Options, TextSettings
-from jaxslide.engine.replies import Reply, ReplyStream
-from jaxslide.engine.snapshots import Snapshot
-from jaxslide.engine.stream_lock import StreamLock
+from jaxslide.engine.options import Keywords, Options, read_keywords, split_keywords
+from jaxslide.engine.prefixes import Context, PrefixStore, RowState, Snapshot, copy_row
+from jaxslide.engine.prompts import check_prompt_length
+from jaxslide.engine.request import Reply, Request
+from jaxslide.engine.static_batch import StaticBatch
 from jaxslide.model.cache import KVCache
-from jaxslide.model.gemma import Gemma, make_prompt
+from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision import is_same_vision
 from jaxslide.storage.paths import PathLike
 from jaxslide.text.encoding import Pictures
@@ -35,12 +41,19 @@ from jaxslide.text.messages import Message
 from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import vocabulary_of
 
+# One from after the latest reply, and one from before it: a reply's text can encode to other ids
+# than were generated, further back than a rewind goes.
+_NUM_SNAPSHOTS = 2
+_IF_TOO_LONG = (
+    "The conversation is kept as it was: shorten the message, undo some turns or start a new one."
+)
+
 
 class Chat:
     """A conversation that reads only what is new in each turn.
 
     The model's context is always what the chat template gives for all the messages. Threads may
-    share a chat: while a reply is being written, the others wait.
+    share a chat, and their calls take turns.
 
     Args:
         model: The model.
@@ -62,25 +75,37 @@ class Chat:
         system: str | None = None,
         messages: Sequence[Message] | None = None,
         max_rewind: int = 64,
-        **options: Unpack[Options],
+        **options: Unpack[Keywords],
     ) -> None:
         self._model, self.tokenizer = model, tokenizer
+        self._keywords = read_keywords(options)
+        self._max_rewind = check_count("max_rewind", max_rewind, 0)
+        self._quantize_cache = check_quantize(
+            options.get("quantize_cache"), "quantize_cache", CACHE_SCHEMES
+        )
+        self._prefixes = PrefixStore(_NUM_SNAPSHOTS)
         self._last: Generation | None = None
-        self._settings = settings = TextSettings().with_options(options)
-        self._max_rewind, self._regenerations, self._lock = max_rewind, 0, StreamLock()
+        self._lock = threading.Lock()
 
-        self._turns = read_turns(model, messages, (), settings.pan_and_scan) if messages else ()
+        turns: tuple[Turn, ...] = ()
+        if messages:
+            turns = read_turns(model, messages, (), options.get("pan_and_scan", False))
         if system:
-            if self._turns and self._turns[0].role in ("system", "developer"):
+            if turns and turns[0].role in ("system", "developer"):
                 raise ValueError("These messages have a system prompt already. Leave out system=.")
-            first = read_turns(model, [{"role": "system", "content": system}], (), False)
-            self._turns = first + self._turns
-        # The latest snapshot comes last. The one from before the latest reply is kept as well: a
-        # reply's text can encode to other ids than were generated, further back than a rewind goes.
-        self._snapshots: tuple[Snapshot, ...] = (self._empty(model, settings.quantize_cache),)
+            turns = read_turns(model, [{"role": "system", "content": system}], (), False) + turns
+        self._history = History(turns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has a lock and a store of its own."""
+        with self._lock:
+            return vars(self) | {"_lock": None, "_prefixes": copy.copy(self._prefixes)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def __setattr__(self, name: str, value: object) -> None:
-        check_assignment(self, name, ("system", "max_rewind", *Options.__annotations__))
+        check_assignment(self, name, ("system", "max_rewind", *Keywords.__annotations__))
         super().__setattr__(name, value)
 
     @property
@@ -90,24 +115,27 @@ class Chat:
 
     @model.setter
     def model(self, model: Gemma) -> None:
-        with self._lock.held():
-            if features_of(self._turns) and not is_same_vision(model.vision, self._model.vision):
+        with self._lock:
+            has_images = bool(images_of(self._history.turns))
+            if has_images and not is_same_vision(model.vision, self._model.vision):
                 raise ValueError(
                     "The conversation's images were encoded by another vision tower. Start a "
                     "new one with Chat(model, tokenizer, messages=...), and give the images again."
                 )
-            self._snapshots = (self._empty(model, self.cache.quantize),)
-            self._model, self._last = model, None
+            self._model = model
+            self._prefixes = PrefixStore(_NUM_SNAPSHOTS)
+            self._last = None
 
     @property
     def messages(self) -> list[Message]:
         """A copy of the conversation so far, system prompt included. Images are bare parts."""
-        return [to_plain(turn.message) for turn in self._turns]
+        return [to_plain(turn.message) for turn in self._history.turns]
 
     @property
     def reply(self) -> Reply | None:
         """The details of the latest reply. None if it was not read to its end, or was loaded."""
-        return self._turns[-1].reply if self._turns else None
+        turns = self._history.turns
+        return turns[-1].reply if turns else None
 
     @property
     def last(self) -> Generation | None:
@@ -117,10 +145,10 @@ class Chat:
     @property
     def cache(self) -> KVCache:
         """The latest cache. If you donate it, the conversation is read again."""
-        return self._live_snapshots()[-1].cache
+        return self._latest()[0].cache
 
     def send(
-        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Options]
+        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Keywords]
     ) -> str:
         """Add a message to the conversation, and return the reply.
 
@@ -133,14 +161,16 @@ class Chat:
                 parts for them.
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
-        return self._read_all_or_nothing(lambda: self.stream(message, images=images, **options))
+        with self._lock:
+            return self._read_all_or_nothing(self._answer(message, images, options))
 
     def stream(
-        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Options]
+        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Keywords]
     ) -> Iterator[str]:
         """What `send` gives, piece by piece.
 
-        If you stop early, the conversation keeps what you have read.
+        If you stop early, the conversation keeps what you have read. If it changes in another way
+        before you have read to the end, the next piece raises an error.
 
         Args:
             message: The user's text or content parts, or one or more whole messages, such as the
@@ -149,14 +179,10 @@ class Chat:
                 parts for them.
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
-        settings = self._settings.with_options(options)
-        with self._lock.held():
-            new = read_turns(self._model, as_messages(message), images, settings.pan_and_scan)
-            if new[-1].role == "assistant":
-                raise ValueError("A Chat does not continue an assistant message. Use `complete`.")
-            return self._reply_to(self._turns + new, settings)
+        with self._lock:
+            return self._locked(self._answer(message, images, options))
 
-    def regenerate(self, **options: Unpack[Options]) -> str:
+    def regenerate(self, **options: Unpack[Keywords]) -> str:
         """Replace the latest reply with a new sample, and return it.
 
         A greedy reply comes out the same. If the last message has no reply yet, it is answered.
@@ -164,22 +190,17 @@ class Chat:
         Args:
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
-        return self._read_all_or_nothing(lambda: self.stream_again(**options))
+        with self._lock:
+            return self._read_all_or_nothing(self._answer_again(options))
 
-    def stream_again(self, **options: Unpack[Options]) -> Iterator[str]:
+    def stream_again(self, **options: Unpack[Keywords]) -> Iterator[str]:
         """What `regenerate` gives, piece by piece.
 
         Args:
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
-        with self._lock.held():
-            turns = self._turns
-            if not any(turn.role == "user" for turn in turns):
-                raise ValueError("There is no reply to regenerate yet.")
-            if turns[-1].role == "assistant":
-                turns = turns[:-1]
-                self._regenerations += 1
-            return self._reply_to(turns, self._settings.with_options(options))
+        with self._lock:
+            return self._locked(self._answer_again(options))
 
     def undo(self, turns: int = 1) -> None:
         """Forget the latest messages of the user, and all that followed them.
@@ -187,19 +208,17 @@ class Chat:
         Args:
             turns: How many of the user's messages to forget.
         """
-        with self._lock.held():
-            starts = [i for i, turn in enumerate(self._turns) if turn.role == "user"]
+        with self._lock:
+            history = self._history
+            starts = [i for i, turn in enumerate(history.turns) if turn.role == "user"]
             if check_count("turns", turns, 0) > len(starts):
                 raise ValueError(f"Cannot undo {turns} of a conversation with {len(starts)} turns.")
             if turns:
-                self._turns = self._turns[: starts[-turns]]
+                self._history = history._replace(turns=history.turns[: starts[-turns]])
 
     def fork(self) -> "Chat":
         """An independent conversation from this point on. Nothing is copied on the device."""
-        with self._lock.held():
-            fork = copy.copy(self)
-        fork._lock = StreamLock()
-        return fork
+        return copy.copy(self)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the messages, tools, encoded images and cache to a folder, whole or not at all.
@@ -208,16 +227,18 @@ class Chat:
             path: A new or empty folder, which may be in a bucket (gs://).
             overwrite: Replace the saved conversation at `path`.
         """
-        options = {
-            name: getattr(self._settings, name) for name in ("tools", "chat_template_kwargs")
+        keywords = {
+            "tools": self._keywords.get("tools", []),
+            "chat_template_kwargs": self._keywords.get("chat_template_kwargs", {}),
         }
-        with self._lock.held():
-            saved = SavedChat(self._turns, self._live_snapshots()[-1], self._regenerations, options)
+        with self._lock:
+            row, context = self._latest()
+            saved = SavedChat(self._history, row.cache, context, keywords)
             write_chat(self._model, saved, path, overwrite)
 
     @classmethod
     def load(
-        cls, model: Gemma, tokenizer: Tokenizer, path: PathLike, **options: Unpack[Options]
+        cls, model: Gemma, tokenizer: Tokenizer, path: PathLike, **options: Unpack[Keywords]
     ) -> "Chat":
         """Resume the conversation that `save` wrote.
 
@@ -232,79 +253,121 @@ class Chat:
             CacheError: The conversation was saved with another model.
         """
         saved = read_chat(model, path)
-        all_options: dict[str, Any] = {**saved.options, **options}
-        chat = cls(model, tokenizer, **all_options)
-        chat._turns, chat._regenerations = saved.turns, saved.regenerations
-        chat._snapshots = (saved.snapshot._replace(draft=chat._settings.draft),)
+        keywords: dict[str, Any] = {**saved.keywords, **options}
+        chat = cls(model, tokenizer, **keywords)
+        chat._history = saved.history
+        chat._quantize_cache = saved.cache.quantize
+        chat._prefixes.add(RowState(saved.cache), saved.context)
         return chat
 
-    def _read_all_or_nothing(self, start_stream: Callable[[], Iterator[str]]) -> str:
-        with self._lock.held():
-            before = self._turns
-            try:
-                return "".join(start_stream())
-            except BaseException:
-                self._turns = before
-                raise
+    def _answer(self, message: NewMessages, images: Pictures, overrides: Keywords) -> Iterator[str]:
+        keywords = self._keywords | read_keywords(overrides)
+        pan_and_scan = keywords.get("pan_and_scan", False)
+        new = read_turns(self._model, as_messages(message), images, pan_and_scan)
+        if new[-1].role == "assistant":
+            raise ValueError("A Chat does not continue an assistant message. Use `complete`.")
+        return self._reply_to(self._history.followed_by(*new), keywords)
 
-    def _reply_to(self, turns: tuple[Turn, ...], settings: TextSettings) -> Iterator[str]:
-        """Prefill `turns` now. The conversation changes only as the pieces are read."""
+    def _answer_again(self, overrides: Keywords) -> Iterator[str]:
+        history = self._history
+        if not any(turn.role == "user" for turn in history.turns):
+            raise ValueError("There is no reply to regenerate yet.")
+        if history.turns[-1].role == "assistant":
+            history = History(history.turns[:-1], history.regenerations + 1)
+        return self._reply_to(history, self._keywords | read_keywords(overrides))
+
+    def _read_all_or_nothing(self, pieces: Iterator[str]) -> str:
+        before = self._history
+        try:
+            return "".join(pieces)
+        except BaseException:
+            self._history = before
+            raise
+
+    def _locked(self, pieces: Iterator[str]) -> Iterator[str]:
+        """The lock is never held between two pieces, so an abandoned stream holds nobody up."""
+        while True:
+            with self._lock:
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
+
+    def _reply_to(self, history: History, keywords: dict[str, Any]) -> Iterator[str]:
+        """Prefill `history` now. The conversation changes only as the pieces are read."""
         model, vocabulary = self._model, vocabulary_of(self.tokenizer)
-        ids = encode_turns(model, vocabulary, turns, settings)
-        settings, stop_strings = settings.for_replies(model, vocabulary, [True])
-        if self._regenerations:
-            settings = settings.with_new_noise(self._regenerations)
+        request = self._request_for(history, keywords)
+        row = self._take_best_row(request)
+        draft = keywords.get("draft")
+        is_own_draft = draft is self._keywords.get("draft")
+        if draft is not None and is_own_draft and row.draft_state is not None:
+            draft = draft.finish(row.draft_state)
+        batch = StaticBatch(model, [request], draft, keywords.get("quantize_cache"), row.cache)
+        # Another draft has nothing to teach the chat's own, whose state is then kept as it is.
+        kept_state = None if is_own_draft else row.draft_state
 
-        prefilled, cached_tokens = self._prefill(ids, turns, settings.longest_reply)
-        uses_own_draft = settings.draft is self._settings.draft
-        if uses_own_draft:  # the snapshot's copy of it has read the conversation
-            settings = dataclasses.replace(settings, draft=prefilled.draft)
-        state = start(model, make_prompt(model, [[]]), settings, cache=prefilled.cache)
-        replies = ReplyStream(model, vocabulary, state, settings, stop_strings, [cached_tokens])
+        def current_row() -> RowState:
+            state = batch.state
+            return RowState(state.cache, state.draft_state if is_own_draft else kept_state)
 
-        def pieces(expected_turns: tuple[Turn, ...]) -> Iterator[str]:
+        del row  # so that it is freed before the copy is made
+        self._prefixes = prefixes = PrefixStore(_NUM_SNAPSHOTS)
+        prefixes.add(copy_row(current_row()), request.context)
+
+        def pieces(expected: History) -> Iterator[str]:
             def check_still_current() -> None:
-                if self._turns is not expected_turns or self._model is not model:
+                if self._history is not expected or self._model is not model:
                     raise ValueError("The conversation has moved on since this reply began.")
 
             text = ""
-            for (piece,) in replies.pieces():
+            for piece in batch.pieces():
                 check_still_current()
                 if piece:
                     text += piece
                     so_far = Turn({"role": "assistant", "content": text})
-                    self._turns = expected_turns = (*turns, so_far)
+                    self._history = expected = history.followed_by(so_far)
                     yield piece
             check_still_current()
-            (reply,), self._last = replies.finish()
-            self._turns = (*turns, reply_turn(vocabulary, reply))
-            draft = self._last.draft if uses_own_draft else prefilled.draft
-            self._snapshots = (prefilled, Snapshot(self._last.cache, draft, prefilled.images))
+            assert request.reply is not None
+            self._last = batch.finish()
+            self._prefixes = prefixes
+            prefixes.add(current_row(), request.context_with_reply())
+            self._history = history.followed_by(reply_turn(vocabulary, request.reply))
 
-        return self._lock.held_for(pieces(self._turns))
+        return pieces(self._history)
 
-    def _prefill(self, ids: list[int], turns: Sequence[Turn], room: int) -> tuple[Snapshot, int]:
-        """Bring the most useful snapshot up to `ids`. Also returns how many tokens it reused."""
-        images, limit = features_of(turns), self._model.config.max_position_embeddings
-        if len(ids) >= limit:
-            raise CacheError(
-                f"With this message the conversation would be {len(ids)} tokens, and the model's "
-                f"limit is {limit}. It is kept as it was: shorten the message, undo some turns "
-                "or start a new one."
-            )
-        best = max(self._live_snapshots(), key=lambda each: each.reusable_length(ids, images))
-        self._snapshots, self._last = (best,), None  # frees the other cache before a copy is made
-        reused = best.reusable_length(ids, images)
-        self._snapshots = (best.prefilled(self._model, ids, images, reused, room),)
-        return self._snapshots[0], reused
+    def _request_for(self, history: History, keywords: dict[str, Any]) -> Request:
+        (own_keywords,) = split_keywords(keywords, 1)
+        options = Options(**own_keywords)
+        if history.regenerations:
+            key = jax.random.fold_in(check_key(options.key), history.regenerations)
+            options = dataclasses.replace(options, key=key)
+        prompt = encode_turns(self._model, vocabulary_of(self.tokenizer), history.turns, options)
+        limit = self._model.config.max_position_embeddings
+        check_prompt_length(len(prompt.ids), limit, _IF_TOO_LONG)
+        return Request(self._model, self.tokenizer, prompt, options)
+
+    def _take_best_row(self, request: Request) -> RowState:
+        """The row to start from. The other is dropped, so that there is room for a copy."""
+        self._prefixes.snapshots = self._live_snapshots()
+        _, request.cached_tokens = self._prefixes.find(request.context)
+        self._prefixes.snapshots = self._prefixes.snapshots[-1:]  # the one that was found
+        self._last = None
+        return self._latest()[0]
+
+    def _latest(self) -> tuple[RowState, Context]:
+        """The latest row and its text, or else an empty one."""
+        if snapshots := self._live_snapshots():
+            row, prefix = snapshots[-1]
+            return row, prefix.context
+        cache = self._model.init_cache(
+            1,
+            capacity_for(self._model, 0),
+            max_rewind=self._max_rewind,
+            quantize=self._quantize_cache,
+        )
+        return RowState(cache), Context(np.zeros(0, np.int64))
 
     def _live_snapshots(self) -> tuple[Snapshot, ...]:
-        """Those whose cache the caller has not donated, or else an empty one."""
-        snapshots = self._snapshots
-        live = tuple(snapshot for snapshot in snapshots if not is_deleted(snapshot.cache))
-        return live or (self._empty(self._model, snapshots[-1].cache.quantize),)
-
-    def _empty(self, model: Gemma, quantize: str | None) -> Snapshot:
-        capacity = capacity_for(model, 0)
-        cache = model.init_cache(1, capacity, max_rewind=self._max_rewind, quantize=quantize)
-        return Snapshot(cache, self._settings.draft)
+        """Those that the caller has not donated."""
+        return tuple(each for each in self._prefixes.snapshots if not is_deleted(each.row))

@@ -1,39 +1,48 @@
 """`complete` and `stream`: text around the same loop that `generate` runs."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Literal, Unpack, cast, overload
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Unpack, cast, overload
+
+import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.errors import CacheError, when_out_of_memory
-from jaxslide.decoding.constraints import Process
-from jaxslide.decoding.loop import capacity_for, start
-from jaxslide.decoding.settings import Caps, is_list
+from jaxslide.decoding.loop import capacity_for
+from jaxslide.decoding.settings import Limits, is_list
 from jaxslide.engine.engine import Engine, replies_in_order
-from jaxslide.engine.options import Options, TextSettings, check_prompts
-from jaxslide.engine.replies import Reply, ReplyStream
-from jaxslide.engine.request import Request, encode_prompt
-from jaxslide.engine.reuse import cache_for_prompts, count_reusable, resume
+from jaxslide.engine.options import Keywords, Options, count_prompts, read_keywords, split_keywords
+from jaxslide.engine.prefixes import Context, prefixes_in, shared_length
+from jaxslide.engine.prompts import (
+    AnyPrompt,
+    EncodedPrompt,
+    check_prompt_length,
+    encode_for_sharing,
+    encode_prompt,
+)
+from jaxslide.engine.request import Reply, Request
+from jaxslide.engine.static_batch import StaticBatch
 from jaxslide.model.cache import KVCache
-from jaxslide.model.gemma import Gemma, make_prompt
-from jaxslide.model.prompt import image_starts
-from jaxslide.model.vision import encode_images
+from jaxslide.model.gemma import Gemma, check_compatible
 from jaxslide.ops import backend
 from jaxslide.text.encoding import Pictures, images_for_each_prompt
-from jaxslide.text.messages import TextPrompt
-from jaxslide.text.vocabulary import vocabulary_of
+
+# Templates trim messages, and a character whose bytes are incomplete decodes to U+FFFD.
+_NOT_COMPARED = re.compile(r"[\s\ufffd]")
 
 
 @overload
 def complete(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompts: Sequence[TextPrompt],
+    prompts: Sequence[AnyPrompt],
     *,
     images: Sequence[Pictures] | None = None,
     cache: KVCache | None = None,
     details: Literal[False] = False,
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> list[str]: ...
 
 
@@ -41,12 +50,12 @@ def complete(
 def complete(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompts: Sequence[TextPrompt],
+    prompts: Sequence[AnyPrompt],
     *,
     images: Sequence[Pictures] | None = None,
     cache: KVCache | None = None,
     details: Literal[True],
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> list[Reply]: ...
 
 
@@ -54,23 +63,21 @@ def complete(
 def complete(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompts: Sequence[TextPrompt],
+    prompts: Sequence[AnyPrompt],
     *,
     images: Sequence[Pictures] | None = None,
     cache: KVCache | None = None,
     details: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> list[str] | list[Reply]:
     """The new text for each prompt.
 
     A long list of prompts goes through an `Engine`, so the memory that it takes is bounded.
-    `generate` describes `max_new_tokens`, `min_new_tokens`, `sampler`, `key`, `stop_tokens`,
-    `process`, `top_logprobs`, `draft` and `quantize_cache`, which are among the options.
 
     Args:
         model: The model.
         tokenizer: Its tokenizer.
-        prompts: A list. Each is text to continue, or a list of messages, as for `encode`.
+        prompts: A list. Each is text to continue or a list of messages, as for `encode`, or ids.
         images: For each prompt, its files or PIL images, placed as by `encode_with_images`.
         cache: A cache that this model has filled with the start of the prompts, which is then not
             read again. It has one row for all prompts, or one for each. Unlike in `generate`, a
@@ -79,38 +86,48 @@ def complete(
             prompts run as one batch.
         details: Return a `Reply` for each prompt, which also has its tokens and why it ended. A row
             that fails is then `INVALID`. Otherwise it raises.
-        **options: Those of `generate` that are named above; `stop`, a string or a list of strings
-            that end a reply and are left out of its text; `grammar`, a `Grammar` for all prompts or
-            a list with one for each; `tools` and `chat_template_kwargs`, as for `encode`; and
-            `pan_and_scan`, as for `encode_with_images`.
+        **options: Those of `generate`, such as `max_new_tokens`, `sampler`, `key` and `draft`, and
+            five that concern text. `stop` is a string or a list of strings that end a reply and are
+            left out of its text. `grammar` is a `Grammar` for all prompts, or a list with one for
+            each. `tools` and `chat_template_kwargs` are as for `encode`, and `pan_and_scan` is as
+            for `encode_with_images`.
 
     Raises:
         CacheError: A prompt is beyond the model's limit, or does not begin with the text in
             `cache`. White space and control tokens are not compared.
     """
-    if check_prompts(prompts, "complete") == 0:
+    count = count_prompts(prompts, "complete")
+    if count == 0:
         return []
-    settings = TextSettings().with_options(options)
-    images = images_for_each_prompt(images, len(prompts))
-    needs_one_batch = cache is not None or is_list(settings.process)  # an Engine takes neither
-    if len(prompts) > backend.batch_size() and not needs_one_batch:
-        finished = _complete_with_engine(model, tokenizer, prompts, images, settings, details)
-        return finished if details else [reply.text for reply in finished]
-    replies = start_replies(model, tokenizer, prompts, images, settings, cache)
-    pieces = list(replies.pieces(at_once=True, may_fail=details))
+    keywords = read_keywords(options)
+    images = images_for_each_prompt(images, count)
+    needs_one_batch = cache is not None or is_list(keywords.get("process"))
+    if count > backend.batch_size() and not needs_one_batch:
+        finished = _replies_from_an_engine(model, tokenizer, prompts, images, keywords)
+    else:
+        batch = start_batch(model, tokenizer, prompts, images, keywords, cache)
+        replies = {event.request: event.reply for event in batch.events(at_once=True)}
+        finished = (cast(Reply, replies[request]) for request in batch.requests)
+
     if details:
-        return replies.finish()[0]
-    return ["".join(row) for row in zip(*pieces, strict=True)]
+        return list(finished)
+    texts = []
+    for row, reply in enumerate(finished):
+        with _naming_the_prompt(row, count):
+            if reply.error:
+                raise ValueError(reply.error)
+        texts.append(reply.text)
+    return texts
 
 
 def stream(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompt: TextPrompt,
+    prompt: AnyPrompt,
     *,
     images: Pictures = (),
     cache: KVCache | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> Iterator[str]:
     """The text that `complete` gives for one prompt, piece by piece as it is generated.
 
@@ -119,98 +136,117 @@ def stream(
     Args:
         model: The model.
         tokenizer: Its tokenizer.
-        prompt: Text to continue, or a list of messages, as for `encode`.
+        prompt: Text to continue or a list of messages, as for `encode`, or ids.
         images: Its files or PIL images, placed as by `encode_with_images`.
         cache: A cache of one row that holds the start of the prompt, as for `complete`.
         **options: As for `complete`.
     """
-    settings = TextSettings().with_options(options)
-    replies = start_replies(model, tokenizer, [prompt], [images], settings, cache)
-    return (piece for (piece,) in replies.pieces() if piece)
+    batch = start_batch(model, tokenizer, [prompt], [images], read_keywords(options), cache)
+    return (piece for piece in batch.pieces() if piece)
 
 
-def start_replies(
+def start_batch(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompts: Sequence[TextPrompt],
+    prompts: Sequence[AnyPrompt],
     images: Sequence[Pictures],
-    settings: TextSettings,
+    keywords: Mapping[str, Any],
     cache: KVCache | None = None,
-) -> ReplyStream:
-    """Encode the prompts, and prefill what `cache` does not hold of them."""
-    vocabulary = vocabulary_of(tokenizer)
-    is_turn = [not isinstance(prompt, str) for prompt in prompts]
-    settings, stop_strings = settings.for_replies(model, vocabulary, is_turn)
-
-    rows, features = [], []
-    for row, (prompt, pictures) in enumerate(zip(prompts, images, strict=True)):
-        with _naming_the_prompt(row, len(prompts)):
-            ids, pixels = settings.encode(model, tokenizer, prompt, pictures)
-        _check_length(model, ids, row)
-        rows.append(ids)
-        features += encode_images(model.vision, pixels, model.mesh)
-
-    if cache is None:
-        unread, reused = make_prompt(model, rows, images=features), [0] * len(rows)
-    else:
-        cache = cache_for_prompts(model, tokenizer, cache, rows)
-        # Ids cannot tell one image from another, and decoding begins by reading the last token.
-        limits = [min([*image_starts(ids, model.image_token), len(ids[:-1])]) for ids in rows]
-        reused = count_reusable(cache, rows, limits)
-        cache, unread = resume(model, cache, rows, features, reused, settings.longest_reply)
-    state = start(model, unread, settings, cache=cache)
-    return ReplyStream(model, vocabulary, state, settings, stop_strings, reused)
+) -> StaticBatch:
+    """Make a request of each prompt, and prefill what `cache` does not hold of them."""
+    requests = list(_requests(model, tokenizer, prompts, images, keywords))
+    if cache is not None:
+        cache = _reuse_callers_cache(model, tokenizer, cache, requests)
+    draft, quantize_cache = keywords.get("draft"), keywords.get("quantize_cache")
+    return StaticBatch(model, requests, draft, quantize_cache, cache)
 
 
-def _complete_with_engine(
+def _requests(
     model: Gemma,
     tokenizer: Tokenizer,
-    prompts: Sequence[TextPrompt],
+    prompts: Sequence[AnyPrompt],
     images: Sequence[Pictures],
-    settings: TextSettings,
-    may_fail: bool,
-) -> list[Reply]:
-    def requests() -> Iterator[Request]:
-        rows = zip(prompts, images, settings.split(len(prompts)), strict=True)
-        for row, (prompt, pictures, own) in enumerate(rows):
-            with _naming_the_prompt(row, len(prompts)):
-                encoded = encode_prompt(model, tokenizer, prompt, pictures, own)
-                request = Request(model, tokenizer, encoded, own)
-            _check_length(model, request.job.ids, row)
-            yield request
+    keywords: Mapping[str, Any],
+    encode: Callable[..., EncodedPrompt] = encode_prompt,
+) -> Iterator[Request]:
+    limit = model.config.max_position_embeddings
+    for row, own_keywords in enumerate(split_keywords(keywords, len(prompts))):
+        with _naming_the_prompt(row, len(prompts)):
+            options = Options(**own_keywords)
+            prompt = encode(model, tokenizer, prompts[row], images[row], options)
+            check_prompt_length(len(prompt.ids), limit, "That is the model's limit, so shorten it.")
+            request = Request(model, tokenizer, prompt, options)
+        yield request
 
+
+def _replies_from_an_engine(
+    model: Gemma,
+    tokenizer: Tokenizer,
+    prompts: Sequence[AnyPrompt],
+    images: Sequence[Pictures],
+    keywords: Mapping[str, Any],
+) -> Iterator[Reply]:
+    requests = partial(_requests, model, tokenizer, prompts, images, keywords)
     # A first pass finds any bad prompt and the sizes, and keeps nothing, since pixels are large.
-    caps, longest = Caps(), 0
+    limits, longest = Limits(), 0
     for request in requests():
-        job = request.job
-        caps |= Caps.needed_by(job.settings, model.config.vocab_size)
-        longest = max(longest, len(job.ids) + int(job.settings.max_new_tokens[0]))
+        limits |= Limits.needed_by(request.options, model)
+        longest = max(longest, len(request.prompt.ids) + request.options.max_new_tokens)
+
     engine = Engine(
         model,
         tokenizer,
         batch_size=backend.batch_size(),
         max_length=capacity_for(model, longest),
-        draft=settings.draft,
-        quantize_cache=settings.quantize_cache,
-        process=cast(Process | None, settings.process),
-        max_top_k=caps.top_k,
-        max_logit_bias=caps.logit_bias,
-        max_stop_tokens=caps.stop_tokens,
-        max_top_logprobs=caps.top_logprobs,
+        draft=keywords.get("draft"),
+        quantize_cache=keywords.get("quantize_cache"),
+        process=keywords.get("process"),
+        max_top_k=limits.top_k,
+        max_logit_bias=limits.logit_bias,
+        max_stop_tokens=limits.stop_tokens,
+        max_top_logprobs=limits.top_logprobs,
     )
-    replies = []
-    for row, reply in enumerate(replies_in_order(engine, requests())):
-        if reply.error and not may_fail:
-            raise ValueError(f"Prompt {row}: {reply.error}")
-        replies.append(reply)
-    return replies
+    return replies_in_order(engine, requests(encode_for_sharing))
 
 
-def _check_length(model: Gemma, ids: list[int], row: int) -> None:
-    if len(ids) >= (limit := model.config.max_position_embeddings):
+def _reuse_callers_cache(
+    model: Gemma, tokenizer: Tokenizer, cache: KVCache, requests: Sequence[Request]
+) -> KVCache:
+    """`cache` with a row for each request, whose `cached_tokens` this sets.
+
+    The cache's ids cannot tell one image from another, so none of its images is reused.
+    """
+    check_compatible(cache, model)
+    if cache.batch_size not in (1, len(requests)):
         raise CacheError(
-            f"Prompt {row} is {len(ids)} tokens, and the model's limit is {limit}. Shorten it: "
-            f"the limit of {limit} is for the prompt and its reply together."
+            f"The cache has {cache.batch_size} rows, and the number of prompts is {len(requests)}. "
+            "Give one row for all prompts or one for each: cache.take picks rows."
+        )
+    if cache.batch_size < len(requests):
+        cache = cache.take([0] * len(requests))
+
+    tokens, lengths = np.array(cache.tokens), np.array(cache.lengths)
+    prefixes = prefixes_in(cache, [Context(ids) for ids in tokens])
+    for row, request in enumerate(requests):
+        _check_begins_with(tokenizer, request.prompt.ids, tokens[row, : lengths[row]].tolist(), row)
+        request.cached_tokens = prefixes[row].reusable_length(request.prompt.context)
+    return cache
+
+
+def _check_begins_with(tokenizer: Tokenizer, ids: list[int], cached: list[int], row: int) -> None:
+    """Text is compared, since the same text can be split into other tokens once more follows."""
+
+    def text_of(ids: list[int]) -> str:
+        return _NOT_COMPARED.sub("", tokenizer.decode(ids, skip_special_tokens=True))
+
+    shared = shared_length(cached, ids)
+    if shared < len(cached) and not text_of(ids).startswith(text_of(cached)):
+        raise CacheError(
+            f"Prompt {row} does not begin with the text in the cache: after {shared} tokens, "
+            f"the cache goes on with {tokenizer.decode(cached[shared:][:8])!r}. Give the whole "
+            "text as the prompt, with the cached part, or drop the rest with "
+            f"cache.rewind({len(cached) - shared}). To give only what follows the cache, use "
+            "generate(cache=...)."
         )
 
 

@@ -1,17 +1,22 @@
-"""The turns of a conversation, as a `Chat` keeps them."""
+"""A conversation as a `Chat` keeps it, and its stored form."""
 
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxslide.checkpoints.caches import read_with_cache, write_with_cache
 from jaxslide.core.errors import CheckpointError
-from jaxslide.engine.options import TextSettings
-from jaxslide.engine.replies import Reply
-from jaxslide.engine.snapshots import Snapshot
+from jaxslide.engine.options import Options
+from jaxslide.engine.prefixes import Context, shared_length
+from jaxslide.engine.prompts import EncodedPrompt, ImageInput, keys_of
+from jaxslide.engine.request import Reply
+from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.vision import Features, encode_images
+from jaxslide.model.prompt import image_starts
+from jaxslide.model.vision import encode_images
 from jaxslide.storage.paths import PathLike
 from jaxslide.text.encoding import (
     Pictures,
@@ -25,6 +30,8 @@ from jaxslide.text.messages import Message, image_parts, read_messages
 from jaxslide.text.tools import text_around_calls
 from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import Vocabulary
+
+KIND, VERSION = "conversation", 3
 
 NewMessages = str | Message | Sequence[Message]
 """A user's text or content parts, or whole messages, such as the results of tools."""
@@ -41,12 +48,22 @@ class Turn:
     """
 
     message: Message
-    images: Sequence[Sequence[Features]] = ()
+    images: Sequence[Sequence[ImageInput]] = ()
     reply: Reply | None = None
 
     @property
     def role(self) -> str:
         return self.message["role"]
+
+
+class History(NamedTuple):
+    """All that decides a chat's next reply. Each regeneration changes the noise from then on."""
+
+    turns: tuple[Turn, ...] = ()
+    regenerations: int = 0
+
+    def followed_by(self, *turns: Turn) -> "History":
+        return self._replace(turns=self.turns + turns)
 
 
 def as_messages(given: NewMessages) -> list[Any]:
@@ -62,8 +79,11 @@ def read_turns(
     turns = []
     for message in with_pictures(read_messages(given), as_list(pictures)):
         own_pictures = [part.pop("image") for part in image_parts([message])]
-        views = views_of(model, own_pictures, pan_and_scan)
-        turns.append(Turn(message, [encode_images(model.vision, v, model.mesh) for v in views]))
+        images = []
+        for views in views_of(model, own_pictures, pan_and_scan):
+            features = encode_images(model.vision, views, model.mesh)
+            images.append([ImageInput(each, is_encoded=True) for each in features])
+        turns.append(Turn(message, images))
     return tuple(turns)
 
 
@@ -77,50 +97,59 @@ def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
 
 
 def encode_turns(
-    model: Gemma, vocabulary: Vocabulary, turns: Sequence[Turn], settings: TextSettings
-) -> list[int]:
-    """The ids of the conversation, ready for a new reply."""
+    model: Gemma, vocabulary: Vocabulary, turns: Sequence[Turn], options: Options
+) -> EncodedPrompt:
+    """The conversation, ready for a new reply."""
     messages = read_messages([turn.message for turn in turns])
     rendered = render_prompt(
-        vocabulary, messages, "prompted", settings.tools, settings.chat_template_kwargs
+        vocabulary, messages, "prompted", options.tools, options.chat_template_kwargs
     )
     views = [len(image) for turn in turns for image in turn.images]
-    return encode_with_views(model, vocabulary, rendered, views)
+    ids = encode_with_views(model, vocabulary, rendered, views)
+    return EncodedPrompt.create(model, ids, images_of(turns), is_turn=True)
 
 
-def features_of(turns: Sequence[Turn]) -> list[Features]:
+def images_of(turns: Sequence[Turn]) -> list[ImageInput]:
     """Every view of every image, in order of appearance."""
     return [view for turn in turns for image in turn.images for view in image]
 
 
-KIND, VERSION = "conversation", 3
-
-
 class SavedChat(NamedTuple):
-    """`options` are those that shape the prompt: `tools` and `chat_template_kwargs`."""
+    """What a folder holds of a `Chat`.
 
-    turns: tuple[Turn, ...]
-    snapshot: Snapshot
-    regenerations: int
-    options: dict[str, Any]
+    Attributes:
+        history: Its messages and their encoded images.
+        cache: Its latest cache.
+        context: The text of that cache.
+        keywords: Those that shape the prompt, which are `tools` and `chat_template_kwargs`.
+    """
+
+    history: History
+    cache: KVCache
+    context: Context
+    keywords: dict[str, Any]
 
 
 def write_chat(model: Gemma, chat: SavedChat, path: PathLike, overwrite: bool) -> None:
-    images = features_of(chat.turns)
+    turns, regenerations = chat.history
+    images = images_of(turns)
+    keys_in_cache = chat.context.keys[_image_starts(chat.cache)]
     details = {
         # A field that is only bookkeeping may hold any object, such as a date.
-        "messages": json.loads(json.dumps([turn.message for turn in chat.turns], default=str)),
-        "views": [[len(image) for image in turn.images] for turn in chat.turns],
-        "options": chat.options,
-        "regenerations": chat.regenerations,
-        "cached_images": chat.snapshot.num_shared_images(images),
+        "messages": json.loads(json.dumps([turn.message for turn in turns], default=str)),
+        "views": [[len(image) for image in turn.images] for turn in turns],
+        "options": chat.keywords,
+        "regenerations": regenerations,
+        "cached_images": shared_length(keys_in_cache, [image.key for image in images]),
     }
-    write_with_cache(model, chat.snapshot.cache, path, KIND, VERSION, overwrite, images, **details)
+    features = [image.features(model) for image in images]
+    write_with_cache(model, chat.cache, path, KIND, VERSION, overwrite, features, **details)
 
 
 def read_chat(model: Gemma, path: PathLike) -> SavedChat:
     cache, features, manifest = read_with_cache(model, path, KIND, VERSION)
-    unassigned = iter(features)
+    images = [ImageInput(each, is_encoded=True) for each in features]
+    unassigned = iter(images)
     try:
         if manifest["version"] == 1:
             manifest = _from_version_1(manifest)
@@ -128,11 +157,22 @@ def read_chat(model: Gemma, path: PathLike) -> SavedChat:
         turns = []
         for message, views in zip(messages, manifest["views"], strict=True):
             turns.append(Turn(message, [[next(unassigned) for _ in range(n)] for n in views]))
-        snapshot = Snapshot(cache, None, features[: manifest.get("cached_images", 0)])
-        options = dict(manifest["options"])
-        return SavedChat(tuple(turns), snapshot, int(manifest["regenerations"]), options)
+        history = History(tuple(turns), int(manifest["regenerations"]))
+        keywords = dict(manifest["options"])
+        # The cache may have read other images than these, before an undo. Those are not reused.
+        known = images[: manifest.get("cached_images", 0)]
     except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
         raise CheckpointError(f"The messages in {path} are damaged: {error!r}.") from None
+    keys = keys_of(_ids_in(cache), dict(zip(_image_starts(cache), known, strict=False)))
+    return SavedChat(history, cache, Context(keys), keywords)
+
+
+def _ids_in(cache: KVCache) -> list[int]:
+    return np.array(cache.tokens)[0, : np.array(cache.lengths)[0]].tolist()
+
+
+def _image_starts(cache: KVCache) -> list[int]:
+    return image_starts(_ids_in(cache), cache.image_token)
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:

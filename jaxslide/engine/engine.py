@@ -13,28 +13,38 @@ import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_assignment, check_count, is_deleted
-from jaxslide.core.errors import CacheError, when_out_of_memory
+from jaxslide.core.errors import when_out_of_memory
 from jaxslide.core.sharding import place_like
 from jaxslide.decoding.constraints import Process, can_call_the_host
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.prefill import FREE_TOKENS
-from jaxslide.decoding.settings import Caps, Settings, is_list
-from jaxslide.engine.jobs import Context, Job, keys_of
-from jaxslide.engine.options import Options, TextSettings, check_prompts
-from jaxslide.engine.replies import Reply, failed_reply
-from jaxslide.engine.request import AnyPrompt, EncodedPrompt, Event, Request, encode_prompt
-from jaxslide.engine.scheduler import LOOK_AHEAD, Scheduler, Stats
+from jaxslide.decoding.settings import Limits, is_list
+from jaxslide.engine.options import Keywords, Options, count_prompts, read_keywords, split_keywords
+from jaxslide.engine.prompts import (
+    AnyPrompt,
+    EncodedPrompt,
+    ImageInput,
+    check_prompt_length,
+    encode_for_sharing,
+)
+from jaxslide.engine.request import Event, Reply, Request, failed_reply
+from jaxslide.engine.scheduler import LOOK_AHEAD, EngineConfig, Scheduler, Stats
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import Sampler
-from jaxslide.model.vision import Pixels
 from jaxslide.ops import backend
 from jaxslide.text.encoding import Pictures, images_for_each_prompt
 from jaxslide.text.grammar import Grammar
 
 _SHARED = ("draft", "quantize_cache", "process")
 _FIXED = (
-    *("batch_size", "max_length", "prefix_bytes", "max_rewind"),
-    *("max_top_k", "max_logit_bias", "max_stop_tokens", "max_top_logprobs"),
+    "batch_size",
+    "max_length",
+    "prefix_bytes",
+    "max_rewind",
+    "max_top_k",
+    "max_logit_bias",
+    "max_stop_tokens",
+    "max_top_logprobs",
 )
 _TO_SAVE_MEMORY = "Lower batch_size, max_length or prefix_bytes, or quantize the cache."
 
@@ -79,35 +89,36 @@ class Engine:
         process: Process | None = None,
         prefix_bytes: int | None = None,
         max_rewind: int = 64,
-        max_top_k: int = Caps.top_k,
-        max_logit_bias: int = Caps.logit_bias,
-        max_stop_tokens: int = Caps.stop_tokens,
-        max_top_logprobs: int = Caps.top_logprobs,
+        max_top_k: int = Limits.top_k,
+        max_logit_bias: int = Limits.logit_bias,
+        max_stop_tokens: int = Limits.stop_tokens,
+        max_top_logprobs: int = Limits.top_logprobs,
     ) -> None:
         if is_list(process):
             raise ValueError("An Engine takes one process for all requests, not a list.")
-        self._model, self.tokenizer, self._batch_size = model, tokenizer, batch_size
-        self._caps = Caps(
+        limits = Limits(
             top_k=check_count("max_top_k", max_top_k, 0),
             logit_bias=check_count("max_logit_bias", max_logit_bias, 0),
             stop_tokens=check_count("max_stop_tokens", max_stop_tokens, 1),
             top_logprobs=check_count("max_top_logprobs", max_top_logprobs, 0),
         )
-        self._scheduler = Scheduler(
-            model,
-            Settings(max_new_tokens=0, draft=draft, quantize_cache=quantize_cache, process=process),
-            self._caps,
+        config = EngineConfig(
             batch_size=batch_size,
             max_length=max_length,
             max_rewind=max_rewind,
             prefix_bytes=prefix_bytes,
+            draft=draft,
+            quantize_cache=quantize_cache,
+            process=process,
+            limits=limits,
         )
-        self._process = process
-        self._requests: dict[Job, Request] = {}
+        self.tokenizer = tokenizer
+        self._scheduler = Scheduler(model, config)
+        self._requests: dict[Request, None] = {}  # those without a last event, in order of arrival
         self._failures: list[Event] = []
 
     def __setattr__(self, name: str, value: object) -> None:
-        check_assignment(self, name, (*_FIXED, *Options.__annotations__))
+        check_assignment(self, name, (*_FIXED, *Keywords.__annotations__))
         super().__setattr__(name, value)
 
     @property
@@ -117,7 +128,7 @@ class Engine:
         The stored prefixes are then dropped. Weights of the same tree and dtypes compile nothing,
         and are placed as the old ones were.
         """
-        return self._model
+        return self._scheduler.model
 
     @model.setter
     def model(self, model: Gemma) -> None:
@@ -126,19 +137,19 @@ class Engine:
                 "The engine has requests under way, whose replies would mix two models. Step until "
                 "it is not busy, or cancel them."
             )
-        if not isinstance(model, Gemma) or model.config != self._model.config:
+        if not isinstance(model, Gemma) or model.config != self.model.config:
             raise ValueError("An engine takes only a Gemma of its own config. Make a new Engine.")
         _check_weights(model)
-        if _layout(moved := model.replace(mesh=self._model.mesh)) == _layout(self._model):
-            model = place_like(moved, self._model).replace(source_settings=model.source_settings)
+        moved = model.replace(mesh=self.model.mesh)
+        if _layout(moved) == _layout(self.model):
+            model = place_like(moved, self.model).replace(source_settings=model.source_settings)
         with when_out_of_memory(_TO_SAVE_MEMORY):
             self._scheduler.use(model)
-        self._model = model
 
     @property
     def batch_size(self) -> int:
         """How many requests are decoded at once."""
-        return self._batch_size
+        return self._scheduler.config.batch_size
 
     @property
     def max_length(self) -> int:
@@ -156,7 +167,7 @@ class Engine:
         return self._scheduler.stats
 
     def submit(
-        self, prompt: AnyPrompt, *, images: Pictures = (), **options: Unpack[Options]
+        self, prompt: AnyPrompt, *, images: Pictures = (), **options: Unpack[Keywords]
     ) -> Request:
         """Check a request and queue it. The result names it in `step`'s events and for `cancel`.
 
@@ -166,8 +177,8 @@ class Engine:
             **options: The `**options` of `complete`, except `draft`, `quantize_cache` and
                 `process`, which are the engine's.
         """
-        (settings,) = _settings_of(options).split(1)
-        return enqueue(self, prepare_request(self, prompt, images, settings))
+        (keywords,) = _split_own(options, 1)
+        return enqueue(self, prepare_request(self, prompt, images, Options(**keywords)))
 
     def cancel(self, request: Request) -> None:
         """Free a request's slot or its place in the queue. It gets no more events.
@@ -175,9 +186,10 @@ class Engine:
         Args:
             request: What `submit` returned. If it has ended already, nothing happens.
         """
-        if self._requests.pop(request.job, None):
+        if request in self._requests:
+            del self._requests[request]
             with self._restarting_on_error():
-                self._scheduler.remove(request.job)
+                self._scheduler.remove(request)
         self._failures = [event for event in self._failures if event.request is not request]
 
     def step(self) -> list[Event]:
@@ -187,12 +199,10 @@ class Engine:
         Ctrl-C, the requests under way fail, and those that wait go on.
         """
         with self._restarting_on_error():
-            events = [self._requests[job].next_event() for job in self._scheduler.step()]
-            ended = [event.request.job for event in events if event.reply is not None]
-            for job in ended:
-                self._scheduler.remove(job)  # if a stop string ended it
-        for job in ended:
-            del self._requests[job]
+            events = self._scheduler.step()
+        for event in events:
+            if event.reply is not None:
+                del self._requests[event.request]
         failures, self._failures = self._failures, []
         return failures + [event for event in events if event.tokens or event.text or event.reply]
 
@@ -201,7 +211,7 @@ class Engine:
         prompts: Sequence[AnyPrompt],
         *,
         images: Sequence[Pictures] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Keywords],
     ) -> list[Reply]:
         """The reply to each prompt, in order. The engine must have no other requests.
 
@@ -213,26 +223,26 @@ class Engine:
             **options: As for `submit`. Where `complete` takes one value for each prompt, so does
                 this.
         """
-        count = check_prompts(prompts, "run")
-        each = (prompts, images_for_each_prompt(images, count), _settings_of(options).split(count))
+        count = count_prompts(prompts, "run")
+        images = images_for_each_prompt(images, count)
+        keywords = _split_own(options, count)
 
-        def prepared(
-            prompt: AnyPrompt, images: Pictures, settings: TextSettings
-        ) -> Request | Reply:
+        def prepared(row: int) -> Request | Reply:
             try:
-                return prepare_request(self, prompt, images, settings)
+                return prepare_request(self, prompts[row], images[row], Options(**keywords[row]))
             except ValueError as error:
                 return failed_reply(str(error))
 
-        replies = list(replies_in_order(self, map(prepared, *each)))
-        if failed := [row for row, reply in enumerate(replies) if reply.error]:
+        replies = list(replies_in_order(self, map(prepared, range(count))))
+        failed = [row for row, reply in enumerate(replies) if reply.error]
+        if failed:
             first = f"Prompt {failed[0]}: {replies[failed[0]].error}"
             warnings.warn(f"{len(failed)} of {count} prompts failed. {first}", stacklevel=2)
         return replies
 
     def warm_up(self) -> None:
         """Compile every program now, so that no request has to wait for one."""
-        for request in trial_requests(self.model, self.tokenizer, self.max_length):
+        for request in _trial_requests(self.model, self.tokenizer, self.max_length):
             list(replies_in_order(self, [request]))
             self._scheduler.forget()
 
@@ -242,68 +252,94 @@ class Engine:
             with when_out_of_memory(_TO_SAVE_MEMORY):
                 yield
         except BaseException as error:
-            waiting = {job: self._requests[job] for job in self._scheduler.restart()}
+            waiting = dict.fromkeys(self._scheduler.restart())
             message = f"The engine was interrupted by {type(error).__name__}. Submit it again."
-            lost = [request for job, request in self._requests.items() if job not in waiting]
+            lost = [request for request in self._requests if request not in waiting]
             self._failures += [request.fail(message) for request in lost]
             self._requests = waiting
             raise
 
 
 def prepare_request(
-    engine: Engine, prompt: AnyPrompt, images: Pictures, settings: TextSettings
+    engine: Engine, prompt: AnyPrompt, images: Pictures, options: Options
 ) -> Request:
-    """Encode and check `prompt` with its `images` and `settings`, in any thread."""
-    encoded = encode_prompt(engine.model, engine.tokenizer, prompt, images, settings)
-    return request_for(engine, encoded, settings)
+    """Encode and check `prompt` with its `images` and `options`, in any thread."""
+    encoded = encode_for_sharing(engine.model, engine.tokenizer, prompt, images, options)
+    return request_for(engine, encoded, options)
 
 
-def request_for(engine: Engine, prompt: EncodedPrompt, settings: TextSettings) -> Request:
-    check_prompt_length(engine, len(prompt.ids))
-    settings = dataclasses.replace(settings, process=engine._process)
-    request = Request(engine.model, engine.tokenizer, prompt, settings)
-    engine._caps.check(request.job.settings, engine.model.config.vocab_size)
+def request_for(engine: Engine, prompt: EncodedPrompt, options: Options) -> Request:
+    check_fits(engine, len(prompt.ids))
+    config = engine._scheduler.config
+    options = dataclasses.replace(options, process=config.process)
+    request = Request(engine.model, engine.tokenizer, prompt, options)
+    config.limits.check(request.options, engine.model)
     return request
 
 
-def check_prompt_length(engine: Engine, length: int) -> None:
-    if length >= engine.max_length:
-        raise CacheError(
-            f"The prompt is {length} tokens, and the limit is {engine.max_length} for a prompt "
-            "and its reply together. Shorten it, or raise max_length (--max-length)."
-        )
+def check_fits(engine: Engine, prompt_length: int) -> None:
+    advice = "Shorten it, or raise max_length (--max-length)."
+    check_prompt_length(prompt_length, engine.max_length, advice)
 
 
 def enqueue(engine: Engine, request: Request) -> Request:
     """Queue a `request` that `prepare_request` made."""
     _check_weights(engine.model)
-    engine._requests[request.job] = request
-    engine._scheduler.add(request.job)
+    engine._requests[request] = None
+    engine._scheduler.add(request)
     return request
 
 
 def replies_in_order(engine: Engine, requests: Iterable[Request | Reply]) -> Iterator[Reply]:
-    """The replies to `requests`, in order. Only a few are taken ahead."""
+    """The replies to `requests`, among which one that failed is its reply already.
+
+    Only a few are taken ahead.
+    """
     if engine.busy:
         raise ValueError("The engine has other requests. Step until it is not busy, first.")
     upcoming = iter(requests)
     queue: collections.deque[Request | Reply] = collections.deque()
-    finished: dict[Request, Reply] = {}
     try:
         while True:
             while engine.stats.waiting <= LOOK_AHEAD and (request := next(upcoming, None)):
                 queue.append(enqueue(engine, request) if isinstance(request, Request) else request)
             if not queue:
                 return
-            if isinstance(first := queue[0], Reply) or first in finished:
-                queue.popleft()
-                yield first if isinstance(first, Reply) else finished.pop(first)
+            reply = queue[0].reply if isinstance(queue[0], Request) else queue[0]
+            if reply is None:
+                engine.step()
             else:
-                finished |= {event.request: event.reply for event in engine.step() if event.reply}
+                queue.popleft()
+                yield reply
     finally:
         for request in queue:
             if isinstance(request, Request):
                 engine.cancel(request)
+
+
+def _trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Iterator[Request]:
+    """Requests that between them run every program of an engine."""
+
+    def request(ids: list[int], images: Sequence[ImageInput] = (), **options: Any) -> Request:
+        prompt = EncodedPrompt.create(model, ids[: max_length - 1], images)
+        short = Options(max_new_tokens=2, stop_tokens=[0], **options)
+        return Request(model, tokenizer, prompt, short)
+
+    chunk = FREE_TOKENS
+    while chunk <= backend.prefill_chunk():
+        yield request([0] * (chunk + 1), sampler=Sampler())
+        chunk *= 4
+    yield request([0, 0], top_logprobs=1)
+    if importlib.util.find_spec("llguidance") and can_call_the_host():
+        yield request([0, 0], grammar=Grammar.regex(".*"))
+    scored = request([0, 0])
+    scored.scores_prompt = True
+    yield scored
+    if model.vision is not None and model.vision.config.mm_tokens_per_image + 1 < max_length:
+        config = model.vision.config
+        ids = [config.image_token_index] * config.mm_tokens_per_image + [0]
+        pixels = np.zeros((3, config.image_size, config.image_size), np.float32)
+        yield request(ids, [ImageInput(pixels)])
 
 
 def _check_weights(model: Gemma) -> None:
@@ -320,37 +356,8 @@ def _layout(model: Gemma) -> tuple[Any, ...]:
     return tree, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
 
 
-def _settings_of(options: Options) -> TextSettings:
+def _split_own(keywords: Keywords, num_prompts: int) -> list[dict[str, Any]]:
     for name in _SHARED:
-        if options.get(name) is not None:
+        if keywords.get(name) is not None:
             raise TypeError(f"All requests share `{name}`. Pass it to Engine(...) instead.")
-    return TextSettings().with_options(options)
-
-
-def trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Iterator[Request]:
-    short = TextSettings(max_new_tokens=2, stop_tokens=[0])
-
-    def encoded(ids: list[int], pixels: Pixels | None = None) -> EncodedPrompt:
-        return EncodedPrompt(ids, Context(keys_of(ids, pixels, model.image_token)), pixels)
-
-    def request(length: int = 2, **options: Any) -> Request:
-        settings = dataclasses.replace(short, **options)
-        return Request(model, tokenizer, encoded([0] * min(length, max_length - 1)), settings)
-
-    chunk = FREE_TOKENS
-    while chunk <= backend.prefill_chunk():
-        yield request(chunk + 1, sampler=Sampler(), key=0)
-        chunk *= 4
-    yield request(top_logprobs=1)
-    if importlib.util.find_spec("llguidance") and can_call_the_host():
-        yield request(grammar=Grammar.regex(".*"))
-
-    scored = request()
-    scored.job.scores_prompt = True
-    yield scored
-
-    if model.vision is not None and model.vision.config.mm_tokens_per_image + 1 < max_length:
-        config = model.vision.config
-        ids = [config.image_token_index] * config.mm_tokens_per_image + [0]
-        pixels = np.zeros((1, 3, config.image_size, config.image_size), np.float32)
-        yield Request(model, tokenizer, encoded(ids, pixels), short)
+    return split_keywords(read_keywords(keywords), num_prompts)

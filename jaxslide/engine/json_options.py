@@ -1,41 +1,23 @@
-"""Settings as JSON gives them, in a request to the server or a record of a batch file.
+"""Options as JSON gives them, in a call to the server or a record of a batch file.
 
-The names are OpenAI's, with `generate`'s beside them.
+The names are OpenAI's, with `generate`'s beside them. Null counts as left out.
 """
 
-import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
+import pydantic
 from jaxtyping import Array, Key
 
 from jaxslide.core.checks import check_count
-from jaxslide.core.limits import MAX_SCHEMA_CHARACTERS
-from jaxslide.engine.options import TextSettings
-from jaxslide.model.sampler import OPTIONS, Sampler, overridden, threefry_keys
+from jaxslide.core.limits import MAX_ROWS, MAX_SCHEMA_CHARACTERS
+from jaxslide.engine.options import Options, read_keywords
+from jaxslide.model.sampler import GREEDY, OPTIONS, overridden, threefry_keys
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.tools import read_tools, signature_of
 
-_COUNTS = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "max_new_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "min_new_tokens": "min_new_tokens",
-}
-_NUMBER, _KINDS = (int, float), {int: "an integer", bool: "true or false", dict: "an object"}
-_KINDS |= {float: "a number", str: "a string", list: "a list"}
-FIELDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(OPTIONS, _NUMBER),
-    **dict.fromkeys([*_COUNTS, "seed"], (int,)),
-    **dict.fromkeys(["logit_bias", "response_format", "chat_template_kwargs"], (dict,)),
-    "stop": (str, list),
-    "ignore_eos": (bool,),
-    "tools": (list,),
-    "tool_choice": (str, dict),
-}
 # These are not supported, but clients spell out the value that changes nothing.
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
@@ -43,44 +25,111 @@ NEUTRAL: dict[str, Any] = {
     "parallel_tool_calls": True,
     "modalities": ["text"],
 }
+_COUNTS = {
+    "max_new_tokens": ("max_tokens", "max_completion_tokens", "max_new_tokens"),
+    "min_new_tokens": ("min_tokens", "min_new_tokens"),
+}
+# What each of pydantic's errors about a type asks for, in JSON's words.
+_KINDS = {
+    "int_type": "an integer",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "a string",
+    "list_type": "a list",
+    "dict_type": "an object",
+}
 
 
-def check_type(name: str, value: Any, types: tuple[type, ...]) -> Any:
-    """`value`, if it has one of the `types`. In JSON, 8.0 is an integer too."""
-    if type(value) is float and int in types and value.is_integer() and abs(value) <= 2**53:
-        return int(value)
-    if type(value) not in types:
-        kinds = " or ".join(_KINDS[each] for each in types)
-        raise ValueError(f"`{name}` must be {kinds}, not {value!r:.60}.")
-    return value
+def _as_integer_if_whole(value: Any) -> Any:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
 
 
-def with_fields(defaults: TextSettings, record: Mapping[str, Any]) -> TextSettings:
-    """`defaults`, overridden by those of `FIELDS` that `record` has. Null counts as left out."""
-    given = {
-        name: check_type(name, record[name], types)
-        for name, types in FIELDS.items()
-        if record.get(name) is not None
-    }
-    for bias in given.get("logit_bias", {}).values():
-        check_type("logit_bias", bias, _NUMBER)
-    assert isinstance(defaults.sampler, Sampler)
-    changes: dict[str, Any] = {"sampler": overridden(defaults.sampler, given)}
-    for name, ours in _COUNTS.items():
-        if name in given and changes.setdefault(ours, given[name]) != given[name]:
-            raise ValueError(f"`{name}` contradicts another field of the same meaning. Give one.")
-        check_count(name, given.get(name, 0), 0)
-    changes |= {name: given[name] for name in ("stop", "chat_template_kwargs") if name in given}
-    if "seed" in given:
-        changes |= {"key": key_of(given["seed"]), "first_row": 0}
-    if given.get("ignore_eos"):
-        changes["stop_tokens"] = ()
-    if "response_format" in given:
-        changes["grammar"] = _grammar(given["response_format"])
-    tools = _tools(given) or defaults.tools
-    if given.get("tool_choice") == "none":
-        changes["may_call"], tools = False, None
-    return dataclasses.replace(defaults, **changes, tools=tools)
+Integer = Annotated[int, pydantic.BeforeValidator(_as_integer_if_whole)]
+"""In JSON, 8.0 is an integer too."""
+
+
+class _StrictModel(pydantic.BaseModel, strict=True):
+    """No string passes for a number, and no number for a boolean."""
+
+
+_sampler_fields: dict[str, Any] = {
+    name: ((Integer if option.off.dtype.kind == "i" else float) | None, None)
+    for name, option in OPTIONS.items()
+}
+_SamplerFields: Any = pydantic.create_model("Sampler", __base__=_StrictModel, **_sampler_fields)
+
+
+class ReplyFields(_SamplerFields):
+    """The fields that shape a reply: these, and each numeric option of `Sampler`."""
+
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    max_new_tokens: Integer | None = None
+    min_tokens: Integer | None = None
+    min_new_tokens: Integer | None = None
+    seed: Integer | None = None
+    logit_bias: dict[Any, float] | None = None
+    stop: str | list | None = None
+    ignore_eos: bool | None = None
+    response_format: dict | None = None
+    tools: list | None = None
+    tool_choice: str | dict | None = None
+    chat_template_kwargs: dict | None = None
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _check_size(cls, biases: Any) -> Any:
+        """First, since each bad entry would be an error of its own."""
+        if isinstance(biases, dict):
+            check_count("The size of logit_bias", len(biases), 0, MAX_ROWS)
+        return biases
+
+
+FIELDS = tuple(ReplyFields.model_fields)
+Fields = TypeVar("Fields", bound=pydantic.BaseModel)
+
+
+def read_fields(kind: type[Fields], record: Mapping[str, Any]) -> Fields:
+    """Those of a record's fields that `kind` has, or an error that names the first bad one."""
+    try:
+        return kind.model_validate(dict(record))
+    except pydantic.ValidationError as error:
+        problems = error.errors()
+    name, value = problems[0]["loc"][0], problems[0]["input"]
+    if problems[0]["type"] == "missing":
+        raise ValueError(f"`{name}` is missing.")
+    kinds = [_KINDS.get(each["type"]) for each in problems if each["loc"][0] == name]
+    if None in kinds:
+        raise ValueError(problems[0]["msg"].removeprefix("Value error, "))
+    expected = " or ".join(map(str, dict.fromkeys(kinds)))
+    raise ValueError(f"`{name}` must be {expected}, not {value!r:.60}.")
+
+
+def options_from(fields: ReplyFields, defaults: Mapping[str, Any]) -> Options:
+    """`defaults`, which are arguments of `Options`, overridden by the fields that were given."""
+    given = {name: getattr(fields, name) for name in FIELDS if getattr(fields, name) is not None}
+    keywords = {name: given[name] for name in ("stop", "chat_template_kwargs") if name in given}
+    keywords["sampler"] = overridden(defaults.get("sampler", GREEDY), given)
+    for ours, names in _COUNTS.items():
+        for name in filter(given.__contains__, names):
+            if keywords.setdefault(ours, check_count(name, given[name], 0)) != given[name]:
+                raise ValueError(
+                    f"`{name}` contradicts another field of the same meaning. Give one."
+                )
+    if fields.ignore_eos:
+        keywords["stop_tokens"] = ()
+    if fields.response_format is not None:
+        keywords["grammar"] = _grammar(fields.response_format)
+
+    arguments = {**defaults, **read_keywords(keywords)}
+    if fields.seed is not None:
+        arguments |= {"key": key_of(fields.seed), "row": 0}
+    if tools := _tools(fields):
+        arguments["tools"] = tools
+    if fields.tool_choice == "none":
+        arguments |= {"tools": None, "may_call": False}
+    return Options(**arguments)
 
 
 def key_of(seed: int) -> Key[Array, ""]:
@@ -90,14 +139,16 @@ def key_of(seed: int) -> Key[Array, ""]:
     return threefry_keys(np.array(divmod(seed % 2**64, 2**32), np.uint32))
 
 
-def _grammar(form: dict[str, Any]) -> Grammar | None:
-    kind, described = form.get("type"), form.get("json_schema")
+def _grammar(response_format: dict[str, Any]) -> Grammar | None:
+    kind, described = response_format.get("type"), response_format.get("json_schema")
     if kind == "text":
         return None
     if kind == "json_object":
-        schema = form.get("schema")
+        schema = response_format.get("schema")
     elif kind == "json_schema" and isinstance(described, dict) and "schema" in described:
-        schema = check_type("schema", described["schema"], (dict,))
+        schema = described["schema"]
+        if not isinstance(schema, dict):
+            raise ValueError(f"`schema` must be an object, not {schema!r:.60}.")
     else:
         raise ValueError(
             '`response_format` is {"type": "text"}, {"type": "json_object"} or {"type": '
@@ -107,9 +158,9 @@ def _grammar(form: dict[str, Any]) -> Grammar | None:
     return Grammar.json(schema)
 
 
-def _tools(given: dict[str, Any]) -> list[dict[str, Any]]:
-    tools, choice = read_tools(given.get("tools")), given.get("tool_choice", "auto")
-    if choice not in ("auto", "none"):
+def _tools(fields: ReplyFields) -> list[dict[str, Any]]:
+    tools = read_tools(fields.tools)
+    if fields.tool_choice not in (None, "auto", "none"):
         raise ValueError('`tool_choice` can be "auto" or "none". A call cannot be forced.')
     if any(signature_of(tool).get("strict") for tool in tools):
         raise ValueError("A tool has `strict`, and calls are not held to a schema. Leave it out.")

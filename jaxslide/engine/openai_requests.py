@@ -1,10 +1,9 @@
-"""`Call`: the body of a POST, checked, and the engine's requests for it.
+"""`Call`: the body of a call to OpenAI's API, checked, and the engine's requests for it.
 
 Each size is checked before the work that grows with it.
 """
 
 import dataclasses
-import itertools
 import json
 import secrets
 from collections.abc import Iterator, Sequence
@@ -12,30 +11,66 @@ from typing import Any
 
 from jaxslide.core import limits
 from jaxslide.core.checks import check_count
-from jaxslide.engine.engine import Engine, check_prompt_length, request_for
-from jaxslide.engine.jobs import Owner
-from jaxslide.engine.json_options import FIELDS, NEUTRAL, check_type, key_of, with_fields
-from jaxslide.engine.options import TextSettings
-from jaxslide.engine.request import AnyPrompt, Request, encode_prompt
+from jaxslide.engine.engine import Engine, check_fits, request_for
+from jaxslide.engine.json_options import (
+    FIELDS,
+    NEUTRAL,
+    Integer,
+    ReplyFields,
+    key_of,
+    options_from,
+    read_fields,
+)
+from jaxslide.engine.prefixes import Owner
+from jaxslide.engine.prompts import AnyPrompt, encode_for_sharing
+from jaxslide.engine.request import Request
 from jaxslide.storage.identity import digest
 from jaxslide.text.images import check_sent_images
 from jaxslide.text.messages import image_parts, read_messages
 from jaxslide.text.values import TOO_DEEP, to_plain, without_nulls
 
-_COMMON = {"model": (str,), "n": (int,), "stream": (bool,), "stream_options": (dict,)}
-_COMMON["prompt_cache_key"] = (str,)
-_CHAT = {"messages": (list,), "logprobs": (bool,), "top_logprobs": (int,)}
-_TEXT = {"prompt": (str, list), "logprobs": (int,), "echo": (bool,)}
 # These cannot change a reply.
-_IGNORED = {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
-_IGNORED.add("prompt_cache_retention")
+_IGNORED = {
+    "user",
+    "safety_identifier",
+    "metadata",
+    "store",
+    "service_tier",
+    "prediction",
+    "prompt_cache_retention",
+}
 _TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 _LONGEST_NUMBER = 400  # digits, which is more than any float has
 
 
+class Body(ReplyFields):
+    """The fields of both routes."""
+
+    model: str | None = None
+    n: Integer = 1
+    stream: bool = False
+    stream_options: dict | None = None
+    prompt_cache_key: str | None = None
+
+
+class ChatBody(Body):
+    messages: list
+    logprobs: bool = False
+    top_logprobs: Integer = 0
+
+
+class TextBody(Body):
+    prompt: str | list
+    logprobs: Integer | None = None
+    echo: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
-class Form:
-    """What a call asks its response to be like. Its choices are `n` for each prompt, in order."""
+class ResponseOptions:
+    """What a call asks its response to be like. Its choices are `n` for each prompt, in order.
+
+    `top_logprobs` is None if it lists no log-probabilities at all.
+    """
 
     is_chat: bool
     n: int
@@ -51,90 +86,94 @@ class Form:
 class Call:
     """One call to either route."""
 
-    form: Form
-    fields: dict[str, Any]
+    body: ChatBody | TextBody
+    response: ResponseOptions
     prompts: list[AnyPrompt]
     num_images: int
 
     @classmethod
-    def read(cls, body: bytearray, is_chat: bool, engine: Engine) -> "Call":
-        fields = _read_fields(body, _COMMON | (_CHAT if is_chat else _TEXT))
-        name = "messages" if is_chat else "prompt"
-        if name not in fields:
-            raise ValueError(f"`{name}` is missing.")
-        prompts: list[Any] = [read_messages(fields[name])] if is_chat else _prompts(fields[name])
+    def read(cls, data: bytearray, is_chat: bool, engine: Engine) -> "Call":
+        body = _read_body(data, ChatBody if is_chat else TextBody)
+        prompts: list[Any]
         pictures: list[Any] = []
-        if is_chat:
+        if isinstance(body, ChatBody):
+            prompts = [read_messages(body.messages)]
             pictures = [part.get("image") for part in image_parts(prompts[0])]
+        else:
+            prompts = _prompts(body.prompt)
         check_sent_images(pictures)
-        _check_settings(fields)
+        _check_stop_strings(body.stop)
         for prompt in prompts:
-            _check_length(engine, prompt, fields, sum(map(len, pictures)))
-        return cls(_form_of(fields, is_chat), fields, prompts, len(pictures))
+            _check_length(engine, prompt, body, in_images=sum(map(len, pictures)))
+        return cls(body, _response_options(body), prompts, len(pictures))
 
     @property
     def num_choices(self) -> int:
-        return self.form.n * len(self.prompts)
+        return self.response.n * len(self.prompts)
 
     @property
     def may_take_long(self) -> bool:
         """Whether making its requests can take seconds."""
-        return bool(self.num_images) or "response_format" in self.fields
+        return self.num_images > 0 or self.body.response_format is not None
 
     def requests(
         self, engine: Engine, client: Sequence[str], pan_and_scan: bool
     ) -> Iterator[Request]:
         """Choice i of each prompt has the noise of row i, so a prompt's place plays no part."""
-        form, size = self.form, 0
-        scope = digest(json.dumps([*client, self.fields.get("prompt_cache_key")]))
+        response = self.response
+        defaults = {
+            "max_new_tokens": engine.max_length if response.is_chat else _TEXT_TOKENS,
+            "sampler": engine.model.sampler,
+            "key": key_of(secrets.randbits(64)),
+            "top_logprobs": response.top_logprobs,
+            "pan_and_scan": pan_and_scan,
+        }
+        options = options_from(self.body, defaults)
+        scope = digest(json.dumps([*client, self.body.prompt_cache_key]))
         owner = Owner(scope, call=object())
-        defaults = TextSettings(
-            max_new_tokens=engine.max_length if form.is_chat else _TEXT_TOKENS,
-            sampler=engine.model.sampler,
-            key=key_of(secrets.randbits(64)),
-            top_logprobs=form.top_logprobs or 0,
-            pan_and_scan=pan_and_scan,
-        )
-        settings = with_fields(defaults, self.fields)
-        for_replies = dataclasses.replace(settings, tools=None, chat_template_kwargs=None)
-        for prompt in self.prompts:
-            encoded = encode_prompt(engine.model, engine.tokenizer, prompt, (), settings, owner)
-            first = request_for(engine, encoded, settings)
-            first.job.scores_prompt = form.echoes and form.top_logprobs is not None
 
-            length = min(settings.longest_reply, engine.max_length - len(encoded.ids))
-            length += len(encoded.ids) if form.echoes else 0
-            size += form.n * length * (1 + (form.top_logprobs or 0))
-            _check_response_size(size)
+        num_listed = 0
+        for given in self.prompts:
+            prompt = encode_for_sharing(engine.model, engine.tokenizer, given, (), options, owner)
+            first = request_for(engine, prompt, options)
+            first.scores_prompt = response.echoes and response.top_logprobs is not None
+
+            length = min(options.max_new_tokens, engine.max_length - len(prompt.ids))
+            if response.echoes:
+                length += len(prompt.ids)
+            num_listed += response.n * length * (1 + options.top_logprobs)
+            _check_response_size(num_listed)
+
             yield first
-            for choice in itertools.islice(for_replies.split(form.n), 1, None):
-                request = request_for(engine, encoded, choice)
-                request.job.prompt_scores = first.job.prompt_scores  # which is filled in before
+            for row in range(1, response.n):
+                request = request_for(engine, prompt, dataclasses.replace(options, row=row))
+                request.prompt_scores = first.prompt_scores  # which is filled in before
                 yield request
 
 
-def _read_fields(body: bytearray, own: dict[str, Any]) -> dict[str, Any]:
+def _read_body(data: bytearray, kind: type[ChatBody | TextBody]) -> ChatBody | TextBody:
     # Parsing cannot be interrupted, and each value takes many times the memory of its text.
-    if sum(map(body.count, (b",", b"[", b"{"))) > limits.MAX_BODY_VALUES:
+    if sum(map(data.count, (b",", b"[", b"{"))) > limits.MAX_BODY_VALUES:
         raise ValueError(
             f"The body is over the limit of {limits.MAX_BODY_VALUES:,} values and commas. Send "
             "fewer or shorter prompts."
         )
     try:
-        parsed = json.loads(body, parse_constant=_refuse_constant, parse_int=_integer)
+        parsed = json.loads(data, parse_constant=_refuse_constant, parse_int=_integer)
     except ValueError as error:
         raise ValueError(f"The body is not valid JSON: {error}.") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
-    fields = {}
-    for name, value in without_nulls(check_type("body", parsed, (dict,))).items():
-        if name in own:
-            fields[name] = check_type(name, value, own[name])
-        elif name in FIELDS:
-            fields[name] = check_type(name, to_plain(value), FIELDS[name])
-        elif name not in _IGNORED and value != NEUTRAL.get(name):
+    if not isinstance(parsed, dict):
+        raise ValueError(f"The body must be an object, not {parsed!r:.60}.")
+
+    fields = without_nulls(parsed)
+    for name, value in fields.items():
+        if name in FIELDS:
+            fields[name] = to_plain(value)  # which limits the depth
+        elif name not in kind.model_fields and name not in _IGNORED and value != NEUTRAL.get(name):
             raise ValueError(f"`{name:.60}` is not supported here. Leave it out.")
-    return fields
+    return read_fields(kind, fields)
 
 
 def _refuse_constant(name: str) -> None:
@@ -159,41 +198,40 @@ def _prompts(given: str | list[Any]) -> list[AnyPrompt]:
     return prompts
 
 
-def _form_of(fields: dict[str, Any], is_chat: bool) -> Form:
-    top = fields.get("logprobs")
-    if is_chat:
-        if fields.get("top_logprobs") and not top:
+def _response_options(body: ChatBody | TextBody) -> ResponseOptions:
+    if isinstance(body, ChatBody):
+        if body.top_logprobs and not body.logprobs:
             raise ValueError("`top_logprobs` needs `logprobs` to be true.")
-        top = fields.get("top_logprobs", 0) if top else None
-    return Form(
-        is_chat=is_chat,
-        n=check_count("n", fields.get("n", 1), 1, limits.MAX_CHOICES),
-        top_logprobs=top,
-        streams=fields.get("stream", False),
-        streams_usage=bool(fields.get("stream_options", {}).get("include_usage")),
-        echoes=fields.get("echo", False),
-        has_tools=bool(fields.get("tools")) and fields.get("tool_choice") != "none",
-        has_stop_strings=bool(fields.get("stop")),
+        top_logprobs = body.top_logprobs if body.logprobs else None
+    else:
+        top_logprobs = body.logprobs
+    return ResponseOptions(
+        is_chat=isinstance(body, ChatBody),
+        n=check_count("n", body.n, 1, limits.MAX_CHOICES),
+        top_logprobs=top_logprobs,
+        streams=body.stream,
+        streams_usage=bool((body.stream_options or {}).get("include_usage")),
+        echoes=isinstance(body, TextBody) and body.echo,
+        has_tools=bool(body.tools) and body.tool_choice != "none",
+        has_stop_strings=bool(body.stop),
     )
 
 
-def _check_settings(fields: dict[str, Any]) -> None:
-    stop = fields.get("stop", [])
-    strings = [each for each in (stop if isinstance(stop, list) else [stop]) if type(each) is str]
-    longest = max(map(len, strings), default=0)
-    check_count("The length of a stop string", longest, 0, limits.MAX_STOP_CHARACTERS)
-    check_count("The size of logit_bias", len(fields.get("logit_bias", {})), 0, limits.MAX_ROWS)
+def _check_stop_strings(stop: str | list[Any] | None) -> None:
+    for each in stop if isinstance(stop, list) else [stop]:
+        if isinstance(each, str):
+            check_count("The length of a stop string", len(each), 0, limits.MAX_STOP_CHARACTERS)
 
 
-def _check_length(engine: Engine, prompt: Any, fields: dict[str, Any], in_images: int) -> None:
+def _check_length(engine: Engine, prompt: Any, body: Body, in_images: int) -> None:
     """Refuse what is far too long for the engine, before it is rendered or tokenized."""
     if isinstance(prompt, str):
         size = len(prompt)
     elif prompt and isinstance(prompt[0], dict):
-        parts = [prompt, fields.get("tools"), fields.get("chat_template_kwargs")]
+        parts = [prompt, body.tools, body.chat_template_kwargs]
         size = len(json.dumps(parts, ensure_ascii=False)) - in_images
     else:
-        return check_prompt_length(engine, len(prompt))
+        return check_fits(engine, len(prompt))
     limit = limits.MAX_REQUEST_CHARACTERS_PER_TOKEN * max(engine.max_length, 4096)
     if size > limit:
         raise ValueError(

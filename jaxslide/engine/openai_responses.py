@@ -1,4 +1,4 @@
-"""An engine's events as OpenAI's choices. A whole reply is written as a stream's only piece."""
+"""An engine's events as OpenAI's choices. A whole reply is written as a stream's only chunk."""
 
 import functools
 import json
@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxslide.decoding.state import FinishReason
-from jaxslide.engine.jobs import Token
-from jaxslide.engine.openai_requests import Form
-from jaxslide.engine.replies import Reply
-from jaxslide.engine.request import Event
+from jaxslide.engine.openai_requests import ResponseOptions
+from jaxslide.engine.request import Event, Reply, Token
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.tools import text_around_calls
 from jaxslide.text.vocabulary import Vocabulary
@@ -86,17 +84,17 @@ def _as_text(text: str) -> Spelling:
 
 
 class Choice:
-    """Writes the pieces of one choice, in order."""
+    """Writes the chunks of one choice, in order."""
 
-    def __init__(self, form: Form, vocabulary: Vocabulary, index: int) -> None:
-        self.form, self.vocabulary, self.index = form, vocabulary, index
+    def __init__(self, options: ResponseOptions, vocabulary: Vocabulary, index: int) -> None:
+        self.options, self.vocabulary, self.index = options, vocabulary, index
         self.transcript, self.is_first = Transcript(vocabulary), True
 
-    def piece(self, events: Sequence[Event]) -> Json:
+    def chunk(self, events: Sequence[Event]) -> Json:
         last, reason = events[-1], None
         if last.reply is not None:
             reason = "stop" if last.reply.finish_reason == FinishReason.STOP else "length"
-        logprobs = None if self.form.top_logprobs is None else self.logprobs(events)
+        logprobs = None if self.options.top_logprobs is None else self.logprobs(events)
         written = {"index": self.index, "logprobs": logprobs, "finish_reason": reason}
         written |= self.content("".join(event.text for event in events), last)
         self.is_first = False
@@ -120,12 +118,12 @@ class ChatChoice(Choice):
 
     def content(self, text: str, last: Event) -> Json:
         message: Json = {"role": "assistant"} if self.is_first else {}
-        written: Json = {"delta" if self.form.streams else "message": message}
+        written: Json = {"delta" if self.options.streams else "message": message}
         self._text += text
         shown, reply = self._text, last.reply
-        if self.form.has_tools and reply is None:
+        if self.options.has_tools and reply is None:
             shown = _before_any_call(shown, self.vocabulary.chat_format.tools.start_of_call)
-        elif self.form.has_tools and reply is not None and reply.tool_calls:
+        elif self.options.has_tools and reply is not None and reply.tool_calls:
             shown = text_around_calls(self.vocabulary, reply.tokens, reply.text)
             message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
             if reply.finish_reason == FinishReason.STOP:
@@ -147,27 +145,27 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
-    def __init__(self, form: Form, vocabulary: Vocabulary, index: int) -> None:
-        super().__init__(form, vocabulary, index)
+    def __init__(self, options: ResponseOptions, vocabulary: Vocabulary, index: int) -> None:
+        super().__init__(options, vocabulary, index)
         self._detokenizer, self._length = Detokenizer(vocabulary), 0
 
     @property
     def _echoes(self) -> bool:
-        return self.is_first and self.form.echoes
+        return self.is_first and self.options.echoes
 
     def content(self, text: str, last: Event) -> Json:
-        prompt = self.vocabulary.decode(last.request.job.ids) if self._echoes else ""
+        prompt = self.vocabulary.decode(last.request.prompt.ids) if self._echoes else ""
         return {"text": prompt + text}
 
     def logprobs(self, events: Sequence[Event]) -> Json:
-        job = events[0].request.job
-        if self.form.echoes and not self.form.has_stop_strings:
+        request = events[0].request
+        if self.options.echoes and not self.options.has_stop_strings:
             # Every token, since lm-eval finds a prompt's end by dropping the one that follows.
             listed = self._as_they_are([token for event in events for token in event.tokens])
         else:
             listed = self.listed(events)
-        unscored = job.ids[:1] if self._echoes else []  # nothing predicts a first token
-        listed = self._as_they_are(job.prompt_scores if self._echoes else []) + listed
+        unscored = request.prompt.ids[:1] if self._echoes else []  # nothing predicts a first token
+        listed = self._as_they_are(request.prompt_scores if self._echoes else []) + listed
         tokens, nulls = [token for token, _ in listed], [None for _ in unscored]
         spellings = [*map(self.spelling, unscored), *(spelling for _, spelling in listed)]
         return {

@@ -9,17 +9,58 @@ one rule against that.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int, PyTree
 
-from jaxslide.engine.jobs import Context
-from jaxslide.engine.slots import RowCaches
-from jaxslide.model.cache import earliest_length
+from jaxslide.core import axes
+from jaxslide.core.sharding import constrain
+from jaxslide.model.cache import KVCache, earliest_length
 
 BLOCK = 64
-_MAX_SNAPSHOTS = 256  # each prompt is compared with them all
+
+
+class Owner(NamedTuple):
+    """Whose a text is, which decides who may reuse it. In a program of one's own, all are equal.
+
+    Attributes:
+        scope: Texts of different scopes share nothing.
+        call: Tells apart the calls within a scope.
+    """
+
+    scope: Hashable = None
+    call: Hashable = None
+
+
+class Context(NamedTuple):
+    """A text, as the prefix store knows it.
+
+    Attributes:
+        keys: Its ids, with a negative hash of each image at that image's tokens.
+        owner: Whose it is.
+        message_ends: Its lengths that end with a whole message.
+    """
+
+    keys: Int[np.ndarray, " length"]
+    owner: Owner = Owner()
+    message_ends: frozenset[int] = frozenset()
+
+    def up_to(self, length: int) -> "Context":
+        ends = frozenset(end for end in self.message_ends if end <= length)
+        return Context(self.keys[:length], self.owner, ends)
+
+    def with_ends(self, ends: Iterable[int]) -> "Context":
+        return self._replace(message_ends=self.message_ends.union(ends))
+
+
+def shared_length(first: np.ndarray | Sequence[int], second: np.ndarray | Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    differs = np.not_equal(first[:length], second[:length])
+    return int(np.append(differs, True).argmax())
 
 
 def usable_length(stored: Context, prompt: Context) -> int:
@@ -40,10 +81,9 @@ def usable_length(stored: Context, prompt: Context) -> int:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Snapshot:
-    """`row` has read the first `length` of `context`, and can rewind to `earliest`."""
+class Prefix:
+    """What a row of a cache offers: the first `length` of `context`, or as few as `earliest`."""
 
-    row: RowCaches
     context: Context
     length: int
     earliest: int
@@ -53,7 +93,7 @@ class _Snapshot:
         length = min(usable_length(self.context, prompt), self.length, len(prompt.keys) - 1)
         return length if length >= self.earliest else 0
 
-    def covers(self, other: "_Snapshot") -> bool:
+    def covers(self, other: "Prefix") -> bool:
         """Whether it serves every prompt that `other` serves, and as well."""
         ours, theirs = self.context, other.context
         return (
@@ -64,52 +104,72 @@ class _Snapshot:
         )
 
 
-class PrefixStore:
-    """Snapshots of `row_bytes` each, up to `max_bytes`. The least recently used goes first."""
+def prefixes_in(cache: KVCache, contexts: Sequence[Context]) -> list[Prefix]:
+    """What each row offers, given the text whose start it has read. An invalid one has nothing."""
+    lengths, furthest, valid = jax.device_get((cache.lengths, cache.furthest, cache.valid))
+    prefixes = []
+    for row, context in enumerate(contexts):
+        length = int(lengths[row]) if valid[row] else 0
+        # Only another call has a use for the next token, by which it shows a message to be whole.
+        kept = length + 1 if length + 1 in context.message_ends else length
+        earliest = earliest_length(cache, int(furthest[row]))
+        prefixes.append(Prefix(context.up_to(kept), length, earliest))
+    return prefixes
 
-    def __init__(self, max_bytes: int, row_bytes: int) -> None:
-        self.capacity = min(max_bytes // row_bytes, _MAX_SNAPSHOTS)
-        self._row_bytes = row_bytes
-        self._snapshots: list[_Snapshot] = []
+
+class RowState(NamedTuple):
+    """What one sequence has on the device: a cache of one row, and its draft's state."""
+
+    cache: KVCache
+    draft_state: PyTree = None
 
     @property
     def nbytes(self) -> int:
-        return len(self._snapshots) * self._row_bytes
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
-    def add(self, row: RowCaches, context: Context) -> None:
-        """Keep `row`, which has read the first of `context` and must never be donated."""
-        cache = row.cache
-        (length,), (furthest,), (valid,) = jax.device_get(
-            (cache.lengths, cache.furthest, cache.valid)
-        )
-        if not valid or not length:
+
+@axes.jit
+def copy_row(row: RowState) -> RowState:
+    """The same contents in buffers of its own."""
+    return constrain(jax.tree.map(jnp.copy, row), row.cache.mesh)
+
+
+class Snapshot(NamedTuple):
+    """A row that is never donated, and what it offers."""
+
+    row: RowState
+    prefix: Prefix
+
+
+class PrefixStore:
+    """Up to `capacity` snapshots.
+
+    Attributes:
+        snapshots: From the least recently used, which goes first, to the latest.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.snapshots: tuple[Snapshot, ...] = ()
+
+    def add(self, row: RowState, context: Context) -> None:
+        """Keep `row`, which has read the start of `context`, in place of those that it covers."""
+        (prefix,) = prefixes_in(row.cache, [context])
+        if not prefix.length:
             return
-        # Only another call has a use for the next token, by which it shows a message to be whole.
-        context = context.up_to(length + 1 if length + 1 in context.message_ends else length)
-        new = _Snapshot(row, context, int(length), earliest_length(cache, int(furthest)))
-        own = (old for old in self._snapshots if old.context.owner == context.owner)
-        new = next((old for old in own if old.covers(new)), new)
-        kept = [old for old in self._snapshots if not new.covers(old)] + [new]
-        self._snapshots = kept[max(len(kept) - self.capacity, 0) :]
+        own = (old for old in self.snapshots if old.prefix.context.owner == context.owner)
+        new = next((old for old in own if old.prefix.covers(prefix)), Snapshot(row, prefix))
+        kept = [old for old in self.snapshots if not new.prefix.covers(old.prefix)] + [new]
+        self.snapshots = tuple(kept[max(len(kept) - self.capacity, 0) :])
 
-    def find(self, prompt: Context) -> tuple[RowCaches | None, int]:
-        """The snapshot that holds the most of `prompt`, and how much."""
-        latest_first = reversed(self._snapshots)
-        best = max(latest_first, key=lambda each: each.reusable_length(prompt), default=None)
-        if best is None or not (length := best.reusable_length(prompt)):
+    def find(self, prompt: Context) -> tuple[RowState | None, int]:
+        """The row that holds the most of `prompt`, and how much."""
+        best, longest = None, 0
+        for snapshot in reversed(self.snapshots):
+            length = snapshot.prefix.reusable_length(prompt)
+            if length > longest:
+                best, longest = snapshot, length
+        if best is None:
             return None, 0
-        self._snapshots.remove(best)
-        self._snapshots.append(best)
-        return best.row, length
-
-    @property
-    def contexts(self) -> list[Context]:
-        return [snapshot.context for snapshot in self._snapshots]
-
-    def clear(self) -> None:
-        self._snapshots = []
-
-
-def shared_length(first: np.ndarray | Sequence[int], second: np.ndarray | Sequence[int]) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
+        self.snapshots = (*(each for each in self.snapshots if each is not best), best)
+        return best.row, longest

@@ -1,29 +1,85 @@
-"""`Request`: one prompt on its way through an `Engine`, from its checks to its `Reply`."""
+"""`Request`: a prompt with its options. Adding tokens to it makes events, and then a `Reply`."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.decoding.state import FinishReason
-from jaxslide.engine.jobs import Context, Job, Owner, Token, keys_of
-from jaxslide.engine.options import TextSettings
-from jaxslide.engine.prefixes import shared_length
-from jaxslide.engine.replies import Reply, failed_reply, why_invalid
+from jaxslide.core.checks import check_key
+from jaxslide.decoding.settings import DecodeOptions, Limits, RowSettings, default_stop_tokens
+from jaxslide.decoding.state import FinishReason, Progress, TopTokens
+from jaxslide.engine.options import Options
+from jaxslide.engine.prefixes import Context
+from jaxslide.engine.prompts import EncodedPrompt
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.prompt import check_sequence
-from jaxslide.model.vision import Pixels
+from jaxslide.model.sampler import is_random, overridden, row_keys
 from jaxslide.text.detokenizer import Detokenizer
-from jaxslide.text.encoding import Pictures, as_list, encode
-from jaxslide.text.messages import TextPrompt, image_parts, read_messages
+from jaxslide.text.grammar import Matcher
 from jaxslide.text.tools import split_tool_calls
-from jaxslide.text.vocabulary import vocabulary_of
+from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 
-AnyPrompt = TextPrompt | Sequence[int] | Int[np.ndarray | Array, " length"]
-"""Text, messages or ids."""
+_NO_NOISE = np.zeros(2, np.uint32)
+
+
+class Token(NamedTuple):
+    """An id, the model's log-probability of it, and those of the likeliest ids in its place."""
+
+    id: int
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reply:
+    """One finished reply, in plain Python values.
+
+    Attributes:
+        text: The new text, without a stop string or a marker such as `<end_of_turn>`.
+        tokens: The new ids, up to and including the one that stopped the reply.
+        logprobs: The model's own log-probability of each of them, before the sampler.
+        finish_reason: Why it ended. A stop string counts as `FinishReason.STOP`.
+        prompt_tokens: How many tokens came before the reply.
+        cached_tokens: How many of those were in a cache already, and were not read again.
+        drafted: How many tokens a draft guessed.
+        accepted: How many of those were right.
+        tool_calls: The calls in `text`, if it has any in FunctionGemma's format. Each is like
+            `{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}`.
+        top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
+        top_logprobs: Their log-probabilities.
+        error: Why it is `INVALID`, if it is.
+    """
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int
+    drafted: int
+    accepted: int
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    top_tokens: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    error: str | None = None
+
+
+def failed_reply(error: str, prompt_tokens: int = 0) -> Reply:
+    return Reply(
+        text="",
+        tokens=[],
+        logprobs=[],
+        finish_reason=FinishReason.INVALID,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=0,
+        drafted=0,
+        accepted=0,
+        error=error,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,133 +99,162 @@ class Event:
     reply: Reply | None
 
 
-class EncodedPrompt(NamedTuple):
-    """A checked prompt, which any number of requests can share. `Job` describes most fields.
-
-    Attributes:
-        is_turn: Whether it came as messages.
-    """
-
-    ids: list[int]
-    context: Context
-    pixels: Pixels | None = None
-    shared_length: int = 0
-    is_turn: bool = False
-
-
-def encode_prompt(
-    model: Gemma,
-    tokenizer: Tokenizer,
-    prompt: AnyPrompt,
-    images: Pictures,
-    settings: TextSettings,
-    owner: Owner | None = None,
-) -> EncodedPrompt:
-    """A prompt without an `owner` is the program's own, and shares prefixes to the token."""
-    given: Any = prompt
-    pixels, is_turn = None, not isinstance(prompt, str) and not _is_ids(prompt)
-    if not _is_ids(prompt):
-        given, pixels = settings.encode(model, tokenizer, given, images)
-    elif as_list(images) or settings.tools or settings.chat_template_kwargs:
-        raise ValueError("A prompt of ids takes no images, tools or chat_template_kwargs.")
-    vision = None if model.vision is None else model.vision.config
-    ids = check_sequence(
-        given, model.config.vocab_size, vision, 0 if pixels is None else len(pixels)
-    )
-    shared = _length_of_instructions(tokenizer, prompt, settings, ids) if is_turn else 0
-
-    context = Context(keys_of(ids, pixels, model.image_token))
-    if owner is not None:
-        is_end = np.isin(ids, list(vocabulary_of(tokenizer).stop_tokens))
-        ends = {shared, len(ids), *(np.flatnonzero(is_end) + 1).tolist()}
-        context = Context(context.keys, owner, frozenset(ends))
-    return EncodedPrompt(ids, context, pixels, shared, is_turn)
-
-
 class Request:
-    """A checked prompt with its settings. `Engine.submit` returns one, to know its events by."""
+    """A checked prompt with its options. `Engine.submit` returns one, to know its events by."""
 
     def __init__(
-        self, model: Gemma, tokenizer: Tokenizer, prompt: EncodedPrompt, settings: TextSettings
+        self, model: Gemma, tokenizer: Tokenizer, prompt: EncodedPrompt, options: Options
     ) -> None:
-        self._vocabulary = vocabulary = vocabulary_of(tokenizer)
-        self._settings, (stop_strings,) = settings.for_replies(model, vocabulary, [prompt.is_turn])
-        row = self._settings.for_rows(model, 1)
-        self._stop_tokens = stop_tokens = set(row.stop_tokens[0].tolist())
-        self.job = Job(
-            prompt.ids,
-            prompt.context,
-            row,
-            prompt.pixels,
-            model.image_token,
-            prompt.shared_length,
-            is_blank=lambda token: token in stop_tokens or not vocabulary.decode([token]).strip(),
-        )
-        self._detokenizer = Detokenizer(
-            vocabulary, stop_strings, *settings.counts("min_new_tokens")
-        )
-        self._text, self._num_taken = "", 0
+        vocabulary, vocab_size = vocabulary_of(tokenizer), model.config.vocab_size
+        self.prompt = prompt
+        self.context = prompt.context
+        self.options = options = _completed(options, model, vocabulary, prompt.is_turn)
+        options.check_vocabulary(vocab_size)
+        self.noise = _NO_NOISE
+        if is_random(options.sampler):
+            self.noise = np.asarray(row_keys(check_key(options.key), 1, options.row))[0]
+
+        self._vocabulary = vocabulary
+        self._stop_tokens: list[int] = np.asarray(options.stop_tokens).tolist()
+        self._detokenizer = Detokenizer(vocabulary, options.stop, options.min_new_tokens)
+        self.matcher = None
+        if options.grammar is not None:
+            if not self._stop_tokens:
+                raise ValueError("A grammar needs a stop token to end with. Give stop_tokens=.")
+            self.matcher = Matcher(options.grammar, vocabulary, self._stop_tokens, vocab_size)
+
+        # Whoever prefills the prompt fills these in. A prompt that is scored reuses no prefix.
+        self.cached_tokens = 0
+        self.scores_prompt = False
+        self.prompt_scores: list[Token] = []  # each token of the prompt but the first
+
+        self._tokens: list[Token] = []  # which may go on past a stop string
+        self._text = ""
+        self.reply: Reply | None = None
 
     def __repr__(self) -> str:
-        return f"<Request with a prompt of {len(self.job.ids)} tokens>"
+        return f"<Request with a prompt of {len(self.prompt.ids)} tokens>"
 
-    def next_event(self) -> Event:
-        """What the request has gained since its last event."""
-        job, detokenizer, first = self.job, self._detokenizer, self._num_taken
-        if job.finish_reason == FinishReason.INVALID:
-            return self.fail(why_invalid(job.settings, self._settings))
-        new = [token.id for token in job.tokens[first:] if token.id not in self._stop_tokens]
-        text = detokenizer.add(new, final=job.finish_reason is not None)
+    def add(self, progress: Progress, row: int) -> Event:
+        """Take the new tokens of `row`. `progress` is on the host."""
+        if progress.has_ended[row] and progress.finish_reasons[row] == FinishReason.INVALID:
+            return self.fail(self._why_invalid())
+
+        first, count = len(self._tokens), progress.counts[row]
+        new = self.as_tokens(progress.tokens[:, :count], progress.logprobs, progress.top, row)
+        self._tokens += new
+        shown = [token.id for token in new if token.id not in self._stop_tokens]
+        text = self._detokenizer.add(shown, final=bool(progress.has_ended[row]))
         self._text += text
-        reason, self._num_taken = job.finish_reason, len(job.tokens)
-        if detokenizer.stopped:  # the device may have been a few tokens ahead
-            reason, self._num_taken = FinishReason.STOP, detokenizer.num_tokens
-        reply = None if reason is None else self._reply(reason)
-        if reply is not None and self._settings.constraints:  # a matcher may have grown large
-            self._settings = dataclasses.replace(self._settings, constraints=())
-        return Event(self, text, job.tokens[first : self._num_taken], reply)
+
+        length, reason = len(self._tokens), None
+        if self._detokenizer.stopped:  # the device may have been a few tokens ahead
+            length, reason = self._detokenizer.num_tokens, FinishReason.STOP
+        elif progress.has_ended[row]:
+            reason = FinishReason(int(progress.finish_reasons[row]))
+        if reason is not None:
+            self._end(self._reply(self._tokens[:length], reason, progress, row))
+        return Event(self, text, self._tokens[first:length], self.reply)
 
     def fail(self, error: str) -> Event:
-        return Event(self, "", [], failed_reply(error, prompt_tokens=len(self.job.ids)))
+        self._end(failed_reply(error, prompt_tokens=len(self.prompt.ids)))
+        return Event(self, "", [], self.reply)
 
-    def _reply(self, reason: FinishReason) -> Reply:
-        job, tokens = self.job, self.job.tokens[: self._num_taken]
+    def as_tokens(
+        self,
+        ids: Int[Array | np.ndarray, "batch count"],
+        logprobs: Float[Array | np.ndarray, "batch time"],
+        top: TopTokens | None,
+        row: int,
+    ) -> list[Token]:
+        """A token for each of the `ids` of `row`, from arrays that are on the host."""
+        num_top, tokens = self.options.top_logprobs, []
+        for column, token in enumerate(ids[row].tolist()):
+            likeliest = {}
+            if top is not None and num_top:
+                best_ids, best = (ranks[row, :num_top, column].tolist() for ranks in top)
+                likeliest = dict(zip(best_ids, best, strict=True))
+            tokens.append(Token(token, float(logprobs[row, column]), likeliest))
+        return tokens
+
+    def context_with_reply(self) -> Context:
+        """The reply is a message too, which a next turn repeats with or without its blank end."""
+        reply = [token.id for token in self._tokens]
+        keys = np.concatenate([self.context.keys, np.array(reply, np.int64)])
+        num_blank = len(list(itertools.takewhile(self._is_blank, reversed(reply))))
+        ends = range(len(keys) - num_blank, len(keys) + 1)
+        return self.context._replace(keys=keys).with_ends(ends)
+
+    def _is_blank(self, token: int) -> bool:
+        return token in self._stop_tokens or not self._vocabulary.decode([token]).strip()
+
+    def _end(self, reply: Reply) -> None:
+        self.reply = reply
+        self.matcher = None  # it may have grown large
+
+    def _reply(
+        self, tokens: list[Token], reason: FinishReason, progress: Progress, row: int
+    ) -> Reply:
         ids = [token.id for token in tokens]
+        _, calls = split_tool_calls(self._vocabulary, ids if self.options.may_call else [])
+        has_top = self.options.top_logprobs > 0
         return Reply(
             text=self._text,
             tokens=ids,
             logprobs=[token.logprob for token in tokens],
             finish_reason=reason,
-            prompt_tokens=len(job.ids),
-            cached_tokens=job.cached_tokens,
-            drafted=job.drafted,
-            accepted=job.accepted,
-            tool_calls=split_tool_calls(self._vocabulary, ids)[1]
-            if self._settings.may_call
-            else [],
-            top_tokens=[list(token.top) for token in tokens] if job.num_top else None,
-            top_logprobs=[list(token.top.values()) for token in tokens] if job.num_top else None,
+            prompt_tokens=len(self.prompt.ids),
+            cached_tokens=self.cached_tokens,
+            drafted=int(progress.drafted[row]),
+            accepted=int(progress.accepted[row]),
+            tool_calls=calls,
+            top_tokens=[list(token.top) for token in tokens] if has_top else None,
+            top_logprobs=[list(token.top.values()) for token in tokens] if has_top else None,
         )
 
+    def _why_invalid(self) -> str:
+        if self.matcher is not None and self.matcher.error:
+            return f"The grammar of the reply is too complex to follow: {self.matcher.error}"
+        if self.matcher is not None or self.options.can_rule_out_tokens:
+            return (
+                "The reply has no token left to choose. Between them, process, logit_bias, "
+                "min_new_tokens and grammar rule out every one, or the logits are not finite."
+            )
+        return "The model's output is not finite. Check its weights, and any hooks."
 
-def _is_ids(prompt: Any) -> bool:
-    if isinstance(prompt, list | tuple):
-        return not prompt or isinstance(prompt[0], int | float | np.number)
-    return isinstance(prompt, np.ndarray | Array) and prompt.dtype.kind in "iuf"
+
+def _completed(options: Options, model: Gemma, vocabulary: Vocabulary, is_turn: bool) -> Options:
+    """`options`, with what the model and the tokenizer say about ending a reply and calling a tool.
+
+    A checkpoint's list of stop tokens often lacks the tokenizer's. A caller's list is final.
+    """
+
+    def in_the_model(tokens: Iterable[int | None]) -> list[int]:
+        return [each for each in tokens if each is not None and each < model.config.vocab_size]
+
+    if options.stop_tokens is None:
+        # A model that was trained from random weights lists none.
+        tokens = default_stop_tokens(model) or in_the_model([vocabulary.end_of_text])
+        strings = list(options.stop)
+        if is_turn:
+            tokens += in_the_model(vocabulary.stop_tokens)
+        if is_turn and options.grammar is None:  # a stop string could cut a grammar's text
+            strings += vocabulary.stop_strings
+        options = dataclasses.replace(options, stop_tokens=[*dict.fromkeys(tokens)], stop=strings)
+
+    start_of_call = vocabulary.controls.get(vocabulary.chat_format.tools.start_of_call)
+    if not options.may_call and start_of_call is not None:
+        sampler = overridden(options.sampler, {"logit_bias": {start_of_call: -math.inf}})
+        options = dataclasses.replace(options, sampler=sampler)
+    return options
 
 
-def _length_of_instructions(
-    tokenizer: Tokenizer, prompt: Any, settings: TextSettings, ids: list[int]
-) -> int:
-    """How many ids a first question has in common with any other after the same system prompt."""
-    *before, last = read_messages(prompt)
-    is_first_question = last["role"] == "user" and all(m["role"] != "user" for m in before)
-    if not is_first_question or not (before or settings.tools) or image_parts(before):
-        return 0
-    other = encode(
-        tokenizer,
-        [*before, {"role": "user", "content": "?"}],
-        tools=settings.tools,
-        chat_template_kwargs=settings.chat_template_kwargs,
-    )
-    return shared_length(ids, other)
+def stack_requests(
+    model: Gemma, requests: Sequence[Request | None], limits: Limits | None = None
+) -> RowSettings:
+    """The settings of a batch, in which None is an empty slot."""
+    idle = DecodeOptions(max_new_tokens=0, stop_tokens=[])
+    options = [each.options if each else idle for each in requests]
+    keys = np.stack([each.noise if each else _NO_NOISE for each in requests])
+    matchers = [each.matcher if each else None for each in requests]
+    return RowSettings.stack(model, options, keys, matchers, limits)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from flax.core import FrozenDict
-from jaxtyping import Array, ArrayLike, Float, Int, Key
+from jaxtyping import Array, ArrayLike, Float, Int, Key, Shaped, UInt32
 
 from jaxslide.core import axes
 from jaxslide.core.buckets import bucket
@@ -23,6 +23,9 @@ from jaxslide.core.checks import as_array, check_count, check_row_keys, known_va
 from jaxslide.core.limits import NO_LIMIT
 from jaxslide.model.cache import KVCache, check_alive
 from jaxslide.ops.sampling import RowSamplers, sample
+
+RowKeys = UInt32[Array | np.ndarray, "batch 2"]
+"""The two words of each row's own threefry key."""
 
 _FEWEST_CANDIDATES = 128  # so that every usual top_k shares one program
 _FEWEST_BIASES = 16
@@ -116,7 +119,10 @@ class Sampler(struct.PyTreeNode, kw_only=True):
             )
         batch_size = rows[0] if rows else 1
         _check_context(options_in_use(self), batch_size, key, cache, reply_start)
-        samplers = for_rows([self], check_row_keys(key, batch_size), batch_size, vocab)
+        check_biases(self, vocab)
+        key = check_row_keys(key, batch_size)
+        keys = row_keys(key, batch_size) if is_random(self) else None
+        samplers = stack_samplers([self] * batch_size, keys, vocab)
         zeros = np.zeros((batch_size, 1), np.int32)
         positions, history = (zeros, zeros) if cache is None else (cache.lengths, cache.tokens)
         starts = 0 if reply_start is None else as_array(reply_start)
@@ -126,6 +132,7 @@ class Sampler(struct.PyTreeNode, kw_only=True):
 OPTIONS: dict[str, Option] = {
     field.name: field.metadata["option"] for field in dataclasses.fields(Sampler) if field.metadata
 }
+PENALTIES = {name for name, option in OPTIONS.items() if option.affects_greedy}
 
 
 def _check_range(name: str, value: Any, option: Option) -> None:
@@ -158,7 +165,7 @@ def _read_biases(biases: Any) -> FrozenDict:
 def _check_context(
     in_use: dict[str, Any], batch_size: int, key: Any, cache: KVCache | None, reply_start: Any
 ) -> None:
-    penalties = [name for name in in_use if OPTIONS[name].affects_greedy]
+    penalties = [name for name in in_use if name in PENALTIES]
     if cache is None and penalties:
         raise ValueError(f"{penalties[0]} needs the tokens so far. Pass cache=.")
     if cache is None and key is None and "temperature" in in_use:
@@ -196,7 +203,7 @@ def overridden(default: Sampler, given: Mapping[str, Any]) -> Sampler:
     changes = {name: given[name] for name in OPTIONS if given.get(name) is not None}
     if changes.get("top_k") == -1:
         changes["top_k"] = None
-    asks_to_sample = any(not OPTIONS[name].affects_greedy for name in changes)
+    asks_to_sample = bool(changes.keys() - PENALTIES)
     if asks_to_sample and default.temperature == 0:
         changes.setdefault("temperature", 1.0)
     if biases := given.get("logit_bias"):
@@ -218,76 +225,109 @@ def options_in_use(sampler: Sampler) -> dict[str, Any]:
             in_use[name] = value
     if "temperature" in in_use:
         return in_use
-    return {name: value for name, value in in_use.items() if OPTIONS[name].affects_greedy}
+    return {name: value for name, value in in_use.items() if name in PENALTIES}
 
 
-def for_rows(
+def is_random(sampler: Sampler) -> bool:
+    """Whether it needs noise, as all but a greedy one do."""
+    return "temperature" in options_in_use(sampler)
+
+
+def check_biases(sampler: Sampler, vocab_size: int) -> None:
+    largest = max(sampler.logit_bias or [-1])
+    if largest >= vocab_size:
+        raise ValueError(f"logit_bias has id {largest}, outside the vocabulary of {vocab_size}.")
+
+
+def stack_samplers(
     samplers: Sequence[Sampler],
-    key: Key[Array, "..."],
-    batch_size: int,
+    keys: RowKeys | None,
     vocab_size: int,
-    first_row: int = 0,
+    *,
+    max_top_k: int | None = None,
+    max_biases: int | None = None,
 ) -> RowSamplers:
-    """The form that compiled code takes, of one sampler and key for all rows or one for each."""
+    """Each row's sampler and key, as compiled code takes them. What no row uses is left out.
+
+    Args:
+        samplers: One for each row.
+        keys: From `row_keys`. They may be None if every row is greedy.
+        vocab_size: The width of the logits.
+        max_top_k: If given, nothing that sampling needs is left out, up to this `top_k`.
+        max_biases: If given, no penalty is left out, and there is room for so many biases.
+    """
+    batch_size = len(samplers)
+    samplers = one_if_shared(samplers)
     in_use = [options_in_use(sampler) for sampler in samplers]
-    sampling_rows = [options for options in in_use if "temperature" in options]
-    top_ks = [options.get("top_k", 0) for options in in_use]
-    num_candidates = [candidates_for(k) for k in top_ks]
-    bias_tokens, biases = _stack_biases(samplers, batch_size, vocab_size)
-    return RowSamplers(
-        options=_stack_options(in_use, batch_size),
-        key=_row_keys(key, batch_size, first_row) if sampling_rows else None,
+    names = {name for options in in_use for name in options}
+    if max_top_k is not None:
+        names |= OPTIONS.keys() - PENALTIES
+    if max_biases is not None:
+        names |= PENALTIES
+
+    num_candidates = [_candidates_for(options.get("top_k", 0)) for options in in_use]
+    max_candidates = max(*num_candidates, _candidates_for(max_top_k or 0))
+    lacks_top_k = any("temperature" in each and "top_k" not in each for each in in_use)
+    bias_tokens, biases = _stack_biases(samplers, vocab_size, max_biases)
+    stacked = RowSamplers(
+        options={name: _stack_option(name, in_use) for name in names},
+        key=None,
         bias_tokens=bias_tokens,
         biases=biases,
-        num_candidates=np.array(num_candidates, np.int32).repeat(batch_size // len(samplers)),
-        max_candidates=max(num_candidates) if any(top_ks) else None,
-        samples_whole_vocabulary=any("top_k" not in options for options in sampling_rows),
+        num_candidates=np.array(num_candidates, np.int32),
+        max_candidates=max_candidates if "top_k" in names else None,
+        samples_whole_vocabulary=lacks_top_k or max_top_k is not None,
     )
+    stacked = jax.tree.map(lambda rows: rows.repeat(batch_size // len(samplers), axis=0), stacked)
+    return stacked.replace(key=threefry_keys(keys)) if "temperature" in names else stacked
 
 
-def candidates_for(top_k: int) -> int:
+def one_if_shared(values: Sequence[Any]) -> Sequence[Any]:
+    """Only the first, if all are the same object. A large batch then costs no more to trace."""
+    return values[:1] if all(each is values[0] for each in values) else values
+
+
+def _candidates_for(top_k: int) -> int:
     """The spare candidates hold tokens that tie with the k-th, which transformers keeps."""
     return min(bucket(top_k + 1, _FEWEST_CANDIDATES), NO_LIMIT)
 
 
-def _stack_biases(samplers: Sequence[Sampler], batch_size: int, vocab_size: int) -> tuple[Any, Any]:
+def _stack_biases(
+    samplers: Sequence[Sampler], vocab_size: int, width: int | None
+) -> tuple[Any, Any]:
+    """The ids and the values of each row's `logit_bias`, padded with an id past the vocabulary."""
     rows = [sampler.logit_bias or {} for sampler in samplers]
-    if not any(rows):
-        return None, None
-    if (largest := max(token for row in rows for token in row)) >= vocab_size:
-        raise ValueError(f"logit_bias has id {largest}, outside the vocabulary of {vocab_size}.")
-    width, repeats = bucket(max(map(len, rows)), _FEWEST_BIASES), batch_size // len(rows)
-    tokens = np.array([[*row, *[vocab_size] * (width - len(row))] for row in rows], np.int32)
-    biases = as_array([[*row.values(), *[0.0] * (width - len(row))] for row in rows])
-    return tokens.repeat(repeats, axis=0), biases.astype(np.float32).repeat(repeats, axis=0)
+    if width is None:
+        if not any(rows):
+            return None, None
+        width = bucket(max(map(len, rows)), _FEWEST_BIASES)
+    tokens = [[*row, *[vocab_size] * (width - len(row))] for row in rows]
+    biases = [[*row.values(), *[0.0] * (width - len(row))] for row in rows]
+    return np.array(tokens, np.int32), as_array(biases).astype(np.float32)
 
 
-def _stack_options(in_use: list[dict[str, Any]], batch_size: int) -> dict[str, Any]:
-    stacked = {}
-    for name, option in OPTIONS.items():
-        if any(name in options for options in in_use):
-            values = [as_array(options.get(name, option.off)).reshape(()) for options in in_use]
-            column = as_array(values)
-            if option.off.dtype == np.int32:
-                column = column.clip(max=NO_LIMIT)
-            stacked[name] = column.astype(option.off.dtype).repeat(batch_size // len(column))
-    return stacked
+def _stack_option(
+    name: str, in_use: list[dict[str, Any]]
+) -> Shaped[Array | np.ndarray, " samplers"]:
+    off = OPTIONS[name].off
+    column = as_array([as_array(options.get(name, off)).reshape(()) for options in in_use])
+    if off.dtype == np.int32:
+        column = column.clip(max=NO_LIMIT)
+    return column.astype(off.dtype)
 
 
 @partial(axes.jit, static_argnames="batch_size")
-def _row_keys(
-    key: Key[Array, "..."], batch_size: int, first_row: ArrayLike
-) -> Key[Array, " batch"]:
+def row_keys(key: Key[Array, "..."], batch_size: int, first_row: ArrayLike = 0) -> RowKeys:
     """One key is folded with each row's index. A row with its own key is row 0, as it is alone."""
+
+    def key_of_row(key: Key[Array, ""], row: ArrayLike) -> UInt32[Array, " 2"]:
+        # Under `vmap`, JAX's other generators draw numbers that depend on the rest of the batch.
+        threefry = threefry_keys(jax.random.bits(key, (2,), jnp.uint32))
+        return jax.random.key_data(jax.random.fold_in(threefry, row))
+
     if key.ndim == 0:
-        rows = first_row + jnp.arange(batch_size)
-        return jax.vmap(partial(jax.random.fold_in, _as_threefry(key)))(rows)
-    return jax.lax.map(lambda own: jax.random.fold_in(_as_threefry(own), 0), key)
-
-
-def _as_threefry(key: Key[Array, ""]) -> Key[Array, ""]:
-    """Under `vmap`, JAX's other generators draw numbers that depend on the rest of the batch."""
-    return threefry_keys(jax.random.bits(key, (2,), jnp.uint32))
+        return jax.vmap(partial(key_of_row, key))(first_row + jnp.arange(batch_size))
+    return jax.lax.map(partial(key_of_row, row=0), key)
 
 
 def threefry_keys(words: Any) -> Key[Array, "..."]:

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from jaxslide.core.limits import MAX_BODIES_BYTES, MAX_BODY_BYTES
 from jaxslide.engine.engine import Engine
-from jaxslide.engine.openai_requests import Call, Form
+from jaxslide.engine.openai_requests import Call, ResponseOptions
 from jaxslide.server.access import Access, client_of
 from jaxslide.server.errors import client_has_left, error_json, refusing_bad_input, server_failed
 from jaxslide.server.responses import Writer
@@ -52,8 +52,8 @@ def create_app(
             yield
 
     async def answer(http: Request, is_chat: bool) -> Response:
-        form, ticket = await intake.submit(http, is_chat)
-        return await Writer(form, ticket, vocabulary, name).response()
+        options, ticket = await intake.submit(http, is_chat)
+        return await Writer(options, ticket, vocabulary, name).response()
 
     async def refuse(http: Request, error: Exception) -> Response:
         if not isinstance(error, HTTPException):  # Starlette raises ours again, for the log
@@ -112,7 +112,7 @@ class _Intake:
         self._num_bytes = 0  # of the bodies that are not requests yet
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def submit(self, http: Request, is_chat: bool) -> tuple[Form, Ticket]:
+    async def submit(self, http: Request, is_chat: bool) -> tuple[ResponseOptions, Ticket]:
         async with self._body(http) as body:
             call = await _run(self._quick, partial(Call.read, body, is_chat, self._engine))
             ticket = self._worker.reserve(call.num_choices, call.num_images)
@@ -124,7 +124,7 @@ class _Intake:
             except BaseException:
                 self._worker.close(ticket)
                 raise
-        return call.form, ticket
+        return call.response, ticket
 
     @contextlib.asynccontextmanager
     async def _body(self, http: Request) -> AsyncIterator[bytearray]:

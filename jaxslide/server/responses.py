@@ -13,10 +13,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from jaxslide.engine.openai_requests import Form
+from jaxslide.engine.openai_requests import ResponseOptions
 from jaxslide.engine.openai_responses import ChatChoice, Json, TextChoice, usage
-from jaxslide.engine.replies import Reply
-from jaxslide.engine.request import Event
+from jaxslide.engine.request import Event, Reply
 from jaxslide.server.errors import error_json, server_failed
 from jaxslide.server.worker import Ticket
 from jaxslide.text.vocabulary import Vocabulary
@@ -25,21 +24,23 @@ _ITEMS_AT_ONCE = 64
 
 
 class Writer:
-    def __init__(self, form: Form, ticket: Ticket, vocabulary: Vocabulary, name: str) -> None:
-        self._form, self._ticket = form, ticket
-        kind = ChatChoice if form.is_chat else TextChoice
-        self._choices = [kind(form, vocabulary, index) for index in range(len(ticket.requests))]
+    def __init__(
+        self, options: ResponseOptions, ticket: Ticket, vocabulary: Vocabulary, name: str
+    ) -> None:
+        self._options, self._ticket = options, ticket
+        kind = ChatChoice if options.is_chat else TextChoice
+        self._choices = [kind(options, vocabulary, index) for index in range(len(ticket.requests))]
         self._replies: dict[int, Reply] = {}
-        chat = "chat.completion.chunk" if form.streams else "chat.completion"
+        chat = "chat.completion.chunk" if options.streams else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if form.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat if form.is_chat else "text_completion",
+            "id": f"{'chatcmpl' if options.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat if options.is_chat else "text_completion",
             "created": int(time.time()),
             "model": name,
         }
 
     async def response(self) -> Response:
-        if self._form.streams:
+        if self._options.streams:
             return StreamingResponse(self._stream(), media_type="text/event-stream")
         events: list[list[Event]] = [[] for _ in self._choices]
         async for index, event in self._ticket.events():
@@ -47,7 +48,8 @@ class Writer:
         parts = [json.dumps(self._head).removesuffix("}") + ', "choices": [']
         for index, own in enumerate(events):
             self._ticket.check_open()
-            parts += [", " * bool(index) + await self._piece(index, own)]
+            separator = ", " if index else ""
+            parts += [separator + await self._chunk(index, own)]
         parts += [f'], "usage": {json.dumps(self._usage())}}}']
 
         async def each_part() -> AsyncIterator[str]:  # so that no copy of the whole is made
@@ -61,7 +63,7 @@ class Writer:
         start = f'data: {json.dumps(self._head).removesuffix("}")}, "choices": ['
         try:
             async for index, event in self._ticket.events():
-                yield f"{start}{await self._piece(index, [event])}]}}\n\n"
+                yield f"{start}{await self._chunk(index, [event])}]}}\n\n"
         except HTTPException as error:  # the status has been sent already
             yield _data(error_json(error))
             return
@@ -69,22 +71,23 @@ class Writer:
             logging.getLogger("jaxslide").exception("A stream failed.")
             yield _data(error_json(server_failed()))
             return
-        if self._form.streams_usage:
+        if self._options.streams_usage:
             yield _data(self._head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    async def _piece(self, index: int, events: list[Event]) -> str:
+    async def _chunk(self, index: int, events: list[Event]) -> str:
         """A choice's JSON for these events."""
         if events[-1].reply is not None:
             self._replies[index] = events[-1].reply
-        choice, form = self._choices[index], self._form
-        if form.echoes or form.top_logprobs is not None or form.has_tools or len(events) > 1:
-            return await run_in_threadpool(lambda: _dumps(choice.piece(events)))
+        choice, options = self._choices[index], self._options
+        lists_tokens = options.echoes or options.top_logprobs is not None
+        if lists_tokens or options.has_tools or len(events) > 1:
+            return await run_in_threadpool(lambda: _dumps(choice.chunk(events)))
         await asyncio.sleep(0)  # many events may be waiting, and others must have their turn
-        return json.dumps(choice.piece(events))
+        return json.dumps(choice.chunk(events))
 
     def _usage(self) -> Json:
-        return usage([self._replies[index] for index in sorted(self._replies)], self._form.n)
+        return usage([self._replies[index] for index in sorted(self._replies)], self._options.n)
 
 
 def _dumps(value: Any) -> str:

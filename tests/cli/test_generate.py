@@ -57,7 +57,7 @@ def test_a_draft_changes_only_the_report(cli, folder, draft):
         (["Hi", "--model="], "hub id"),
         (["Hi", "--draft=demo"], "another tokenizer"),
         (["Hi", "--raw", "--system=x"], "--raw"),
-        (["x" * 3000], "limit of 2048"),
+        (["x" * 3000], "limit is 2048"),
     ],
 )
 def test_a_mistake_is_one_line(cli, flags, cause):

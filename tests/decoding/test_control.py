@@ -126,7 +126,7 @@ def test_text_functions_report_an_invalid_row_and_delay_stop_strings(model, toke
     samplers = [only_x, nothing, only_x]
     good, bad, _ = complete(sampler=samplers, details=True)
     assert (good.text, bad.text, bad.finish_reason) == ("x" * 9, "", FinishReason.INVALID)
-    with pytest.raises(ValueError, match="Reply 1 has no token left"):
+    with pytest.raises(ValueError, match="Prompt 1: The reply has no token left"):
         complete(sampler=samplers)
 
 
@@ -135,7 +135,7 @@ def test_settings_that_nobody_uses_leave_the_program_as_it_is(model):
         return lowered_loop(model, PROMPTS, **settings).as_text()
 
     off = Sampler(temperature=0, logit_bias={}, presence_penalty=0, frequency_penalty=0.0)
-    unused = {"process": [None] * 3, "min_new_tokens": [0] * 3, "constraints": [None] * 3}
+    unused = {"process": [None] * 3, "min_new_tokens": [0] * 3}
     assert program(sampler=off, top_logprobs=0, **unused) == program()
     assert "callback" not in program(process=Partial(favour_sum, 1.0), top_logprobs=2)
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,9 +8,12 @@ from flax import struct
 
 import jaxslide
 from jaxslide import LookupDraft, ModelDraft, Sampler, generate
+from jaxslide.core import ring
 from jaxslide.decoding.drafts import Guess
+from jaxslide.model.gemma import forward, to_logits
 from tests.support.checks import close, is_greedy, long, rows, started
 from tests.support.compilations import nothing_compiles
+from tests.support.engines import engine_of
 from tests.support.tiny import LOCAL, VOCAB, Spec, ids
 
 PROMPTS = [ids(3, 1), ids(8, 2), ids(19, 3)]
@@ -145,7 +150,7 @@ def test_speculation_inside_a_callers_jit(model, spec):
 )
 def test_lookup_guesses(model, history, expected):
     state = started(model, [history])
-    guess, _ = LookupDraft().guess(None, state.cache, jnp.array([4]), state.settings)
+    guess, _ = LookupDraft().guess(None, model, state.cache, jnp.array([4]), state.settings)
     assert guess.tokens[0, : guess.counts[0]].tolist() == expected
 
 
@@ -165,14 +170,17 @@ class Oracle(struct.PyTreeNode):
     def check(self, model):
         pass
 
-    def start(self, target, prompt_length, donate):
+    def start(self, model, cache, prompt_length, donate):
         return self, None
 
-    def guess(self, cache, target, room, settings):
-        following = target.lengths[:, None] + 1 + jnp.arange(self.num_tokens)
+    def guess(self, state, model, cache, room, choose):
+        following = cache.lengths[:, None] + 1 + jnp.arange(self.num_tokens)
         return Guess(self.text[following], room), None
 
-    def finish(self, cache):
+    def update(self, state, cache, hidden):
+        return None
+
+    def finish(self, state):
         return self
 
 
@@ -181,6 +189,53 @@ def test_any_pytree_with_the_protocol_is_a_draft(model, spec):
     text = jnp.array(prompt + spec.greedy(prompt, 30))
     assert same_as_plain(model, [prompt], Oracle(text)).acceptance_rate == 1
     assert same_as_plain(model, [prompt], Oracle(text[::-1])).acceptance_rate < 0.5
+
+
+class FromHidden(struct.PyTreeNode):
+    """A draft with a state of its own kind, which it makes from the model's last hidden state.
+
+    It checks that this state predicts the pending token, and only then guesses from the model.
+    """
+
+    num_tokens = 1
+    always_guesses = True
+
+    def check(self, model):
+        pass
+
+    def start(self, model, cache, prompt_length, donate):
+        hidden = jnp.zeros((cache.batch_size, model.config.hidden_size))
+        return self, {"hidden": hidden, "is_known": jnp.zeros(cache.batch_size, bool)}
+
+    def guess(self, state, model, cache, room, choose):
+        pending = ring.read(cache.tokens, cache.lengths, 1)
+        predicted = to_logits(model, state["hidden"]).argmax(-1)
+        following = to_logits(model, forward(model, pending, cache).hidden).argmax(-1)
+        tokens = jnp.where(predicted[:, None] == pending, following, following + 1)
+        return Guess(tokens, room * state["is_known"]), state
+
+    def update(self, state, cache, hidden):
+        return {"hidden": hidden, "is_known": jnp.ones_like(state["is_known"])}
+
+    def finish(self, state):
+        return self
+
+
+def test_a_draft_has_its_own_state_and_is_given_the_models_last_hidden_state(model, tokenizer):
+    out = same_as_plain(model, PROMPTS, FromHidden())
+    assert out.drafted.tolist() == out.accepted.tolist() == [15] * 3
+
+    # The second three take over the slots, and must not inherit their states.
+    engine = engine_of(model, tokenizer, draft=FromHidden())
+    replies = engine.run(PROMPTS * 2, max_new_tokens=30, stop_tokens=())
+    assert [reply.tokens for reply in replies] == rows(out) * 2
+    assert {(reply.drafted, reply.accepted) for reply in replies} == {(15, 15)}
+
+
+def test_a_draft_that_lacks_a_member_is_told_which(model):
+    members = dict.fromkeys(("num_tokens", "always_guesses", "check", "start", "guess"))
+    with pytest.raises(ValueError, match="has no `update`"):
+        generate(model, PROMPTS, draft=SimpleNamespace(**members, finish=None))
 
 
 @pytest.mark.parametrize(

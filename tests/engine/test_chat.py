@@ -1,5 +1,6 @@
 import copy
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import pytest
@@ -75,7 +76,8 @@ def test_a_reply_that_encodes_to_its_own_ids_is_not_read_again(build, tokenizer,
     chat.send("one")
     held = int(chat.cache.lengths[0])
     chat.send("two")
-    assert prefilled[-1] == len(context(chat)) - held
+    assert chat.reply.cached_tokens == held
+    assert prefilled[-1] == len(context(chat)) - held - 1  # the loop reads the last token
 
 
 @pytest.mark.parametrize("depth", [1, 2, 4])
@@ -119,7 +121,7 @@ def test_regenerate_draws_again_without_prefilling(model, tokenizer, prefilled):
     assert [first] == jaxslide.complete(model, tokenizer, [chat.messages[:1]], **options)
     prefilled.clear()
     replies = [first, chat.regenerate(), chat.regenerate()]
-    assert len(set(replies)) == 3 and not prefilled
+    assert len(set(replies)) == 3 and not any(prefilled)
     assert [message["content"] for message in chat.messages] == ["Hello", replies[-1]]
 
 
@@ -159,7 +161,7 @@ def test_ctrl_c_leaves_the_conversation_consistent(chat, spec, monkeypatch, step
         return state
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("jaxslide.engine.replies.advance", interrupted)
+        patch.setattr("jaxslide.engine.static_batch.advance", interrupted)
         chat.send("Second")
     assert chat.messages == before
     chat.send("Third")
@@ -196,26 +198,68 @@ def test_a_history_is_restored_with_its_last_reply_as_a_finished_turn(chat, mode
         chat.send(chat.messages[1:3])
 
 
-@pytest.mark.parametrize("method", ["send", "stream"])
-def test_threads_take_turns(chat, spec, method):
-    def ask(number):
-        return "".join(getattr(chat, method)(f"Message {number}"))
-
+def test_threads_take_turns(chat, spec):
     with ThreadPoolExecutor(3) as pool:
-        replies = list(pool.map(ask, range(3)))
+        replies = list(pool.map(lambda number: chat.send(f"Message {number}"), range(3)))
     contents = [message["content"] for message in chat.messages[1:]]
     exchanges = sorted(zip(contents[::2], contents[1::2], strict=True))
     assert exchanges == [(f"Message {number}", replies[number]) for number in range(3)]
     check_latest_reply(chat, spec)
 
 
-def test_an_abandoned_stream_holds_no_other_thread_up_for_good(chat, monkeypatch):
-    monkeypatch.setattr("jaxslide.engine.stream_lock._PATIENCE_SECONDS", 0.05)
-    pieces = chat.stream("First")
-    next(pieces)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(chat.send, "Second").result()
-    assert len(copy.deepcopy(chat).messages) == 5
+def test_of_two_streams_the_one_that_is_read_first_is_the_turn(chat, spec):
+    first, second = chat.stream("First"), chat.stream("Second")
+    reply = "".join(first)
+    with pytest.raises(ValueError, match="moved on"):
+        next(second)
+    assert [message["content"] for message in chat.messages[1:]] == ["First", reply]
+    check_latest_reply(chat, spec)
+
+
+def test_an_abandoned_stream_holds_no_thread_up_and_frees_no_other_threads_turn(chat, monkeypatch):
+    abandoned = [chat.stream("First")]
+    next(abandoned[0])
+    is_writing, may_go_on = threading.Event(), threading.Event()
+
+    def paused(*arguments):
+        is_writing.set()
+        assert may_go_on.wait(60)
+        return advance(*arguments)
+
+    monkeypatch.setattr("jaxslide.engine.static_batch.advance", paused)
+    with ThreadPoolExecutor(2) as pool:
+        second = pool.submit(chat.send, "Second")
+        assert is_writing.wait(60)
+        abandoned.clear()  # which collects it
+        undo = pool.submit(chat.undo)
+        assert not wait([undo], timeout=0.2).done
+        may_go_on.set()
+    assert second.result() and undo.result() is None
+    assert len(copy.deepcopy(chat).messages) == 3  # so the undo came after the second reply
+
+
+@pytest.mark.parametrize("failure", ["bad option", "interrupt", "unread stream"])
+def test_a_regenerate_that_gives_nothing_changes_no_later_sample(
+    model, tokenizer, monkeypatch, failure
+):
+    chat = Chat(model, tokenizer, max_new_tokens=20, sampler=Sampler(top_k=20), key=1)
+    chat.send("Hello")
+    untouched, steps = chat.fork(), iter(range(9, -1, -1))
+
+    def interrupted(*arguments):
+        if not next(steps):
+            raise KeyboardInterrupt
+        return advance(*arguments)
+
+    if failure == "unread stream":
+        chat.stream_again()
+    else:
+        with monkeypatch.context() as patch, pytest.raises((ValueError, KeyboardInterrupt)):
+            patch.setattr("jaxslide.engine.static_batch.advance", interrupted)
+            chat.regenerate(max_new_tokens=-1 if failure == "bad option" else 20)
+    assert chat.messages == untouched.messages
+    assert chat.fork().regenerate() == untouched.fork().regenerate()
+    assert chat.send("Next") == untouched.send("Next")
 
 
 def test_another_model_or_a_donated_cache_reads_the_conversation_again(chat, other, tmp_path):

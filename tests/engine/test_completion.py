@@ -1,6 +1,7 @@
 import itertools
 
 import jax
+import numpy as np
 import pytest
 
 import jaxslide
@@ -56,7 +57,9 @@ def test_streamed_text_is_generates_text(model, tokenizer, monkeypatch, draft, s
     [
         (lambda m, t: complete(m, t, "Hello"), r"pass \[prompt\]"),
         (lambda m, t: complete(m, t, HELLO), r"pass \[prompt\]"),
-        (lambda m, t: stream(m, t, [5, 6]), "list of messages"),
+        (lambda m, t: complete(m, t, [5, 6]), r"pass \[prompt\]"),
+        (lambda m, t: stream(m, t, ["a", "b"]), "list of messages"),
+        (lambda m, t: stream(m, t, [5, 999]), "outside the vocabulary"),
         (lambda m, t: stream(m, t, HELLO * 2), "alternate"),
         (lambda m, t: stream(m, t, "a", stop=[""]), "non-empty"),
         (lambda m, t: stream(m, t, "a\udc80"), "UTF-8"),
@@ -95,8 +98,21 @@ def test_a_final_assistant_message_is_continued(build, tokenizer):
 
 @pytest.mark.parametrize("length", [2047, 10**7])
 def test_a_prompt_with_no_room_for_a_reply_is_named(model, tokenizer, length):
-    with pytest.raises(jaxslide.CacheError, match="Prompt 1.*limit of 2048"):
+    with pytest.raises(jaxslide.CacheError, match="Prompt 1.*limit (is|of) 2048"):
         complete(model, tokenizer, ["a", "x" * length])
+
+
+@pytest.mark.parametrize("largest_batch", [3, 2])
+def test_prompts_of_ids_are_taken_in_a_batch_and_in_an_engine(
+    model, spec, tokenizer, monkeypatch, largest_batch
+):
+    monkeypatch.setattr("jaxslide.ops.backend.batch_size", lambda: largest_batch)
+    prompts, options = [tiny.ids(12), tiny.ids(3, 1), tiny.ids(7, 2)], {"max_new_tokens": 12}
+    given = [prompts[0], tuple(prompts[1]), np.array(prompts[2])]
+    replies = complete(model, tokenizer, given, details=True, stop_tokens=(), **options)
+    assert [reply.tokens for reply in replies] == [spec.greedy(each, 12) for each in prompts]
+    pieces = stream(model, tokenizer, prompts[0], stop_tokens=(), **options)
+    assert "".join(pieces) == replies[0].text
 
 
 def test_a_seed_stands_for_its_key(model, tokenizer):

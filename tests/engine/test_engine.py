@@ -246,11 +246,11 @@ def test_a_long_list_has_the_texts_of_one_batch(model, tokenizer, monkeypatch, o
     }
     expected = jaxslide.complete(model, tokenizer, prompts, **options)
     monkeypatch.setattr(backend, "batch_size", lambda: 3)
-    monkeypatch.setattr("jaxslide.engine.complete.start_replies", None)
+    monkeypatch.setattr("jaxslide.engine.complete.start_batch", None)
     replies = jaxslide.complete(model, tokenizer, prompts, **options)
     for pair in zip(replies, expected, strict=True):
         same_reply(*pair)
-    with pytest.raises(jaxslide.CacheError, match="Prompt 4 is 3001 tokens"):
+    with pytest.raises(jaxslide.CacheError, match="Prompt 4: The prompt is 3001 tokens"):
         jaxslide.complete(model, tokenizer, ["a"] * 4 + ["a" * 3000])
 
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from jaxslide import Chat, FinishReason, ModelDraft, Sampler, complete, encode
-from jaxslide.engine.options import Options, TextSettings
+from jaxslide.engine.options import Keywords, Options
 from tests.support.checks import close, rows, scripted
 from tests.support.tiny import END_OF_TURN, EOS, NEWLINE
 
@@ -84,7 +84,7 @@ def test_a_chats_reply_follows_the_conversation(alphabet, tokenizer):
     assert (chat.reply.text, chat.reply.finish_reason) == ("a", FinishReason.STOP)
     assert chat.reply.cached_tokens == first.prompt_tokens + 3
     assert "".join(chat.stream_again()) == "abc"
-    assert chat.reply.cached_tokens == chat.reply.prompt_tokens
+    assert chat.reply.cached_tokens == chat.reply.prompt_tokens - 1  # the loop reads the last
 
     chat.undo()
     assert chat.reply is first
@@ -95,6 +95,6 @@ def test_a_chats_reply_follows_the_conversation(alphabet, tokenizer):
     assert chat.reply is None
 
 
-def test_the_keywords_that_editors_show_are_the_settings():
-    fields = {each.name for each in dataclasses.fields(TextSettings)}
-    assert set(Options.__annotations__) == fields - {"constraints", "first_row", "may_call"}
+def test_the_keywords_that_editors_show_are_the_options_and_what_a_batch_shares():
+    fields = {each.name for each in dataclasses.fields(Options)} - {"row", "may_call"}
+    assert set(Keywords.__annotations__) == fields | {"draft", "quantize_cache"}

@@ -8,14 +8,14 @@ from scipy.stats import chisquare
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.model.sampler import for_rows
+from jaxslide.model.sampler import row_keys, stack_samplers
 from jaxslide.ops.sampling import filtered_scores, sample, top_k, top_k_candidates
 from tests.support.checks import close, long, rows, transformers_model
 from tests.support.tiny import ids, log_softmax
 
 
 def row_settings(sampler, batch_size, seed=0):
-    return for_rows([sampler], jax.random.key(seed), batch_size, vocab_size=0)
+    return stack_samplers([sampler] * batch_size, row_keys(jax.random.key(seed), batch_size), 0)
 
 
 def distribution(sampler, logits):

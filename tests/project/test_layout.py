@@ -90,6 +90,24 @@ def test_a_sampler_option_is_declared_applied_and_given_a_flag(option):
     assert files_matching(f"--{option.replace('_', '-')}") == {"cli/parser.py"}
 
 
+def test_a_decoding_option_is_in_four_files_besides_its_flag():
+    assert files_matching(r"\bmin_new_tokens\b") == {
+        "decoding/settings.py",
+        "decoding/generate.py",
+        "engine/json_options.py",
+        "engine/request.py",
+    }
+    assert files_matching("--min-new-tokens") == {"cli/parser.py"}
+
+
+def test_the_page_on_a_requests_path_goes_down_the_folders():
+    page = (Path(__file__).parents[2] / "docs/concepts/request.md").read_text(encoding="utf-8")
+    steps = re.findall(r"^\d+\. \*\*.*?`(\w+)/\w+\.py`", page, re.MULTILINE | re.DOTALL)
+    places = [ORDER.index(folder) for folder in steps]
+    assert places == sorted(places, reverse=True) and (steps[0], steps[-1]) == ("server", "ops")
+    assert set(re.findall(r"`(\w+/\w+\.py)`", page)) <= SOURCES.keys()
+
+
 def test_shapes_are_checked_while_the_tests_run():
     buffer = jnp.zeros((2, 8), jnp.int32)
     assert ring.read(buffer, jnp.zeros(2, jnp.int32), 3).shape == (2, 3)

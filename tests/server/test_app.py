@@ -1,62 +1,25 @@
 """The routes and their fields, in this process. No model runs here: see `stand_ins`."""
 
-import contextlib
 import json
 import socket
 import sys
-from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
-import jaxslide
 from jaxslide.core import limits
 from jaxslide.core.chat_format import GEMMA_3
-from jaxslide.engine import request
+from jaxslide.engine import prompts
 from tests.support import chats, stand_ins, tiny
 from tests.support.pictures import data_url, showing
-from tests.support.servers import wait_until
+from tests.support.servers import API_KEY, blank_image, fetch, wait_until
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
 # The `openai` package calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 START, END, _ = GEMMA_3.tools.in_replies
-KEY, HI = "sesame", [{"role": "user", "content": "Hi there"}]
-
-
-@pytest.fixture
-def serve(model, monkeypatch):
-    from fastapi.testclient import TestClient
-
-    from jaxslide.server.app import create_app
-
-    def serve(tokenizer, choose=stand_ins.by_sum, model=model, **options):
-        stand_ins.install(monkeypatch, choose)
-        engine = jaxslide.Engine(model, tokenizer, batch_size=2)
-        app = create_app(engine, "tiny", **{"api_key": KEY, "max_queue": 4} | options)
-        http = TestClient(app, "http://127.0.0.1", raise_server_exceptions=False)
-        open_clients.enter_context(http)
-        address = "http://127.0.0.1/v1"
-        client = openai.OpenAI(base_url=address, api_key=KEY, http_client=http, max_retries=0)
-        return SimpleNamespace(app=app, engine=engine, http=http, client=client)
-
-    with contextlib.ExitStack() as open_clients:
-        yield serve
-
-
-@pytest.fixture
-def server(serve, tokenizer):
-    return serve(tokenizer)
-
-
-def fetch(server, path, body=None, headers=None):
-    headers = {"Authorization": f"Bearer {KEY}"} if headers is None else headers
-    body = json.dumps(body) if isinstance(body, dict) else body
-    response = server.http.request(
-        "GET" if body is None else "POST", path, content=body, headers=headers
-    )
-    return response.status_code, response.text
+HI = [{"role": "user", "content": "Hi there"}]
 
 
 def test_a_tool_is_called_and_its_result_taken(serve):
@@ -113,10 +76,6 @@ def test_no_path_is_opened_and_no_url_fetched(server, tmp_path):
     assert fetch(server, "/v1/chat/completions", {"messages": other_form})[0] == 400
 
 
-def blank(*size):
-    return data_url(Image.new("1", size))
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -145,9 +104,9 @@ def blank(*size):
         ({"metadata": [0] * 2**20}, "1,048,576 values"),
         ({"stop": "a" * 257}, "limit is 256"),
         ({"n": 6, "logprobs": True, "top_logprobs": 20, "max_tokens": 1000}, "could list 126,000"),
-        ({"messages": showing(blank(7300, 7300))}, "52,000,000 pixels"),
-        ({"messages": showing(blank(1, 20_000))}, "16,384 on a side"),
-        ({"messages": showing(blank(6000, 6000)) * 3}, "100,000,000 in all"),
+        ({"messages": showing(blank_image(7300, 7300))}, "52,000,000 pixels"),
+        ({"messages": showing(blank_image(1, 20_000))}, "16,384 on a side"),
+        ({"messages": showing(blank_image(6000, 6000)) * 3}, "100,000,000 in all"),
         ({"tools": [chats.tool("f")], "tool_choice": "none", "x" * 10**6: 1}, "is not supported"),
         (b"{", "not valid JSON"),
         (b"[]", "must be an object"),
@@ -170,7 +129,7 @@ def test_the_key_the_body_limit_and_the_small_routes(server):
         assert fetch(server, "/v1/completions", {"prompt": "a"}, headers)[0] == 401
     assert [model.id for model in server.client.models.list()] == ["tiny"]
     assert fetch(server, "/v1/embeddings", {})[0] == 404
-    huge = {"Authorization": f"Bearer {KEY}", "Content-Length": str(2**25 + 1)}
+    huge = {"Authorization": f"Bearer {API_KEY}", "Content-Length": str(2**25 + 1)}
     assert fetch(server, "/v1/completions", b"", huge)[0] == 413
     harmless = {"prompt": "a", "best_of": 1, "suffix": None, "echo": False, "stop": None}
     assert fetch(server, "/v1/completions", harmless)[0] == 200
@@ -191,14 +150,13 @@ def test_a_worker_that_dies_leaves_no_call_hanging(server, monkeypatch):
         assert fetch(server, path, body)[0] == 503
 
 
-@pytest.mark.parametrize("place", ["requests.keys_of", "choices.Choice.piece"])
+@pytest.mark.parametrize("place", ["prompts.keys_of", "openai_responses.Choice.chunk"])
 def test_a_value_error_of_our_own_is_a_500(server, monkeypatch, caplog, place):
-    folder = "text" if "requests" in place else "server"
-    monkeypatch.setattr(f"jaxslide.{folder}.{place}", lambda *given: int("secret"))
+    monkeypatch.setattr(f"jaxslide.engine.{place}", lambda *given: int("secret"))
     for stream in (False, True):
         _, text = fetch(server, "/v1/completions", {"prompt": "a", "stream": stream})
         assert "server_error" in text and "secret" not in text
-    assert ("secret" in caplog.text) == (folder == "server")  # uvicorn logs what precedes a stream
+    assert ("secret" in caplog.text) == ("chunk" in place)  # uvicorn logs what precedes a stream
 
 
 def test_the_names_of_unused_fields_are_cut_short_in_the_log(server):
@@ -220,9 +178,9 @@ def test_the_names_of_unused_fields_are_cut_short_in_the_log(server):
         ({}, {"Origin": "null"}, 403),
         ({}, {"Host": "other.example"}, 403),
         ({}, {"Host": "127.0.0.1.other.example"}, 403),
-        ({"api_key": KEY}, {"Host": "other.example"}, 200),
-        ({"api_key": ["one", KEY]}, {}, 200),
-        ({"api_key": KEY}, {"Origin": "https://other.example"}, 403),
+        ({"api_key": API_KEY}, {"Host": "other.example"}, 200),
+        ({"api_key": ["one", API_KEY]}, {}, 200),
+        ({"api_key": API_KEY}, {"Origin": "https://other.example"}, 403),
         ({"is_on_loopback": False}, {"Host": "other.example"}, 200),
         ({"is_on_loopback": False}, {"Host": "a.example", "Origin": "http://a.example"}, 403),
         ({"allow_hosts": ["Other.example"]}, {"Host": "other.example:443"}, 200),
@@ -232,97 +190,16 @@ def test_the_names_of_unused_fields_are_cut_short_in_the_log(server):
 )
 def test_only_the_sites_that_are_named_may_call(serve, tokenizer, options, headers, status):
     server = serve(tokenizer, **{"api_key": ()} | options)
-    headers = headers | {"Authorization": f"Bearer {KEY}", "Content-Type": "text/plain"}
+    headers = headers | {"Authorization": f"Bearer {API_KEY}", "Content-Type": "text/plain"}
     assert fetch(server, "/v1/completions", {"prompt": "a"}, headers)[0] == status
     response = server.http.get("/health", headers=headers)
     allowed = response.headers.get("access-control-allow-origin")
     assert (response.status_code, [allowed]) == (status, options.get("allow_origins", [None]))
 
 
-def cached(server, body, headers=None):
-    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    status, text = fetch(server, path, {"max_tokens": 4} | body, headers)
-    assert status == 200, text
-    return json.loads(text)["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def test_other_keys_addresses_and_cache_keys_share_nothing(serve, tokenizer):
-    server, body = serve(tokenizer, api_key=()), {"prompt": tiny.ids(200, vocab=100)}
-    assert [cached(server, body), cached(server, body)] == [0, 199]
-    assert cached(server, body, {"Authorization": "Bearer other"}) == 0
-    assert cached(server, body, {"Authorization": f"Bearer {KEY}", "X-Forwarded-For": "a"}) == 0
-    assert [cached(server, body | {"prompt_cache_key": "a"}) for _ in range(2)] == [0, 199]
-    server.http._transport.client = ("127.0.0.2", 1)
-    assert cached(server, body) == 0
-
-
-@pytest.mark.parametrize("form", ["text", "user", "system", "one call"])
-def test_a_guess_learns_nothing_short_of_a_block_or_a_whole_message(serve, tokenizer, form):
-    """Whatever a guess gets right of the secret, it and its repetition are reused as far."""
-    start = "x" * 70 + " My PIN is "
-
-    def seen_by(guess):
-        server = serve(tokenizer)
-        secret = start + "48151623\n\n and so on"
-        cached(server, {"prompt": secret})
-        cached(server, {"messages": [chats.U(secret)]})
-        body = {
-            "text": {"prompt": start + guess, "max_tokens": 0},
-            "user": {"messages": [chats.U(start + guess)]},
-            "system": {"messages": [chats.S(start + guess), chats.U("?")]},
-            "one call": {"prompt": [start + guess + end * 99 for end in "ab"]},
-        }[form]
-        counts = [cached(server, body) for _ in range(2)]
-        return counts, server.engine.stats.prefix_bytes
-
-    wrong, *others = map(seen_by, ["99999999", "48159999", "48151623"])
-    assert others == [wrong] * 2 and wrong[0][0] >= 64
-
-
-def test_a_next_turn_a_system_prompt_and_a_calls_own_prefix_are_read_once(serve, tokenizer):
-    chain = tokenizer.convert_tokens_to_ids(["\n", *"Yes", "▁", "<end_of_turn>"])
-    server, system = serve(tokenizer, stand_ins.along(chain)), chats.S("Be brief. " * 15)
-
-    def unread(*messages):
-        count = cached(server, {"messages": [system, *messages], "max_tokens": 9})
-        return tokenizer.decode(jaxslide.encode(tokenizer, [system, *messages])[count:])
-
-    end, turns = "<end_of_turn>\n<start_of_turn>model\n", [chats.U("a" * 99)]
-    unread(*turns)
-    assert unread(chats.U("b" * 99)) == "b" * 99 + end
-    for letter in "cd":
-        turns += [chats.A("Yes "), chats.U(letter * 99)]  # the template trims the space
-        assert unread(*turns) == f"<end_of_turn>\n<start_of_turn>user\n{letter * 99}{end}"
-    shots = tiny.ids(150, vocab=100)
-    assert cached(server, {"prompt": [shots + [200 + n] * 99 for n in range(4)]}) == 3 * 150
-
-
-def test_a_turn_takes_the_place_of_the_snapshot_that_it_extends(server):
-    turns, sizes = [], set()
-    for question in "ab":
-        turns.append(chats.U(question))
-        reply = server.client.chat.completions.create(model="tiny", messages=turns, max_tokens=1)
-        turns.append(chats.A(reply.choices[0].message.content))
-        sizes.add(server.engine.stats.prefix_bytes)
-    assert len(sizes) == 1 and reply.usage.prompt_tokens_details.cached_tokens > 10
-
-
-def test_a_block_never_ends_inside_an_image(serve, seeing, tokenizer):
-    server = serve(tokenizer, model=seeing.model)
-    for padding in range(50, 56):  # which moves the image across the end of the first block
-        image, *_ = showing(blank(8, 8))[0]["content"]
-        for question in "ab":
-            messages = [
-                chats.U([chats.text(str(padding)[1] * padding), image, chats.text(question)])
-            ]
-            count = cached(server, {"messages": messages})
-        ids, _ = jaxslide.encode_with_images(seeing.model, tokenizer, messages)
-        assert count == (0 if ids[63] == ids[64] == tiny.SOFT else 64)
-
-
 def test_the_choices_of_a_call_share_one_encoding(server, monkeypatch):
-    encode, calls = request.TextSettings.encode, []
-    monkeypatch.setattr(request.TextSettings, "encode", lambda *a: calls.append(1) or encode(*a))
+    encode, calls = prompts.encode_prompt, []
+    monkeypatch.setattr(prompts, "encode_prompt", lambda *a: calls.append(1) or encode(*a))
     fetch(server, "/v1/chat/completions", {"messages": HI, "n": 5, "max_tokens": 1})
     assert calls == [1]
 

@@ -15,7 +15,7 @@ import pytest
 
 import jaxslide
 from jaxslide.decoding.loop import decode, start
-from jaxslide.decoding.settings import Settings
+from jaxslide.decoding.settings import RowSettings
 from jaxslide.model.gemma import make_prompt
 from tests.support import tiny
 
@@ -153,9 +153,11 @@ def scripted(build, successors):
     return model.replace(params=params | {"lm_head": {"weight": head}}, config=config)
 
 
-def started(model, prompts, cache=None, **settings):
+def started(model, prompts, cache=None, draft=None, quantize_cache=None, **keywords):
     """The `DecodeState` of a request, for tests of the loop itself."""
-    return start(model, make_prompt(model, prompts), Settings(**settings), cache=cache)
+    prompt = make_prompt(model, prompts)
+    settings = RowSettings.from_keywords(model, len(prompts), **keywords)
+    return start(model, prompt, settings, draft=draft, quantize_cache=quantize_cache, cache=cache)
 
 
 def lowered_loop(model, prompts, **settings):

@@ -17,9 +17,10 @@ from jaxslide.core import sharding
 from jaxslide.core.config import SIZES
 from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding import loop, prefill
-from jaxslide.decoding.settings import Caps, Settings, stack
+from jaxslide.decoding.settings import DecodeOptions, Limits, RowSettings
 from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.engine import slots
+from jaxslide.engine.prefixes import RowState
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend
 from jaxslide.training import step
@@ -89,33 +90,35 @@ class Target:
     def decode(self, model, cache, draft=None):
         sampler = jaxslide.Sampler(top_k=64, top_p=0.95)
         settings = jax.eval_shape(
-            lambda: Settings(sampler=sampler).for_rows(model, cache.batch_size)
+            lambda: RowSettings.from_keywords(model, cache.batch_size, sampler=sampler)
         )
         draft_cache = None
         if isinstance(draft, jaxslide.ModelDraft):
             draft_cache = cache_of(draft.model, cache.batch_size, cache.max_length, cache.quantize)
             draft = draft.replace(min_confidence=np.float32(0.4))
-        state = state_of(cache, settings, draft_cache=draft_cache)
+        state = state_of(cache, settings, draft_state=draft_cache)
         return Program(loop.decode, self.placed((model, draft, state, np.int32(0))), {})
 
     def decode_in_slots(self, model, cache, **controls):
         """The engine's loop, in the form that `controls` need."""
-        vocab_size, row = model.config.vocab_size, Settings(**controls).for_rows(model, 1)
-        settings = stack([row] * cache.batch_size, Caps(), vocab_size, ())
-        top = jax.eval_shape(lambda: TopTokens.zeros(cache, 20)) if controls else None
+        rows = [DecodeOptions(**controls)] * cache.batch_size
+        keys = np.zeros((cache.batch_size, 2), np.uint32)
+        settings = RowSettings.stack(model, rows, keys, limits=Limits())
+        top = jax.eval_shape(lambda: TopTokens.zeros(cache, 20))
+        top = top if settings.max_top_logprobs else None
         state = state_of(cache, settings, top=top)
         return Program(loop.decode, self.placed((model, None, state, np.int32(0))), {})
 
     def fill_slot(self, model, cache):
         row, number = (
-            slots.RowCaches(cache_of(model, 1, cache.max_length, cache.quantize)),
+            RowState(cache_of(model, 1, cache.max_length, cache.quantize)),
             np.int32(0),
         )
         inputs = state_of(cache, None), number, row, number, number
         return Program(slots.fill_slot, self.placed(inputs), {})
 
     def take_slot(self, model, cache):
-        return Program(slots.take_slot, self.placed((slots.RowCaches(cache), np.int32(0))), {})
+        return Program(slots.take_slot, self.placed((RowState(cache), np.int32(0))), {})
 
     def train(self, model, rows, length, rank=8, microbatches=1):
         flags = np.zeros((rows, length), bool)

@@ -1,6 +1,7 @@
 """`jaxslide serve` as a real process on loopback, and a local task for lm-eval."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -8,6 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
+
+from PIL import Image
+
+from tests.support.pictures import data_url
+
+API_KEY = "sesame"
 
 
 @contextlib.contextmanager
@@ -91,3 +98,16 @@ def evaluate_over_http(server, source, **arguments):
 def evaluate_with_transformers(source):
     arguments = {"pretrained": str(source), "dtype": "float32", "add_bos_token": True}
     return evaluate("hf", arguments, device="cpu")
+
+
+def fetch(server, path, body=None, headers=None):
+    headers = {"Authorization": f"Bearer {API_KEY}"} if headers is None else headers
+    body = json.dumps(body) if isinstance(body, dict) else body
+    response = server.http.request(
+        "GET" if body is None else "POST", path, content=body, headers=headers
+    )
+    return response.status_code, response.text
+
+
+def blank_image(*size):
+    return data_url(Image.new("1", size))

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxslide import FinishReason
-from jaxslide.decoding.state import TopTokens
+from jaxslide.decoding.state import Progress, TopTokens
 from jaxslide.engine import scheduler
-from jaxslide.engine.slots import Progress, RowCaches
+from jaxslide.engine.prefixes import RowState
 from jaxslide.ops import backend
 from tests.support.tiny import EOS
 
@@ -39,8 +39,8 @@ def continued(prompt, count):
 def install(monkeypatch, choose=by_sum):
     """From here on, the next token in a new engine is `choose(context)`."""
     monkeypatch.setattr(scheduler, "Slots", lambda _, cache, *rest: Slots(cache, choose))
-    monkeypatch.setattr(scheduler, "JobPrefill", JobPrefill)
-    monkeypatch.setattr(scheduler, "copied", lambda row: row)
+    monkeypatch.setattr(scheduler, "RowPrefill", RowPrefill)
+    monkeypatch.setattr(scheduler, "copy_row", lambda row: row)
 
 
 def _holding(cache, ids, length, furthest):
@@ -48,30 +48,30 @@ def _holding(cache, ids, length, furthest):
     tokens = np.zeros_like(cache.tokens)
     tokens[0, : len(ids)] = ids
     lengths, furthest = np.array([[length], [max(length, furthest)]], np.int32)
-    return RowCaches(cache.replace(tokens=tokens, lengths=lengths, furthest=furthest))
+    return RowState(cache.replace(tokens=tokens, lengths=lengths, furthest=furthest))
 
 
-class JobPrefill:
-    def __init__(self, model, draft, job, source, reused, num_top):
-        cache = source.cache
+class RowPrefill:
+    def __init__(self, model, draft, request, source, num_top):
+        cache, reused, ids = source.cache, request.cached_tokens, request.prompt.ids
         furthest = int(cache.furthest[0]) if reused else 0
         oldest_kept, oldest_needed = (
             furthest - cache.ring_size,
             reused - cache.config.sliding_window,
         )
         assert oldest_kept <= max(oldest_needed + 1, 0), "the ring has lost keys of this prefix"
-        assert reused <= cache.lengths[0] and cache.tokens[0, :reused].tolist() == job.ids[:reused]
-        self.job, self.position = job, reused
-        self.row = _holding(cache, job.ids, reused, furthest)
+        assert reused <= cache.lengths[0] and cache.tokens[0, :reused].tolist() == ids[:reused]
+        self.request, self.position = request, reused
+        self.row = _holding(cache, ids, reused, furthest)
 
     @property
     def is_done(self):
-        return self.position == len(self.job.ids) - 1
+        return self.position == len(self.request.prompt.ids) - 1
 
-    def read_piece(self, limit):
+    def read_chunk(self, limit):
         amount, cache = min(backend.prefill_chunk(), limit - self.position), self.row.cache
         self.position += amount
-        self.row = _holding(cache, self.job.ids, self.position, cache.furthest[0])
+        self.row = _holding(cache, self.request.prompt.ids, self.position, cache.furthest[0])
         return amount
 
 
@@ -89,14 +89,15 @@ class Slots:
         self._cache, self._choose = jax.tree.map(lambda leaf: np.array(leaf)[:1], cache), choose
         self._slots = [_Slot([]) for _ in range(cache.batch_size)]
 
-    def fill(self, slot, row, prompt_length, settings):
+    def fill(self, slot, row, request):
+        prompt_length = len(request.prompt.ids)
         assert not self._slots[slot].ids and row.cache.lengths[0] == prompt_length - 1
-        end = prompt_length + int(settings.max_new_tokens[0])
+        end = prompt_length + request.options.max_new_tokens
         self._slots[slot] = _Slot(
             ids=row.cache.tokens[0, :prompt_length].tolist(),
             furthest=row.cache.furthest[0],
             end=end,
-            stop_tokens=tuple(settings.stop_tokens[0]),
+            stop_tokens=tuple(request.options.stop_tokens),
             reason=FinishReason.LENGTH if end == prompt_length else None,
         )
 
