@@ -1,4 +1,12 @@
-"""LoRA weights in a checkpoint: attaching them, and merging them as they are read."""
+"""An adapter in a checkpoint: attaching it, merging it, and checking that it is on its base.
+
+Besides LoRA's factors, an adapter may bring weights that were trained whole, which replace those of
+the base model.
+
+On another base than its own, an adapter gives plausible but wrong text. So it knows its base by a
+checksum of each tensor of floats, taken in bfloat16 so that the dtype plays no part. Quantized
+matrices count by their scales, since integers may round either way.
+"""
 
 import dataclasses
 from functools import partial
@@ -12,11 +20,11 @@ from jaxslide.checkpoints.checkpoint import (
     EMBEDDING,
     FLOATS,
     HEAD,
-    VISION,
     Checkpoint,
     StoredAdapter,
     TrainedRows,
     checked_tensors,
+    split_off_tower,
     validated,
     validated_tower,
 )
@@ -31,20 +39,24 @@ from jaxslide.storage.identity import Identity, first_difference
 from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 from jaxslide.storage.trees import tensor_name
 
+# The first two follow from an adapter's own weights, and the last changes no result.
+_FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings")
+_TO_FORCE = "To apply it all the same, pass force_adapter=True (--force-adapter)."
 
-def adaptable(config: Config) -> dict[str, tuple[int, int]]:
-    """The name and shape of each module that LoRA can adapt."""
+
+def adaptable_modules(config: Config) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each module that LoRA can adapt, by its name."""
     shapes = projections(abstract_params(config, jnp.dtype("float32")))
     return {tensor_name(path): shape for path, shape in shapes.items()}
 
 
 def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> Checkpoint:
-    """The checkpoint with `adapter`, once each of its modules has an A and a B that fit."""
+    """Attach `adapter`, after checking that each of its modules has an A and a B that fit."""
     if checkpoint.adapter:
         raise CheckpointError(f"The model has an adapter already, so it cannot take {where} too.")
-    own = {name: each for name, each in adapter.tensors.items() if not name.startswith(VISION)}
+    own, _ = split_off_tower(adapter.tensors)
     expected = {}
-    for module, (outputs, inputs) in adaptable(checkpoint.config).items():
+    for module, (outputs, inputs) in adaptable_modules(checkpoint.config).items():
         rank = _rank(adapter.tensors, module)
         if rank is not None:
             expected[f"{module}.lora_A"] = jax.ShapeDtypeStruct((rank, inputs), jnp.float32)
@@ -57,23 +69,6 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
     return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
 
 
-def with_tower_merged(checkpoint: Checkpoint) -> Checkpoint:
-    """With the tower's share of the adapter in its weights, since a loaded tower has no LoRA."""
-    adapter, vision = checkpoint.adapter, checkpoint.vision
-    if adapter is None or vision is None:
-        return checkpoint
-    factors = {name: each for name, each in adapter.tensors.items() if name.startswith(VISION)}
-    if not factors:
-        return checkpoint
-    rest = {name: each for name, each in adapter.tensors.items() if name not in factors}
-    return dataclasses.replace(
-        checkpoint,
-        adapter=adapter._replace(tensors=rest),
-        vision=vision._replace(tensors=merged(vision.tensors, factors, adapter.alpha)),
-        source_settings=checkpoint.source_settings.with_origin(tower_is_changed=True),
-    )
-
-
 def _rank(factors: Tensors, module: str) -> int | None:
     """The rank that either of a module's factors has, or None if it has neither."""
     if a := factors.get(f"{module}.lora_A"):
@@ -83,8 +78,24 @@ def _rank(factors: Tensors, module: str) -> int | None:
     return None
 
 
+def with_tower_merged(checkpoint: Checkpoint) -> Checkpoint:
+    """Merge the tower's share of the adapter into its weights, since a loaded tower has no LoRA."""
+    adapter, vision = checkpoint.adapter, checkpoint.vision
+    if adapter is None or vision is None:
+        return checkpoint
+    rest, factors = split_off_tower(adapter.tensors)
+    if not factors:
+        return checkpoint
+    return dataclasses.replace(
+        checkpoint,
+        adapter=adapter._replace(tensors=rest),
+        vision=vision._replace(tensors=merged(vision.tensors, factors, adapter.alpha)),
+        source_settings=checkpoint.source_settings.with_origin(tower_is_changed=True),
+    )
+
+
 def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
-    """`weights` with LoRA's `factors` added in as they are read."""
+    """Add LoRA's `factors` into `weights`, as each is read."""
 
     def read(weight: Tensor, a: Tensor, b: Tensor) -> np.ndarray:
         scaled_b = b.read().astype(np.float32) * np.float32(alpha / a.shape[0])
@@ -93,10 +104,13 @@ def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
     tensors = dict(weights)
     for module in {name.rpartition(".")[0] for name in factors}:
         weight = weights.get(f"{module}.weight")
-        a, b = factors.get(f"{module}.lora_A"), factors.get(f"{module}.lora_B")
+        a = factors.get(f"{module}.lora_A")
+        b = factors.get(f"{module}.lora_B")
         if weight is None or a is None or b is None or not _shapes_agree(weight, a, b):
             raise CheckpointError(f"The adapter's {module} does not fit the model. Check its base.")
-        tensors[f"{module}.weight"] = Tensor(*weight[:2], partial(read, weight, a, b))
+        tensors[f"{module}.weight"] = Tensor(
+            weight.shape, weight.dtype, partial(read, weight, a, b)
+        )
     return tensors
 
 
@@ -106,26 +120,26 @@ def _shapes_agree(weight: Tensor, a: Tensor, b: Tensor) -> bool:
 
 
 def replaced_weights(checkpoint: Checkpoint) -> Tensors:
-    """Those that belong to the checkpoint's adapter, in floats. A tied head is the embedding."""
+    """The weights that belong to the checkpoint's adapter, in floats."""
     floats = expanded(checkpoint).tensors
     names = checkpoint.adapter.replaced if checkpoint.adapter else ()
-    return {name: floats.get(name) or floats[EMBEDDING] for name in names}
+    return {name: floats.get(name) or floats[EMBEDDING] for name in names}  # a head may be tied
 
 
 def with_replacements(
     checkpoint: Checkpoint, weights: Tensors, rows: dict[str, TrainedRows], where: str
 ) -> tuple[Checkpoint, tuple[str, ...]]:
-    """The checkpoint as PEFT would change it, and the names of the decoder's changed weights."""
-    new = {name: each for name, each in weights.items() if not name.startswith(VISION)}
-    if (vision := checkpoint.vision) and len(new) < len(weights):
-        tower = vision.tensors | {name: weights[name] for name in weights if name not in new}
-        vision = validated_tower(vision.config, checkpoint.config.hidden_size, tower, where)
-        settings = checkpoint.source_settings.with_origin(tower_is_changed=True)
-        checkpoint = dataclasses.replace(checkpoint, vision=vision, source_settings=settings)
+    """Put an adapter's whole `weights` and single `rows` into the checkpoint, as PEFT would.
+
+    The second result names the decoder's weights that have changed.
+    """
+    new, new_in_tower = split_off_tower(weights)
+    checkpoint = _with_tower_weights(checkpoint, new_in_tower, where)
     if not new and not rows:
         return checkpoint, ()
 
-    is_tied, base = checkpoint.config.tie_word_embeddings, expanded(checkpoint).tensors
+    is_tied = checkpoint.config.tie_word_embeddings
+    base = expanded(checkpoint).tensors
     base.setdefault(HEAD, base[EMBEDDING])
     if is_tied and EMBEDDING in rows:  # PEFT gives a tied head the embedding's trained rows
         rows = {HEAD: rows[EMBEDDING]} | rows
@@ -134,27 +148,39 @@ def with_replacements(
     names = tuple(sorted(new))
 
     # Replacing one of a tied pair leaves the other as it was.
-    if is_tied and new.keys() & {EMBEDDING, HEAD}:
-        new[HEAD] = new.get(HEAD, base[HEAD])
+    if is_tied and (EMBEDDING in new or HEAD in new):
+        new.setdefault(HEAD, base[HEAD])
         is_tied = same_bits(new.get(EMBEDDING, base[EMBEDDING]), new[HEAD])
         if is_tied:
             del new[HEAD]
-    stale_scales = set(map(scale_name, new))
-    tensors = {n: each for n, each in checkpoint.tensors.items() if n not in stale_scales} | new
-    config = dataclasses.replace(
-        checkpoint.config,
-        vocab_size=matrix_shape(tensors[EMBEDDING])[0],
-        tie_word_embeddings=is_tied,
-    )
+
+    tensors = checkpoint.tensors | new
+    for name in new:  # a replacement is in floats
+        tensors.pop(scale_name(name), None)
+    vocab_size, _ = matrix_shape(tensors[EMBEDDING])
+    config = checkpoint.config.replace(vocab_size=vocab_size, tie_word_embeddings=is_tied)
     changed = dataclasses.replace(checkpoint, config=config, tensors=tensors)
     return validated(changed, f"The model with {where}"), names
 
 
+def _with_tower_weights(checkpoint: Checkpoint, weights: Tensors, where: str) -> Checkpoint:
+    if checkpoint.vision is None or not weights:
+        return checkpoint
+    tensors = checkpoint.vision.tensors | weights
+    hidden_size = checkpoint.config.hidden_size
+    return dataclasses.replace(
+        checkpoint,
+        vision=validated_tower(checkpoint.vision.config, hidden_size, tensors, where),
+        source_settings=checkpoint.source_settings.with_origin(tower_is_changed=True),
+    )
+
+
 def _with_rows(weight: Tensor | None, trained: TrainedRows, label: str) -> Tensor:
-    """Rows past the end of `weight` make it longer, if they leave no gap."""
+    """Put trained rows into `weight`. Rows past its end make it longer, if they leave no gap."""
     if weight is None or weight.shape[1:] != trained.values.shape[1:]:
         raise CheckpointError(f"{label} does not fit the model. Check the adapter's base.")
-    count = weight.shape[0] + len({index for index in trained.indices if index >= weight.shape[0]})
+    old_count = weight.shape[0]
+    count = old_count + len({index for index in trained.indices if index >= old_count})
     if max(trained.indices, default=0) >= count:
         raise CheckpointError(
             f"{label} was resized, and not all of its new rows were saved. Save the adapter again "
@@ -162,32 +188,28 @@ def _with_rows(weight: Tensor | None, trained: TrainedRows, label: str) -> Tenso
         )
     shape = (count, *weight.shape[1:])
     dtype = weight.dtype if weight.dtype == trained.values.dtype else np.dtype(np.float32)
-    return Tensor(shape, dtype, partial(_read_with_rows, weight, trained, shape, dtype))
 
+    def read() -> np.ndarray:
+        array = np.empty(shape, dtype)
+        array[:old_count] = weight.read()
+        array[trained.indices] = trained.values.read()
+        return array
 
-def _read_with_rows(
-    weight: Tensor, trained: TrainedRows, shape: tuple[int, ...], dtype: np.dtype
-) -> np.ndarray:
-    array = np.empty(shape, dtype)
-    array[: weight.shape[0]] = weight.read()
-    array[trained.indices] = trained.values.read()
-    return array
-
-
-# The first two follow from an adapter's own weights, and the last changes no result.
-_FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings")
-_TO_FORCE = "To apply it all the same, pass force_adapter=True (--force-adapter)."
+    return Tensor(shape, dtype, read)
 
 
 def identity_of_base(checkpoint: Checkpoint) -> Identity:
-    """This reads all of the decoder's weights."""
-    tensors = checkpoint.tensors.items()
-    sums = {_key(name, t): _checksum(t.read()) for name, t in tensors if t.dtype.name in FLOATS}
-    return {"gguf": checkpoint.source_settings.origin.get("gguf")} | sums
+    """What an adapter records of its base. This reads all of the decoder's weights."""
+    checksums = {
+        _identity_key(name, tensor): _checksum(tensor.read())
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.dtype.name in FLOATS
+    }
+    return {"gguf": checkpoint.source_settings.origin.get("gguf")} | checksums
 
 
 def checking_base(checkpoint: Checkpoint, where: str) -> Checkpoint:
-    """The checkpoint, with weights that raise when they are read unless they are its adapter's."""
+    """Make each weight raise when it is read, unless the adapter was trained on that weight."""
     base = checkpoint.adapter.base_identity if checkpoint.adapter else None
     # A GGUF file is read as floats, but its values are rounded in a precision of its own.
     if not base or base.get("gguf") != checkpoint.source_settings.origin.get("gguf"):
@@ -195,7 +217,7 @@ def checking_base(checkpoint: Checkpoint, where: str) -> Checkpoint:
 
     def read(name: str, tensor: Tensor) -> np.ndarray:
         array = tensor.read()
-        if first_difference(base, {_key(name, tensor): _checksum(array)}):
+        if first_difference(base, {_identity_key(name, tensor): _checksum(array)}):
             raise CheckpointError(
                 f"The adapter was trained on other weights than those of {where}: {name} differs. "
                 f"Load it on its own base. {_TO_FORCE}"
@@ -205,14 +227,16 @@ def checking_base(checkpoint: Checkpoint, where: str) -> Checkpoint:
     checking = {
         name: tensor._replace(read=partial(read, name, tensor), read_shards=None)
         for name, tensor in checkpoint.tensors.items()
-        if tensor.dtype.name in FLOATS and _key(name, tensor) in base
+        if tensor.dtype.name in FLOATS and _identity_key(name, tensor) in base
     }
     return dataclasses.replace(checkpoint, tensors=checkpoint.tensors | checking)
 
 
 def check_is_all_in_adapter(whole: Checkpoint, base: Checkpoint, where: str) -> None:
-    """Before the adapter is taken out of a `whole` model, and put on `base`."""
-    if change := _change(whole, dataclasses.asdict(base.config), with_tower=bool(base.vision)):
+    """Raise if taking the adapter out of a `whole` model, to put it on `base`, loses a change."""
+    if change := _change_to_base(
+        whole, dataclasses.asdict(base.config), with_tower=bool(base.vision)
+    ):
         raise CheckpointError(
             f"{where} differs from this base in more than its adapter: {change}. Load it by "
             f"itself. {_TO_FORCE}"
@@ -220,17 +244,23 @@ def check_is_all_in_adapter(whole: Checkpoint, base: Checkpoint, where: str) -> 
 
 
 def check_peft_keeps_all(checkpoint: Checkpoint, base: Config | None) -> None:
-    """`base` is that of the model which the adapter is to name, if that is within reach."""
+    """Raise if the checkpoint differs from its base in a way that PEFT's format cannot hold.
+
+    `base` is the config of the model that the adapter is to name, if that is within reach.
+    """
     origin = checkpoint.source_settings.origin
     settings = dataclasses.asdict(base) if base else origin.get("config", {})
-    if change := _change(checkpoint, settings, with_tower=bool(checkpoint.vision)):
+    if change := _change_to_base(checkpoint, settings, with_tower=bool(checkpoint.vision)):
         raise CheckpointError(
             f"The peft format holds only the adapter, and would lose a change to its base: "
             f"{change}. Use the orbax or the hf format, which keep it."
         )
 
 
-def _change(checkpoint: Checkpoint, base_config: dict[str, Any], with_tower: bool) -> str | None:
+def _change_to_base(
+    checkpoint: Checkpoint, base_config: dict[str, Any], with_tower: bool
+) -> str | None:
+    """How the checkpoint differs from its base outside its adapter, in words, if it does."""
     ours = dataclasses.asdict(checkpoint.config)
     theirs = {name: value for name, value in base_config.items() if name not in _FREE_SETTINGS}
     if name := first_difference(theirs, ours):
@@ -240,7 +270,7 @@ def _change(checkpoint: Checkpoint, base_config: dict[str, Any], with_tower: boo
     return None
 
 
-def _key(name: str, tensor: Tensor) -> str:
+def _identity_key(name: str, tensor: Tensor) -> str:
     return f"{name}{list(tensor.shape)}"  # the shape tells int8's scales from int4's
 
 

@@ -27,7 +27,8 @@ from jaxslide.storage.manifest import MANIFEST, read_manifest
 from jaxslide.storage.paths import PathLike, full_path
 from jaxslide.storage.trees import load_tree, save_tree
 
-KIND, VERSION = "cache", 3
+KIND = "cache"
+VERSION = 3
 _SHAPE = ("batch_size", "max_length", "ring_size")
 _DIFFERENCES = {
     "model": "its weights differ",
@@ -74,35 +75,13 @@ def write_with_cache(
     images: Sequence[Features] = (),
     **details: Any,
 ) -> None:
+    """Write a folder of some `kind` that holds a cache, encoded `images` and other `details`."""
     check_compatible(cache, model)
     shape = {name: getattr(cache, name) for name in (*_SHAPE, "quantize")}
     has_images = model.vision is not None and model.image_token in np.asarray(cache.tokens)
     identity = _identity(model, cache.batch_size, cache.max_length, has_images or bool(images))
     details |= {"model": identity, "has_images": has_images, **shape}
     save_tree(_tree(without_spare_slots(cache), images), path, kind, version, overwrite, **details)
-
-
-def _identity(model: Gemma, batch_size: int, max_length: int, with_tower: bool) -> Identity:
-    tower = identity_of_tower(model.vision) if with_tower and model.vision else {}
-    return identity_of(model, batch_size, max_length) | tower
-
-
-def _mismatch(model: Gemma, manifest: dict[str, Any]) -> str | None:
-    """How `model` differs from the one that the cache was saved with, if it does."""
-    try:
-        rows, saved = manifest["batch_size"], manifest["model"]
-        if manifest["version"] < 3:
-            saved = identity_from_version_2(saved, model, rows)
-    except (KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{MANIFEST} is damaged: it does not describe a model.") from None
-    ours = _identity(model, rows, manifest["max_length"], "vision tower" in saved)
-    if (name := first_difference(saved, ours)) is None:
-        return None
-    return _DIFFERENCES.get(name) or f"its {name} was {saved[name]}, not {ours[name]}"
-
-
-def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
-    return {"cache": cache, "images": list(images)} if images else cache
 
 
 def read_with_cache(
@@ -128,14 +107,48 @@ def read_with_cache(
         lambda: without_spare_slots(empty_cache(model, rows, max_length, ring_size, quantize))
     )
     stored = orbax.read(folder / orbax.ARRAYS, manifest)
-    images = [jax.ShapeDtypeStruct(*each[:2]) for name, each in stored.items() if "images." in name]
+    images = [
+        jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+        for name, tensor in stored.items()
+        if "images." in name
+    ]
     tree = load_tree(_tree(empty, images), folder, manifest, model.mesh)
-    cache, features = (tree["cache"], tree["images"]) if images else (tree, [])
-    return with_spare_slots(cache), features, manifest
+    if images:
+        return with_spare_slots(tree["cache"]), tree["images"], manifest
+    return with_spare_slots(tree), [], manifest
 
 
-def identity_from_version_2(saved: dict[str, Any], model: Gemma, batch_size: int) -> Identity:
-    """It knew hooks by a hash of their jaxprs. If `model`'s have that, they need no other test."""
+def _identity(model: Gemma, batch_size: int, max_length: int, with_tower: bool) -> Identity:
+    tower = identity_of_tower(model.vision) if with_tower and model.vision else {}
+    return identity_of(model, batch_size, max_length) | tower
+
+
+def _mismatch(model: Gemma, manifest: dict[str, Any]) -> str | None:
+    """How `model` differs from the one that the cache was saved with, if it does."""
+    try:
+        rows = manifest["batch_size"]
+        saved = manifest["model"]
+        if manifest["version"] < 3:
+            saved = _identity_from_version_2(saved, model, rows)
+    except (KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{MANIFEST} is damaged: it does not describe a model.") from None
+    ours = _identity(model, rows, manifest["max_length"], "vision tower" in saved)
+    name = first_difference(saved, ours)
+    if name is None:
+        return None
+    return _DIFFERENCES.get(name) or f"its {name} was {saved[name]}, not {ours[name]}"
+
+
+def _tree(cache: KVCache, images: Sequence[Any]) -> PyTree:
+    """What is stored. Without images it is the bare cache."""
+    return {"cache": cache, "images": list(images)} if images else cache
+
+
+def _identity_from_version_2(saved: dict[str, Any], model: Gemma, batch_size: int) -> Identity:
+    """How versions 1 and 2 of the format describe their model, as an `Identity`.
+
+    They knew hooks by a hash of their jaxprs. If `model`'s have that hash, they need no other test.
+    """
     config = dataclasses.asdict(hf_config.parse_config(saved["config"]))
     identity = config | {"dtype": saved["config"]["dtype"], "model": saved["fingerprint"]}
     if saved.get("hooks") != _hash_of_hooks(model, batch_size):
@@ -159,7 +172,7 @@ def _hash_of_hooks(model: Gemma, batch_size: int) -> str | None:
 
 
 def _traced(function: HookFunction, inputs: tuple[Any, Any]) -> Any:
-    """With the arrays of a pytree as constants, just like those of a closure."""
+    """The jaxpr, with the arrays of a pytree as its constants, just like those of a closure."""
     return jax.make_jaxpr(lambda x, positions: function(x, positions))(*inputs)
 
 

@@ -1,7 +1,8 @@
 """A checkpoint in any format: its settings, and tensors that are read one at a time.
 
 Every reader makes a `Checkpoint` and every writer takes one, so any format converts to any other
-without the model ever being in memory.
+without the model ever being in memory. Each is checked to have exactly the tensors that its config
+calls for.
 """
 
 import dataclasses
@@ -29,6 +30,7 @@ from jaxslide.storage.trees import named_leaves
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 VISION = ("vision_tower.", "multi_modal_projector.")
+_PATCHES = "vision_tower.embeddings.patch_embedding.weight"
 
 
 class StoredAdapter(NamedTuple):
@@ -40,6 +42,7 @@ class StoredAdapter(NamedTuple):
         base: The name of the base model, if it is known.
         replaced: The checkpoint's weights that belong to the adapter, and not to its base.
         base_identity: The weights that it was trained on, if they are known and to be checked.
+        base_is_multimodal: Whether its base has a vision tower, which changes PEFT's names.
     """
 
     tensors: Tensors
@@ -47,6 +50,7 @@ class StoredAdapter(NamedTuple):
     base: str | None = None
     replaced: tuple[str, ...] = ()
     base_identity: Identity | None = None
+    base_is_multimodal: bool = False
 
 
 class TrainedRows(NamedTuple):
@@ -65,9 +69,17 @@ class StoredVision(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Tensors have the names of a bare Hugging Face decoder, such as `layers.0.mlp.up_proj.weight`.
+    """A model that has not been read.
 
-    `write_extras` puts the tokenizer, and whatever else belongs beside the weights, in a folder.
+    Attributes:
+        config: The architecture.
+        stop_tokens: The ids at which it ends a reply.
+        sampler: The sampler that it recommends.
+        tensors: The decoder's, with names such as `layers.0.mlp.up_proj.weight`.
+        write_extras: Puts the tokenizer, and whatever else belongs beside the weights, in a folder.
+        adapter: LoRA weights, if it has any.
+        vision: The tower and the projector, if it has them and they are wanted.
+        source_settings: The settings files that it came with.
     """
 
     config: Config
@@ -80,7 +92,13 @@ class Checkpoint:
     source_settings: SourceSettings = dataclasses.field(default_factory=SourceSettings)
 
     @property
+    def dtype(self) -> np.dtype:
+        """The float type of its norms, which is the model's."""
+        return self.tensors["norm.weight"].dtype
+
+    @property
     def weights(self) -> Tensors:
+        """The decoder's and the tower's tensors, without an adapter's."""
         return self.tensors | (self.vision.tensors if self.vision else {})
 
     @property
@@ -88,16 +106,19 @@ class Checkpoint:
         return self.weights | (self.adapter.tensors if self.adapter else {})
 
     def astype(self, dtype: np.dtype) -> "Checkpoint":
-        """With the model's own floats in `dtype`. An adapter and int4's scales keep theirs."""
+        """Cast the model's own floats to `dtype`. An adapter and int4's scales keep theirs."""
 
         def cast(tensors: Tensors) -> Tensors:
             kept = {scale_name(name) for name, each in tensors.items() if each.dtype == INT4.dtype}
-            floats = (name for name, each in tensors.items() if each.dtype.name in FLOATS)
-            return tensors | {n: tensors[n].astype(dtype) for n in floats if n not in kept}
+            return {
+                name: each.astype(dtype) if each.dtype.name in FLOATS and name not in kept else each
+                for name, each in tensors.items()
+            }
 
         return dataclasses.replace(self.map_tensors(cast), adapter=self.adapter)
 
     def map_tensors(self, change: Callable[[Tensors], Tensors]) -> "Checkpoint":
+        """Apply `change` to the decoder's, the adapter's and the tower's tensors in turn."""
         adapter, vision = self.adapter, self.vision
         if adapter:
             adapter = adapter._replace(tensors=change(adapter.tensors))
@@ -108,13 +129,23 @@ class Checkpoint:
         )
 
 
+def split_off_tower(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """The decoder's tensors, and those of the vision tower and the projector."""
+    decoder = {name: each for name, each in tensors.items() if not name.startswith(VISION)}
+    tower = {name: each for name, each in tensors.items() if name.startswith(VISION)}
+    return decoder, tower
+
+
 def expected_tensors(config: Config) -> dict[str, Any]:
     """The name, shape and dtype of each tensor of a model in floats."""
     return named_leaves(abstract_params(config, jnp.dtype("float32")))
 
 
 def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
-    """The checkpoint, once it has exactly the tensors that its config calls for."""
+    """Raise unless the decoder has exactly the tensors that its config calls for.
+
+    Errors name `where`. The result's tensors also check that they are finite when they are read.
+    """
     expected = expected_tensors(checkpoint.config)
     # A model may mix floats, int8 and int4, so each matrix is judged by itself.
     for name, role in roles_of(expected).items():
@@ -126,6 +157,25 @@ def validated(checkpoint: Checkpoint, where: str) -> Checkpoint:
             expected[scale_name(name)] = jax.ShapeDtypeStruct(scale_shape, jnp.float32)
     tensors = checked_tensors(checkpoint.tensors, expected, where)
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def validated_tower(
+    config: VisionConfig, hidden_size: int, tensors: Tensors, where: str
+) -> StoredVision:
+    """`validated`, for the tensors of the vision tower and the projector."""
+    # Gemma never uses SigLIP's pooling head.
+    tensors = {name: each for name, each in tensors.items() if "vision_tower.head." not in name}
+    expected = named_leaves(abstract_vision(config, hidden_size, jnp.dtype("float32")).params)
+    patches = tensors.get(_PATCHES)
+    shape = expected[_PATCHES].shape
+    channels_last = (shape[0], *shape[2:], 3)  # as MLX stores it
+    if patches and patches.shape != shape and patches.shape == channels_last:
+        tensors[_PATCHES] = Tensor(shape, patches.dtype, partial(_channels_first, patches))
+    return StoredVision(config, checked_tensors(tensors, expected, where))
+
+
+def _channels_first(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(np.moveaxis(tensor.read(), -1, 1))
 
 
 def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -> Tensors:
@@ -152,17 +202,19 @@ def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -
                 f"{where}: {name} has shape {list(tensor.shape)}, and the config calls for "
                 f"{list(expected[name].shape)}. Check that the config belongs to these weights."
             )
-    return {name: _finite(tensor, f"{where}: {name}") for name, tensor in tensors.items()}
+    return {name: _checking_finite(tensor, f"{where}: {name}") for name, tensor in tensors.items()}
 
 
 def listed(names: list[str]) -> str:
+    """The first few of the tensors' names, for a message."""
     if len(names) == 1:
         return f"tensor {names[0]}"
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return f"tensors {', '.join(names[:3])}{more}"
 
 
-def _finite(tensor: Tensor, label: str) -> Tensor:
+def _checking_finite(tensor: Tensor, label: str) -> Tensor:
+    """The same tensor, which raises when it is read unless all its values are finite."""
     if tensor.has_checksum:  # it was checked when it was saved
         return tensor
 
@@ -176,7 +228,7 @@ def _finite(tensor: Tensor, label: str) -> Tensor:
 
     if tensor.as_int4:
         integers, scales = tensor.as_int4
-        tensor = tensor._replace(as_int4=(integers, _finite(scales, label)))
+        tensor = tensor._replace(as_int4=(integers, _checking_finite(scales, label)))
     return tensor.then(
         partial(check, is_finite=_is_finite_on_host), partial(check, is_finite=_is_finite_on_mesh)
     )
@@ -194,23 +246,3 @@ def _is_finite_on_host(array: np.ndarray) -> bool:
 @jax.jit
 def _is_finite_on_mesh(array: Array) -> Bool[Array, ""]:
     return jnp.isfinite(array).all()
-
-
-_PATCHES = "vision_tower.embeddings.patch_embedding.weight"
-
-
-def validated_tower(
-    config: VisionConfig, hidden_size: int, tensors: Tensors, where: str
-) -> StoredVision:
-    # Gemma never uses SigLIP's pooling head.
-    tensors = {name: each for name, each in tensors.items() if "vision_tower.head." not in name}
-    expected = named_leaves(abstract_vision(config, hidden_size, jnp.dtype("float32")).params)
-    patches, shape = tensors.get(_PATCHES), expected[_PATCHES].shape
-    channels_last = (shape[0], *shape[2:], 3)  # as MLX stores it
-    if patches and patches.shape != shape and patches.shape == channels_last:
-        tensors[_PATCHES] = Tensor(shape, patches.dtype, partial(_channels_first, patches))
-    return StoredVision(config, checked_tensors(tensors, expected, where))
-
-
-def _channels_first(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(np.moveaxis(tensor.read(), -1, 1))

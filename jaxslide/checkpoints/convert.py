@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints import extras
-from jaxslide.checkpoints.adapters import adaptable, checking_base
+from jaxslide.checkpoints.adapters import adaptable_modules, checking_base
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import peft
 from jaxslide.checkpoints.precision import quantized, warn_of_int8
@@ -81,8 +81,9 @@ def _write_extras_with(tokenizer: Tokenizer, source: Source, folder: Path) -> No
 
 
 def _verify(original: Checkpoint, written: Source, format: Format) -> None:
+    """Read what was written, and raise unless every tensor has the original's bits."""
     if format == "peft":
-        adapter, weights, _ = peft.read(written, list(adaptable(original.config)))
+        adapter, weights, _ = peft.read(written, list(adaptable_modules(original.config)))
         stored = adapter.tensors | weights
     else:
         copy = open_checkpoint(written, vision=None)
@@ -103,6 +104,8 @@ def _progress(tensors: Tensors, verb: str) -> tqdm:
 
 
 def _counted(tensors: Tensors, bar: tqdm) -> Tensors:
+    """The same tensors, each of which advances `bar` when it is read."""
+
     def read(tensor: Tensor) -> np.ndarray:
         array = tensor.read()
         _return_freed_memory()

@@ -1,4 +1,7 @@
-"""The files beside the weights, in a form that transformers 4 and 5 and other converters read."""
+"""The tokenizer's and the processor's files, which lie beside the weights.
+
+They are written so that transformers 4 and 5, llama.cpp and Ollama all read them.
+"""
 
 import re
 import warnings
@@ -16,7 +19,10 @@ from jaxslide.storage.paths import check_not_lfs_pointer, read_json, write_json
 SENTENCEPIECE = "tokenizer.model"  # llama.cpp's and Ollama's converters read the vocabulary here
 PROCESSOR_FILES = (hf_config.PREPROCESSOR, hf_config.PROCESSOR)
 TOKENIZER_FILES = (
-    *("tokenizer.json", SENTENCEPIECE, "chat_template.jinja", "chat_template.json"),
+    "tokenizer.json",
+    SENTENCEPIECE,
+    "chat_template.jinja",
+    "chat_template.json",
     *SETTINGS,
 )
 FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES)
@@ -26,6 +32,7 @@ _ABOUT_LOADING = ("backend", "is_local", "local_files_only")
 
 
 def copy_files(source: Source, names: Sequence[str], folder: Path) -> None:
+    """Copy those of the named files that `source` has."""
     for name in names:
         try:
             path = source.file(name)
@@ -41,18 +48,21 @@ def copy_files(source: Source, names: Sequence[str], folder: Path) -> None:
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """The files that `tokenizer` was loaded from, with whatever has been changed in it since."""
+    """Write the files that `tokenizer` was loaded from, with whatever has changed in it since."""
     try:
-        if tokenizer.name_or_path and not (source := locate(tokenizer.name_or_path)).gguf:
+        source = locate(tokenizer.name_or_path) if tokenizer.name_or_path else None
+        if source and not source.gguf:
             copy_files(source, (SENTENCEPIECE, _CONFIG, _SPECIAL_TOKENS), folder)
-        original, named = (_read(folder / name) for name in (_CONFIG, _SPECIAL_TOKENS))
+        original = _read(folder / _CONFIG)
+        special = _read(folder / _SPECIAL_TOKENS)
     except CheckpointError as error:
         warnings.warn(
             f"The tokenizer is saved without its source's {SENTENCEPIECE}, which only GGUF "
             f"converters need. {error}",
             stacklevel=2,
         )
-        original, named = {}, {}
+        original = {}
+        special = {}
 
     template = tokenizer.chat_template
     # `load_tokenizer` finds several named templates only in the config.
@@ -68,10 +78,13 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         settings["chat_template"] = template
     write_json(folder / _CONFIG, settings)
 
-    if named:
-        roles = {role: saved[role] for role in named if role.endswith("_token") and saved.get(role)}
-        changed = {role: text for role, text in roles.items() if text != _content(named[role])}
-        write_json(folder / _SPECIAL_TOKENS, named | changed)
+    if special:
+        changed = {
+            name: saved[name]
+            for name, token in special.items()
+            if name.endswith("_token") and saved.get(name) and saved[name] != _content(token)
+        }
+        write_json(folder / _SPECIAL_TOKENS, special | changed)
 
 
 def make_portable(folder: Path) -> None:
@@ -91,22 +104,21 @@ def make_portable(folder: Path) -> None:
         settings["extra_special_tokens"] = named
     if not settings.keys() >= set(_FROM_THE_VOCABULARY):
         vocabulary = read_json(folder / "tokenizer.json")
-        settings = _described(vocabulary) | settings
+        settings = _settings_from(vocabulary) | settings
         if (folder / SENTENCEPIECE).is_file():
             _write_added_tokens(vocabulary, folder)
     if settings != original:
         write_json(folder / _CONFIG, settings)
 
 
-def _described(vocabulary: dict[str, Any]) -> dict[str, Any]:
-    """What a tokenizer.json says under other names."""
+def _settings_from(vocabulary: dict[str, Any]) -> dict[str, Any]:
+    """The settings of tokenizer_config.json that a tokenizer.json has under other names."""
     processor = vocabulary.get("post_processor") or {}
-    pieces = [
-        p for each in processor.get("processors", [processor]) for p in each.get("single", [])
-    ]
+    steps = processor.get("processors", [processor])
+    template = [item for step in steps for item in step.get("single", [])]
     return {
-        "add_bos_token": bool(pieces) and "SpecialToken" in pieces[0],
-        "add_eos_token": bool(pieces) and "SpecialToken" in pieces[-1],
+        "add_bos_token": bool(template) and "SpecialToken" in template[0],
+        "add_eos_token": bool(template) and "SpecialToken" in template[-1],
         "added_tokens_decoder": {
             str(token["id"]): {key: value for key, value in token.items() if key != "id"}
             for token in vocabulary.get("added_tokens", [])
@@ -115,8 +127,9 @@ def _described(vocabulary: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_added_tokens(vocabulary: dict[str, Any], folder: Path) -> None:
-    """The tokens that tokenizer.model lacks, where Ollama looks for them."""
-    added, size = vocabulary.get("added_tokens", []), len(vocabulary["model"]["vocab"])
+    """Write the tokens that tokenizer.model lacks, where Ollama looks for them."""
+    added = vocabulary.get("added_tokens", [])
+    size = len(vocabulary["model"]["vocab"])
     if beyond := {token["content"]: token["id"] for token in added if token["id"] >= size}:
         write_json(folder / _ADDED_TOKENS, beyond)
 

@@ -23,7 +23,7 @@ _SCALES = (1e2, 1e4)  # Gemma's residual stream grows this large, and a hook may
 
 
 def identity_of(model: Gemma, batch_size: int, length: int) -> Identity:
-    """All that decides its logits for text, in batches of this shape."""
+    """All that decides the model's logits for text, in batches of this shape."""
     return dataclasses.asdict(model.config) | {
         "dtype": model.dtype.name,
         "model": fingerprint(model),
@@ -40,7 +40,8 @@ def fingerprint(model: Gemma) -> str:
     """A hash of every bit of every weight. It is summed on the device, the same on any mesh."""
     weights = named_leaves(model.params)
     if model.adapter is not None:
-        weights |= named_leaves(model.adapter.params) | {"alpha": np.float32(model.adapter.alpha)}
+        weights |= named_leaves(model.adapter.params)
+        weights["alpha"] = np.float32(model.adapter.alpha)
         if (earlier := model.adapter.beneath) is not None:
             weights |= named_leaves({"earlier": earlier.params})
     return _fingerprint(weights)
@@ -63,26 +64,31 @@ def _checksum(weight: Array) -> UInt32[Array, ""]:
 
 
 def _behaviour_of_hooks(model: Gemma, batch_size: int, length: int) -> dict[str, Any]:
-    """What they add to fixed random activations at each site, in a few numbers for each trial."""
+    """A few numbers that tell hooks apart, since code cannot be compared.
+
+    They sum up what the hooks add to fixed random activations at each site, in several trials.
+    """
     values, tolerances = [], []
     for site in sorted({site for hook in model.hooks for site in hook.sites}):
         # This generator's numbers never change. With the site as its seed, each has its own.
         random = np.random.RandomState(list(site.encode()))
         for time, scale, starts in _trials(length):
             shape = input_of(model.config, site, batch_size, time)[0].shape
-            x, weights = (jnp.asarray(random.standard_normal(shape), "f") for _ in range(2))
+            x = jnp.asarray(random.standard_normal(shape), jnp.float32)
+            weights = jnp.asarray(random.standard_normal(shape), jnp.float32)
             sums = np.array([_effect(model, site, scale * x, weights, start) for start in starts])
             projections, squares, rounding = sums.T
             size = float(np.sqrt(squares.sum()))
             values += [float(projections @ random.standard_normal(len(starts))), size]
-            tolerances += [2e-5 * size + 5e-7 * float(np.sqrt(rounding.sum()))] * 2
+            tolerance = 2e-5 * size + 5e-7 * float(np.sqrt(rounding.sum()))
+            tolerances += [tolerance, tolerance]
     return behaviour(values, tolerances)
 
 
 def _trials(length: int) -> Iterator[tuple[int, float, range]]:
-    """The length, the scale and the first positions of chunks. One trial meets every position."""
+    """Each trial's chunk length, scale of activations, and the positions where its chunks begin."""
     time = min(length, _CHUNK)
-    yield time, 1.0, range(0, length, time)
+    yield time, 1.0, range(0, length, time)  # every position
     yield 1, 1.0, range(min(length, 4))  # as in decoding
     for scale in _SCALES:
         yield time, scale, range(1)
@@ -95,7 +101,10 @@ def _effect(
     weights: Float[Array, "batch time width"],
     start: int,
 ) -> list[float]:
-    """The change's projection on `weights`, its square, and the square of what it changes."""
+    """Three sums of the change that the hooks make to `x`.
+
+    They are its projection on `weights`, its square, and the square of the values that it changes.
+    """
     positions = jnp.broadcast_to(start + jnp.arange(x.shape[1], dtype=jnp.int32), x.shape[:2])
     with jax.default_matmul_precision("highest"):
         change = Sites(model.hooks).visit(site, x, positions, {}) - x

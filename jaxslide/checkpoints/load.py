@@ -1,4 +1,4 @@
-"""`load`: from any source to a model on its devices."""
+"""`load`: from any source to a model on its devices, if they have room for it."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from jaxslide.checkpoints.adapters import checking_base, with_tower_merged
 from jaxslide.checkpoints.checkpoint import Checkpoint
@@ -27,7 +28,11 @@ from jaxslide.ops import backend
 from jaxslide.ops.kernels import check_kernel
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike
+from jaxslide.storage.tensors import Tensors
 from jaxslide.storage.trees import as_tree, on_devices
+
+_SHARE_TO_LEAVE = 0.25
+_ROOM_TO_RUN = 1.1  # advice is no use if the weights leave nothing for a cache
 
 
 def load(
@@ -63,35 +68,46 @@ def load(
         CheckpointError: The source cannot be read, its weights do not fit the accelerator, or they
             are not those that the adapter was trained on.
     """
-    dtype, quantize = resolve_dtype(dtype), check_quantize(quantize, among=(*SCHEMES, "auto"))
-    mesh, attention = check_mesh(mesh), check_kernel(attention)
+    dtype = resolve_dtype(dtype)
+    quantize = check_quantize(quantize, among=(*SCHEMES, "auto"))
+    mesh = check_mesh(mesh)
+    attention = check_kernel(attention)
+    name = str(source)
+
     checkpoint = open_checkpoint(locate(source), adapter, bool(vision), force_adapter)
     checkpoint = with_tower_merged(checkpoint)
     if quantize == "auto":
-        quantize = choose_quantize(checkpoint, dtype, mesh, str(source))
-    check_fit(checkpoint, dtype, quantize, mesh, str(source))
-    settings = checkpoint.source_settings
-    hf_config.warn_of_unused(settings.generation, checkpoint.config, str(source))
-    warn_of_int8(checkpoint, quantize, str(source))
+        quantize = _choose_quantize(checkpoint, dtype, mesh, name)
+    _check_fit(checkpoint, dtype, quantize, mesh, name)
+    hf_config.warn_of_unused(checkpoint.source_settings.generation, checkpoint.config, name)
+    warn_of_int8(checkpoint, quantize, name)
     checkpoint = in_precision(checkpoint, dtype, quantize)
     if quantize:  # the scales can be compared only now
-        checkpoint = checking_base(checkpoint, str(source))
-    params = as_tree(on_devices(checkpoint.tensors, mesh))
-    model = Gemma(params, checkpoint.config, checkpoint.stop_tokens, checkpoint.sampler)
-    if stored := checkpoint.adapter:
-        factors = {name: each.astype(np.dtype("float32")) for name, each in stored.tensors.items()}
-        lora = Adapter(as_tree(on_devices(factors, mesh)), stored.alpha, stored.replaced)
-        model = model.replace(adapter=lora)
-    if tower := checkpoint.vision:
-        model = model.replace(vision=Vision(as_tree(on_devices(tower.tensors, mesh)), tower.config))
-    return model.replace(mesh=mesh, attention=attention, source_settings=settings)
+        checkpoint = checking_base(checkpoint, name)
+    return _read_model(checkpoint, mesh).replace(attention=attention)
 
 
-_SHARE_TO_LEAVE = 0.25
-_ROOM_TO_RUN = 1.1  # advice is no use if the weights leave nothing for a cache
+def _read_model(checkpoint: Checkpoint, mesh: Mesh | None) -> Gemma:
+    def read(tensors: Tensors) -> PyTree:
+        return as_tree(on_devices(tensors, mesh))
+
+    model = Gemma(
+        read(checkpoint.tensors),
+        checkpoint.config,
+        checkpoint.stop_tokens,
+        checkpoint.sampler,
+        mesh=mesh,
+        source_settings=checkpoint.source_settings,
+    )
+    if adapter := checkpoint.adapter:
+        factors = {name: each.astype(np.dtype("float32")) for name, each in adapter.tensors.items()}
+        model = model.replace(adapter=Adapter(read(factors), adapter.alpha, adapter.replaced))
+    if vision := checkpoint.vision:
+        model = model.replace(vision=Vision(read(vision.tensors), vision.config))
+    return model
 
 
-def choose_quantize(
+def _choose_quantize(
     checkpoint: Checkpoint, dtype: jnp.dtype, mesh: Mesh | None, name: str
 ) -> str | None:
     """What `quantize="auto"` stands for: the most exact choice that leaves room to work in."""
@@ -103,7 +119,7 @@ def choose_quantize(
     hosts = Hosts(jax.process_count() if mesh is not None and mesh.is_multi_process else 1)
     free = min(hosts.on_each(lambda: memory.free))
     for quantize in (None, *SCHEMES):  # if none leaves enough, the narrowest may still fit
-        left = free - _size(checkpoint, dtype, quantize, _layout(mesh))
+        left = free - _bytes_needed(checkpoint, dtype, quantize, _layout(mesh))
         if left >= _SHARE_TO_LEAVE * memory.limit:
             break
     if left >= 0:
@@ -114,20 +130,21 @@ def choose_quantize(
     return quantize
 
 
-def check_fit(
+def _check_fit(
     checkpoint: Checkpoint, dtype: jnp.dtype, quantize: str | None, mesh: Mesh | None, name: str
 ) -> None:
     """Raise if the weights exceed the free memory of an accelerator, and say what would fit."""
     memory = backend.device_memory(mesh)
     if memory is None:
         return
-    size = partial(_size, checkpoint, layout=_layout(mesh))
+    size = partial(_bytes_needed, checkpoint, layout=_layout(mesh))
     needed = size(dtype, quantize)
     if needed <= memory.free:
         return
 
     # The ways out, from the one that changes the results least.
-    native, count = backend.default_dtype(), jax.device_count()
+    native = backend.default_dtype()
+    count = jax.device_count()
     spread = AbstractMesh((1, count), (DATA, MODEL))
     on_all = f'mesh=jax.make_mesh((1, {count}), ("data", "model"))'
     options = {
@@ -136,7 +153,8 @@ def check_fit(
         f"{on_all} (--mesh 1,{count})": size(dtype, quantize, layout=spread),
     }
     for scheme in SCHEMES:
-        keyword, flag = f'quantize="{scheme}"', f"--quantize {scheme}"
+        keyword = f'quantize="{scheme}"'
+        flag = f"--quantize {scheme}"
         options[f"{keyword} ({flag})"] = size(dtype, scheme)
         both = f"{keyword} and {on_all} ({flag} --mesh 1,{count})"
         options[both] = size(dtype, scheme, layout=spread)
@@ -155,15 +173,17 @@ def _layout(mesh: Mesh | None) -> AbstractMesh:
     return AbstractMesh((1, 1), (DATA, MODEL)) if mesh is None else mesh.abstract_mesh
 
 
-def _size(
+def _bytes_needed(
     checkpoint: Checkpoint, dtype: jnp.dtype, quantize: str | None, layout: AbstractMesh
 ) -> int:
+    """The memory that the weights would take on each device."""
     tensors = in_precision(checkpoint, dtype, quantize).all_tensors
     shapes = {name: jax.ShapeDtypeStruct(t.shape, t.dtype) for name, t in tensors.items()}
     return bytes_per_device(shapes, layout)
 
 
 def _advice(options: dict[str, int], memory: backend.Memory) -> str:
+    """Recommend the first of the `options` whose size leaves room to run the model."""
     for option, size in options.items():
         if size * _ROOM_TO_RUN <= memory.free:
             return f"Load it with {option}, which takes {size / 1e9:.1f} GB."

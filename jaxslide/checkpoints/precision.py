@@ -26,7 +26,7 @@ _MAX_THREADS = 16
 
 
 def in_precision(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Checkpoint:
-    """As `load` holds it, given these options."""
+    """The checkpoint as `load` holds it, given these options."""
     return (quantized(checkpoint, quantize) if quantize else checkpoint).astype(dtype)
 
 
@@ -77,38 +77,40 @@ def warn_of_int8(checkpoint: Checkpoint, quantize: str | None, where: str) -> No
 
 
 def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """The integers and the scales. Those are kept until they are read, so one read serves both."""
+    """The integers and the scales of a matrix. One read of the floats serves both."""
     rows, width = tensor.shape
     shape, scale_shape = scheme.shapes(tensor.shape)
     scale_dtype = scheme.scale_dtype or np.dtype(np.float32)
-    unread: list[np.ndarray] = []
+    unread_scales: list[np.ndarray] = []
 
     def read_integers() -> np.ndarray:
         floats = tensor.read()
-        parts = np.empty(shape, scheme.dtype), np.empty(scale_shape, scale_dtype)
+        integers = np.empty(shape, scheme.dtype)
+        scales = np.empty(scale_shape, scale_dtype)
         rows_at_once = max(_VALUES_AT_ONCE // width, 1)
 
         def round_block(first: int) -> None:
             block = slice(first, first + rows_at_once)
             place = (block,) if scheme.output_axis == 0 else (..., block)
-            parts[0][place], parts[1][place] = scheme.quantize(floats[block])
+            integers[place], scales[place] = scheme.quantize(floats[block])
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
             list(pool.map(round_block, range(0, rows, rows_at_once)))
-        unread[:] = [parts[1]]
-        return parts[0]
+        unread_scales[:] = [scales]
+        return integers
 
     def read_scales() -> np.ndarray:
-        if not unread:
+        if not unread_scales:
             read_integers()
-        return unread.pop()
+        return unread_scales.pop()
 
     return Tensor(shape, scheme.dtype, read_integers), Tensor(scale_shape, scale_dtype, read_scales)
 
 
 def expanded(checkpoint: Checkpoint, dtype: np.dtype | None = None) -> Checkpoint:
-    """With each quantized weight in `dtype`, or else in the dtype of the other weights."""
-    tensors, dtype = dict(checkpoint.tensors), dtype or checkpoint.tensors["norm.weight"].dtype
+    """Turn each quantized weight into floats of `dtype`, or else of the other weights' dtype."""
+    tensors = dict(checkpoint.tensors)
+    dtype = dtype or checkpoint.dtype
 
     def read(integers: Tensor, scales: Tensor) -> np.ndarray:
         floats = scheme_of(integers).expand(integers.read(), scales.read())

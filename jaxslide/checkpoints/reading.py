@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from jaxslide.checkpoints import extras
 from jaxslide.checkpoints.adapters import (
-    adaptable,
+    adaptable_modules,
     check_is_all_in_adapter,
     checking_base,
     identity_of_base,
@@ -18,9 +18,9 @@ from jaxslide.checkpoints.adapters import (
     with_replacements,
 )
 from jaxslide.checkpoints.checkpoint import (
-    VISION,
     Checkpoint,
     StoredAdapter,
+    split_off_tower,
     validated,
     validated_tower,
 )
@@ -33,8 +33,10 @@ from jaxslide.core.quantization import quantization_of
 from jaxslide.storage import orbax
 from jaxslide.storage.manifest import MANIFEST, read_manifest
 from jaxslide.storage.paths import PathLike, read_json
+from jaxslide.storage.tensors import Tensors
 
-KIND, VERSION = "checkpoint", 2
+KIND = "checkpoint"
+VERSION = 2
 
 
 def open_checkpoint(
@@ -43,7 +45,10 @@ def open_checkpoint(
     vision: bool | None = False,
     force_adapter: bool = False,
 ) -> Checkpoint:
-    """Read and check all but the tensors' values. `vision=None` takes a tower if there is one."""
+    """Read and check everything but the tensors' values.
+
+    With `vision=None`, the vision tower is taken if there is one.
+    """
     base = peft.base_of(source)
     checkpoint = _open_gguf(base) if base.gguf else _open_folder(base, vision)
     if vision and not checkpoint.vision:
@@ -60,68 +65,93 @@ def open_checkpoint(
 
 
 def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool) -> Checkpoint:
-    """With the adapter at `location`, and with all else that its training changed."""
-    if location.file(MANIFEST):
-        whole = _open_folder(location, None if checkpoint.vision else False)
-        if whole.adapter is None:
-            raise CheckpointError(f"{location.name} is a whole model without an adapter.")
-        stored, weights, rows = peft.Contents(whole.adapter, replaced_weights(whole), {})
-        if not force:
-            check_is_all_in_adapter(whole, checkpoint, location.name)
-            stored = stored._replace(base_identity=identity_of_base(whole))
-    else:
-        stored, weights, rows = peft.read(location, list(adaptable(checkpoint.config)))
+    """Attach the adapter at `location`, and take over all else that its training changed."""
+    adapter, weights, rows = _open_adapter(location, checkpoint, force)
     checkpoint, replaced = with_replacements(checkpoint, weights, rows, location.name)
-    identity = None if force else stored.base_identity
-    stored = stored._replace(replaced=replaced, base_identity=identity)
-    checkpoint = with_adapter(checkpoint, stored, location.name)
+    identity = None if force else adapter.base_identity
+    adapter = adapter._replace(replaced=replaced, base_identity=identity)
+    checkpoint = with_adapter(checkpoint, adapter, location.name)
 
     if path := location.file(hf_config.GENERATION):
-        own = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
-        settings = dataclasses.replace(checkpoint.source_settings, generation=own)
+        generation = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
+        settings = dataclasses.replace(checkpoint.source_settings, generation=generation)
         with _errors_naming(location.name):
             checkpoint = dataclasses.replace(
                 checkpoint,
-                stop_tokens=hf_config.parse_stop_tokens({}, own),
-                sampler=hf_config.parse_sampler(own),
+                stop_tokens=hf_config.parse_stop_tokens({}, generation),
+                sampler=hf_config.parse_sampler(generation),
                 source_settings=settings,
             )
     if location.file("tokenizer.json"):
-
-        def write_extras(folder: Path) -> None:
-            if not base.gguf:  # trainers often leave these behind
-                extras.copy_files(base, (extras.SENTENCEPIECE, *extras.PROCESSOR_FILES), folder)
-            extras.copy_files(location, extras.FILES, folder)
-
+        write_extras = partial(_write_adapters_extras, base, location)
         checkpoint = dataclasses.replace(checkpoint, write_extras=write_extras)
     return checkpoint
+
+
+def _open_adapter(location: Source, base: Checkpoint, force: bool) -> peft.Contents:
+    """A PEFT adapter, or the adapter within a whole model in Orbax's format."""
+    if not location.file(MANIFEST):
+        return peft.read(location, list(adaptable_modules(base.config)))
+    whole = _open_folder(location, vision=None if base.vision else False)
+    adapter = whole.adapter
+    if adapter is None:
+        raise CheckpointError(f"{location.name} is a whole model without an adapter.")
+    if not force:
+        check_is_all_in_adapter(whole, base, location.name)
+        adapter = adapter._replace(base_identity=identity_of_base(whole))
+    return peft.Contents(adapter, replaced_weights(whole), rows={})
+
+
+def _write_adapters_extras(base: Source, adapter: Source, folder: Path) -> None:
+    if not base.gguf:  # trainers often leave these behind
+        extras.copy_files(base, (extras.SENTENCEPIECE, *extras.PROCESSOR_FILES), folder)
+    extras.copy_files(adapter, extras.FILES, folder)
 
 
 def base_beneath(name: str) -> str | None:
     """The name of the model under the adapter that `name` holds. Without an adapter, `name`."""
     with contextlib.suppress(CheckpointError):
         source = locate(name)
-        if (base := peft.base_of(source)) is not source:
+        base = peft.base_of(source)
+        if base is not source:
             return base.name
-        if not source.gguf and (lora := (_read_settings(source)[1] or {}).get("lora")):
-            return lora["base"]
+        if not source.gguf:
+            _, manifest = _read_settings(source)
+            if manifest and manifest.get("lora"):
+                return manifest["lora"]["base"]
     return name
 
 
-def read_architecture(source: Source) -> tuple[Config, str | None]:
-    """The config, and how the weights are quantized. The weights need not be there."""
+class Description(NamedTuple):
+    """What a model's settings say. `model_type` is None for a GGUF file, which has none."""
+
+    config: Config
+    quantize: str | None
+    model_type: str | None
+
+
+def describe(source: Source) -> Description:
+    """Describe a model, or an adapter's base. The weights need not be there."""
     base = peft.base_of(source)
     if base.gguf:
-        return _open_gguf(base).config, None
-    top, manifest = _read_settings(base)
+        return Description(_open_gguf(base).config, None, None)
+    config_json, manifest = _read_settings(base)
     tensors = orbax.read(Path(), manifest) if manifest else {}
     with _errors_naming(base.name):
-        config = hf_config.parse_config(top)
-    return config, quantization_of(tensors.values())
+        config = hf_config.parse_config(config_json)
+    return Description(config, quantization_of(tensors.values()), config_json["model_type"])
+
+
+def read_architecture(source: Source) -> tuple[Config, str | None]:
+    """The config, and how the weights are quantized."""
+    description = describe(source)
+    return description.config, description.quantize
 
 
 def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | None]:
-    config_path, manifest_path = source.file("config.json"), source.file(MANIFEST)
+    """config.json, and the manifest if the weights are in Orbax's format."""
+    config_path = source.file("config.json")
+    manifest_path = source.file(MANIFEST)
     manifest = read_manifest(manifest_path.parent, KIND, VERSION) if manifest_path else None
     if not config_path:
         refuse_deepmind(source)
@@ -133,52 +163,63 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
 
 
 def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
-    top, manifest = _read_settings(source)
-    generation_path = source.file(hf_config.GENERATION)
-    generation = read_json(generation_path) if generation_path else {}
+    config_json, manifest = _read_settings(source)
+    generation = _read_if_there(source, hf_config.GENERATION)
     with _errors_naming(source.name):
-        config = hf_config.parse_config(top)
-        stop_tokens = hf_config.parse_stop_tokens(top, generation)
+        config = hf_config.parse_config(config_json)
+        stop_tokens = hf_config.parse_stop_tokens(config_json, generation)
         sampler = hf_config.parse_sampler(generation)
 
-    lora: Any = manifest and manifest.get("lora")
+    adapter = None
+    origin = None
     if manifest:
-        tensors = orbax.read(source.folder(orbax.ARRAYS), manifest)
+        tensors, adapter = _read_orbax(source, manifest)
+        origin = manifest["lora"].get("origin") if adapter else None
     else:
         config, tensors = hf.resolve_tying(config, hf.read_weights(source))
-    origin = (lora or {}).get("origin") or {"config": dataclasses.asdict(config)}
-    factor_names = [name for name in tensors if lora and ".lora_" in name]
-    tensors = {name: tensor for name, tensor in tensors.items() if name not in factor_names}
-    tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith(VISION)}
+    origin = origin or {"config": dataclasses.asdict(config)}
+    decoder, tower = split_off_tower(tensors)
     checkpoint = Checkpoint(
         config,
         stop_tokens,
         sampler,
-        tensors,
+        decoder,
         write_extras=partial(extras.copy_files, source, extras.FILES),
-        source_settings=SourceSettings(top, generation, origin),
+        source_settings=SourceSettings(config_json, generation, origin),
     )
     checkpoint = validated(checkpoint, source.name)
     if tower and vision is not False:
         with _errors_naming(source.name):
-            settings = hf_config.parse_vision_config(top, _read_preprocessor(source))
-        checked = validated_tower(settings, config.hidden_size, tower, source.name)
+            vision_config = hf_config.parse_vision_config(config_json, _read_preprocessor(source))
+        checked = validated_tower(vision_config, config.hidden_size, tower, source.name)
         checkpoint = dataclasses.replace(checkpoint, vision=checked)
-    if manifest and lora:
-        # Merging reads weights and factors in turn, and a reader holds only one group of tensors.
-        apart = orbax.read(source.folder(orbax.ARRAYS), manifest)
-        factors = {name: apart[name] for name in factor_names}
-        replaced = tuple(lora.get("replaced", ()))
-        stored = StoredAdapter(factors, float(lora["alpha"]), lora["base"], replaced)
-        return with_adapter(checkpoint, stored, source.name)
-    return checkpoint
+    return with_adapter(checkpoint, adapter, source.name) if adapter else checkpoint
+
+
+def _read_orbax(source: Source, manifest: hf_config.Json) -> tuple[Tensors, StoredAdapter | None]:
+    """The model's own tensors, and the adapter that was saved with them, if any."""
+    folder = source.folder(orbax.ARRAYS)
+    tensors = orbax.read(folder, manifest)
+    lora = manifest.get("lora")
+    if not lora:
+        return tensors, None
+    # Merging reads weights and factors in turn. A reader holds only one group of tensors, so the
+    # factors get a reader of their own.
+    factors = {n: each for n, each in orbax.read(folder, manifest).items() if ".lora_" in n}
+    weights = {name: each for name, each in tensors.items() if name not in factors}
+    replaced = tuple(lora.get("replaced", ()))
+    return weights, StoredAdapter(factors, float(lora["alpha"]), lora["base"], replaced)
+
+
+def _read_if_there(source: Source, name: str) -> hf_config.Json:
+    path = source.file(name)
+    return read_json(path) if path else {}
 
 
 def _read_preprocessor(source: Source) -> hf_config.Json:
-    """transformers 5 nests these settings in the processor's file."""
-    nested, own = (source.file(name) for name in (hf_config.PROCESSOR, hf_config.PREPROCESSOR))
-    settings = hf_config.section(read_json(nested), "image_processor") if nested else {}
-    return settings or (read_json(own) if own else {})
+    """transformers 5 nests these settings in the processor's file, and 4 gives them their own."""
+    nested = hf_config.section(_read_if_there(source, hf_config.PROCESSOR), "image_processor")
+    return nested or _read_if_there(source, hf_config.PREPROCESSOR)
 
 
 def _open_gguf(source: Source) -> Checkpoint:
@@ -194,9 +235,13 @@ def _open_gguf(source: Source) -> Checkpoint:
             extras.write_tokenizer(read_tokenizer(source), folder)
 
     origin = {"config": dataclasses.asdict(config), "gguf": str(metadata.get("general.file_type"))}
-    stop_tokens, settings = gguf.parse_stop_tokens(metadata), SourceSettings({}, generation, origin)
     checkpoint = Checkpoint(
-        config, stop_tokens, sampler, tensors, write_tokenizer, source_settings=settings
+        config,
+        gguf.parse_stop_tokens(metadata),
+        sampler,
+        tensors,
+        write_extras=write_tokenizer,
+        source_settings=SourceSettings({}, generation, origin),
     )
     return validated(checkpoint, str(path))
 

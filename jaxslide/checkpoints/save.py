@@ -56,6 +56,7 @@ def write_model(
     tokenizer: Tokenizer | None,
     base: PathLike | None,
 ) -> None:
+    """`save`, into a folder that the caller has claimed."""
     checkpoint = for_format(_checkpoint_of(model, tokenizer, base), format)
     stage_checkpoint(checkpoint, destination, format)
     commit_checkpoint(destination, format, keep_extras=tokenizer is None)
@@ -86,8 +87,14 @@ def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | N
         tower = tensors_of(model.vision.params)
         stored = validated_tower(model.vision.config, model.config.hidden_size, tower, "The tower")
         checkpoint = dataclasses.replace(checkpoint, vision=stored)
-    if (lora := model.adapter) is None:
-        return checkpoint
-    name = None if base is None else str(Path(base).resolve() if Path(base).exists() else base)
-    adapter = StoredAdapter(tensors_of(lora.params), lora.alpha, name, lora.replaced)
-    return with_adapter(checkpoint, adapter, "The adapter")
+    if lora := model.adapter:
+        adapter = StoredAdapter(tensors_of(lora.params), lora.alpha, _name_of(base), lora.replaced)
+        checkpoint = with_adapter(checkpoint, adapter, "The adapter")
+    return checkpoint
+
+
+def _name_of(base: PathLike | None) -> str | None:
+    """A local path is made absolute, so that the adapter finds its base from anywhere."""
+    if base is None:
+        return None
+    return str(Path(base).resolve()) if Path(base).exists() else str(base)

@@ -21,6 +21,32 @@ _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<gguf>[^@]+\.gguf))?(?:@(?P<revision>\S+))?"
 )
 DEMO = Path(__file__).parents[1] / "demo"
+_ORBAX_LISTING = "_METADATA"  # where Orbax lists the names of the arrays
+_DEEPMIND_EMBEDDING = "input_embedding"  # in all layouts of DeepMind's library, flat or nested
+
+# A model loads without these, but behaves differently.
+_OPTIONAL = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+# Small, so they are all fetched at once, and are there when the Hub is not.
+_SETTINGS = (
+    *_OPTIONAL,
+    "config.json",
+    "adapter_config.json",
+    "jaxslide.json",
+    "model.safetensors.index.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+    ".gitattributes",  # the client complains if nothing matches
+)
+_BUSY = (429, 500, 502, 503, 504)
+_WAITS = (0, 1, 2, 4, 8, 16)  # seconds before each attempt
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 @dataclass
@@ -90,7 +116,7 @@ def locate(source: PathLike) -> Source:
             if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":
                 return Source(str(full_path(path.parent)), path.name)
         raise CheckpointError(f"{path} is a file, and not GGUF. Give the folder with config.json.")
-    match = isinstance(source, str) and _HUB_ID.fullmatch(source)
+    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if match and not match["repo"].endswith(".gguf"):
         return HubSource(match["repo"], match["gguf"], match["revision"])
     raise CheckpointError(
@@ -98,27 +124,24 @@ def locate(source: PathLike) -> Source:
     )
 
 
-# A model loads without these, but behaves differently.
-_OPTIONAL = (
-    *("generation_config.json", "preprocessor_config.json"),
-    *("tokenizer_config.json", "chat_template.jinja"),
-)
-# Small, so they are all fetched at once, and are there when the Hub is not.
-_SETTINGS = (
-    *_OPTIONAL,
-    *("config.json", "adapter_config.json", "jaxslide.json", "model.safetensors.index.json"),
-    *("processor_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.json", ".gitattributes"),  # the client complains if nothing matches
-)
-_BUSY = (429, 500, 502, 503, 504)
-_WAITS = (0, 1, 2, 4, 8, 16)  # seconds before each attempt
-_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+def refuse_deepmind(source: Source) -> None:
+    """Raise if `source` is DeepMind's kind of checkpoint, or holds one as Kaggle's do."""
+    listings = filter(None, [source.file(_ORBAX_LISTING), *source.nested_files(_ORBAX_LISTING)])
+    if any(_DEEPMIND_EMBEDDING in str(read_json(path).get("tree_metadata")) for path in listings):
+        raise CheckpointError(
+            f"{source.name} is a checkpoint of DeepMind's `gemma` library (Kaggle's Flax format). "
+            "jaxslide also uses Orbax, but with other names and shapes, and does not read this "
+            "one. Use the same model's Hugging Face release, such as google/gemma-3-1b-it, or "
+            "Kaggle's Transformers format. For an Orbax folder that jaxslide opens, run: "
+            "jaxslide convert google/gemma-3-1b-it FOLDER"
+        )
 
 
 class Snapshot:
-    """Asks the Hub once. If that fails in any way, it works from the cache.
+    """One commit of a repository on the Hub, in huggingface_hub's cache.
 
-    A Hub that is only busy is asked again, but just for what the cache lacks.
+    It asks the Hub once, and works from the cache if that fails in any way. A Hub that is only busy
+    is asked again, but just for what the cache lacks.
 
     Attributes:
         root: The commit's folder in the cache. Staying in it means no mixture of revisions.
@@ -127,7 +150,8 @@ class Snapshot:
     def __init__(self, repository: str, revision: str | None) -> None:
         import huggingface_hub as hub
 
-        self._repository, self._revision = repository, revision
+        self._repository = repository
+        self._revision = revision
         self._outage: Exception | None = None
         with self._explained():
             self.root = Path(self._download_settings())
@@ -163,7 +187,7 @@ class Snapshot:
         return self._outage is not None and not is_busy
 
     def file(self, name: str) -> Path | None:
-        """None only for a file that the repository does not have, or else with a warning."""
+        """Download a file. It is None if the repository lacks it, or with a warning if unknown."""
         import huggingface_hub as hub
 
         if (self.root / name).is_file():
@@ -231,7 +255,8 @@ class Snapshot:
                 f"{name} is neither a folder nor a repository on the Hugging Face Hub. "
                 f"Check the spelling; if it is private, {_LOG_IN}."
             )
-        if (response := _response_to(error)) is not None and response.status_code in (401, 403):
+        response = _response_to(error)
+        if response is not None and response.status_code in (401, 403):
             said = response.headers.get("X-Error-Message") or response.reason_phrase
             return (
                 f'The Hub refuses access to {name}: "{said}" A fine-grained token needs access '
@@ -275,20 +300,3 @@ def _first_line(error: BaseException | None) -> str:
 class _SilentBar(tqdm):
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options | {"disable": True})
-
-
-_TREE = "_METADATA"  # where Orbax lists the names of the arrays
-_EMBEDDING = "input_embedding"  # in all of that library's layouts, flat or nested
-
-
-def refuse_deepmind(source: Source) -> None:
-    """Raise if `source` is one, or holds one as Kaggle's archives do, beside tokenizer.model."""
-    listings = filter(None, [source.file(_TREE), *source.nested_files(_TREE)])
-    if any(_EMBEDDING in str(read_json(path).get("tree_metadata")) for path in listings):
-        raise CheckpointError(
-            f"{source.name} is a checkpoint of DeepMind's `gemma` library (Kaggle's Flax format). "
-            "jaxslide also uses Orbax, but with other names and shapes, and does not read this "
-            "one. Use the same model's Hugging Face release, such as google/gemma-3-1b-it, or "
-            "Kaggle's Transformers format. For an Orbax folder that jaxslide opens, run: "
-            "jaxslide convert google/gemma-3-1b-it FOLDER"
-        )

@@ -85,14 +85,18 @@ def read_tokenizer(location: Source) -> Tokenizer:
             ) from error
     revision = location.revision if isinstance(location, HubSource) else None
     tokenizer.name_or_path = f"{location.name}@{revision}" if revision else location.name
-    # Only special tokens can be kept out of users' text, and some files do not flag the markers.
+    _flag_markers_as_special(tokenizer)
+    if not tokenizer.chat_template and (path := location.file("chat_template.json")):
+        tokenizer.chat_template = read_json(path).get("chat_template")
+    return tokenizer
+
+
+def _flag_markers_as_special(tokenizer: Tokenizer) -> None:
+    """Only special tokens can be kept out of users' text, and some files do not flag markers."""
     added = tokenizer.added_tokens_decoder.values()
     markers = chat_format_of({token.content for token in added}).turn_and_image_markers
     unflagged = [token.content for token in added if token.content in markers and not token.special]
     tokenizer.backend_tokenizer.add_special_tokens(unflagged)
-    if not tokenizer.chat_template and (path := location.file("chat_template.json")):
-        tokenizer.chat_template = read_json(path).get("chat_template")
-    return tokenizer
 
 
 def tokenizer_class() -> Any:

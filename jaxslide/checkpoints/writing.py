@@ -17,9 +17,9 @@ from jaxslide.checkpoints.adapters import (
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import hf, hf_config, peft
 from jaxslide.checkpoints.precision import expanded
-from jaxslide.checkpoints.reading import KIND, VERSION, open_checkpoint, read_architecture
+from jaxslide.checkpoints.reading import KIND, VERSION, Description, describe, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
-from jaxslide.checkpoints.tokenizer import read_tokenizer
+from jaxslide.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import orbax
@@ -35,16 +35,19 @@ MODEL_FILES = (*_WEIGHTS, "config.json", peft.CONFIG, peft.WEIGHTS)
 
 
 def destination_check(format: Format, overwrite: bool) -> Check:
+    """The check that a folder must pass before a checkpoint in `format` is written to it."""
     if format not in get_args(Format):
         raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}.")
-    # An adapter alone is no substitute for a whole model.
-    kind, is_kind = ("PEFT adapter", _is_adapter) if format == "peft" else (KIND, is_checkpoint)
-    return partial(check_replaceable, kind=kind, overwrite=overwrite, is_kind=is_kind)
+    check = partial(check_replaceable, overwrite=overwrite)
+    if format == "peft":  # an adapter alone is no substitute for a whole model
+        return partial(check, kind="PEFT adapter", is_kind=_is_adapter)
+    return partial(check, kind=KIND, is_kind=is_checkpoint)
 
 
 def check_sources_are_outside(
     folder: StoredPath, source: PathLike, adapter: PathLike | None
 ) -> None:
+    """Raise if writing to `folder` would replace the source, its base or the adapter."""
     location = locate(source)
     sources = [location, peft.base_of(location)]
     if adapter:
@@ -68,15 +71,16 @@ def _is_adapter(folder: StoredPath) -> bool:
 
 
 def for_format(checkpoint: Checkpoint, format: Format) -> Checkpoint:
-    """The tensors that `format` stores."""
+    """The checkpoint with the tensors that `format` stores."""
+    if format == "orbax":
+        return checkpoint
     if format == "peft":
         return _adapter_alone(checkpoint)
-    if format == "hf":
-        checkpoint = expanded(with_tower_merged(checkpoint))
-    if format == "orbax" or not (adapter := checkpoint.adapter):
-        return checkpoint
-    tensors = merged(checkpoint.tensors, adapter.tensors, adapter.alpha)
-    return dataclasses.replace(checkpoint, tensors=tensors, adapter=None)
+    checkpoint = expanded(with_tower_merged(checkpoint))
+    if adapter := checkpoint.adapter:
+        tensors = merged(checkpoint.tensors, adapter.tensors, adapter.alpha)
+        checkpoint = dataclasses.replace(checkpoint, tensors=tensors, adapter=None)
+    return checkpoint
 
 
 def _adapter_alone(checkpoint: Checkpoint) -> Checkpoint:
@@ -84,8 +88,8 @@ def _adapter_alone(checkpoint: Checkpoint) -> Checkpoint:
         raise CheckpointError("This model has no adapter to write for PEFT. Use the hf format.")
     base = None
     with contextlib.suppress(CheckpointError):  # it may be out of reach
-        base = read_architecture(locate(adapter.base))[0] if adapter.base else None
-    check_peft_keeps_all(checkpoint, base)
+        base = describe(locate(adapter.base)) if adapter.base else None
+    check_peft_keeps_all(checkpoint, base.config if base else None)
     identity = identity_of_base(checkpoint)
     if adapter.base and base and checkpoint.source_settings.origin.get("has_merged_adapter"):
         named = open_checkpoint(locate(adapter.base))  # other programs would not compare the two
@@ -94,62 +98,91 @@ def _adapter_alone(checkpoint: Checkpoint) -> Checkpoint:
                 f"An earlier adapter was merged into this model, and {adapter.base} lacks it. Use "
                 "the hf format, or save model.without_lora() and name that as the base."
             )
+    is_multimodal = _is_multimodal(base, checkpoint)
     return dataclasses.replace(
         checkpoint,
         tensors=replaced_weights(checkpoint),
-        adapter=adapter._replace(base_identity=identity),
+        adapter=adapter._replace(base_identity=identity, base_is_multimodal=is_multimodal),
         vision=None,
     )
 
 
+def _is_multimodal(base: Description | None, checkpoint: Checkpoint) -> bool:
+    if base and base.model_type:
+        return base.model_type == "gemma3"
+    # The base does not say. Only the 4B and up have this many tokens.
+    model_type = checkpoint.source_settings.config.get("model_type")
+    return model_type == "gemma3" or checkpoint.config.vocab_size == 262208
+
+
 def stage_checkpoint(checkpoint: Checkpoint, destination: Destination, format: Format) -> None:
+    """Write every file, where it replaces nothing until `commit_checkpoint`."""
     destination.add(partial(write_settings, checkpoint, format))
     adapter = checkpoint.adapter
     if adapter and format == "peft":
-        multimodal = _is_multimodal(adapter.base, checkpoint)
-        peft.write(destination, adapter, checkpoint.tensors, multimodal)
+        peft.write(destination, adapter, checkpoint.tensors)
     elif format == "hf":
         hf.write_weights(destination, checkpoint.weights)
     else:
-        lora = adapter and {
-            **{name: getattr(adapter, name) for name in ("alpha", "base", "replaced")},
-            "origin": checkpoint.source_settings.origin,
-        }
+        lora = None
+        if adapter:
+            lora = {
+                "alpha": adapter.alpha,
+                "base": adapter.base,
+                "replaced": adapter.replaced,
+                "origin": checkpoint.source_settings.origin,
+            }
         details = {"lora": lora} | orbax.write(destination, checkpoint.all_tensors)
         destination.add(lambda folder: write_manifest(folder, KIND, VERSION, details))
 
 
 def commit_checkpoint(destination: Destination, format: Format, keep_extras: bool = False) -> None:
+    """Put the staged files in place. With `keep_extras`, a tokenizer that is there stays."""
     owned = MODEL_FILES if keep_extras else MODEL_FILES + extras.FILES
     destination.commit(owned, last=peft.CONFIG if format == "peft" else "config.json")
 
 
 def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None:
-    """Everything but the weights."""
-    source, vision = checkpoint.source_settings, checkpoint.vision
+    """Write everything but the weights."""
+    source = checkpoint.source_settings
+    vision = checkpoint.vision
     if vision:
         write_json(folder / hf_config.PREPROCESSOR, hf_config.preprocessor_json(vision.config))
     checkpoint.write_extras(folder)
     extras.make_portable(folder)
 
-    stop_tokens, ids = checkpoint.stop_tokens, {}
+    stop_tokens = checkpoint.stop_tokens
+    ids: dict[str, int] = {}
     if (format != "orbax" or not stop_tokens) and (folder / "tokenizer.json").is_file():
         # The text functions find these in the tokenizer, but other programs have to be told.
-        tokenizer, size = read_tokenizer(Source(str(folder))), checkpoint.config.vocab_size
-        ends = [] if stop_tokens else extras.end_of_text(tokenizer)
-        ends = [*ends, *extras.end_of_turn(tokenizer)]
-        stop_tokens = tuple(dict.fromkeys([*stop_tokens, *(end for end in ends if end < size)]))
-        named = {name: getattr(tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
-        ids = {name: each for name, each in named.items() if each is not None and each < size}
+        tokenizer = read_tokenizer(Source(str(folder)))
+        stop_tokens = _stop_tokens(checkpoint, tokenizer)
+        ids = _special_ids(checkpoint, tokenizer)
 
     generation = hf_config.generation_json(stop_tokens, checkpoint.sampler, source.generation)
     write_json(folder / hf_config.GENERATION, generation | ids)
-    if format != "peft":
-        dtype = checkpoint.tensors["norm.weight"].dtype.name
-        config = hf_config.config_json(checkpoint.config, dtype, stop_tokens) | ids
-        config = hf_config.multimodal_config_json(config, vision.config) if vision else config
-        write_json(folder / "config.json", hf_config.with_source_keys(config, source.config))
-        _check_reads_back(folder, checkpoint.config)
+    if format == "peft":
+        return
+    config = hf_config.config_json(checkpoint.config, checkpoint.dtype.name, stop_tokens) | ids
+    if vision:
+        config = hf_config.multimodal_config_json(config, vision.config)
+    write_json(folder / "config.json", hf_config.with_source_keys(config, source.config))
+    _check_reads_back(folder, checkpoint.config)
+
+
+def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The checkpoint's own, or else the end of a text; and then the end of a turn."""
+    ends = extras.end_of_turn(tokenizer)
+    if not checkpoint.stop_tokens:
+        ends = extras.end_of_text(tokenizer) + ends
+    known = [end for end in ends if end < checkpoint.config.vocab_size]
+    return tuple(dict.fromkeys([*checkpoint.stop_tokens, *known]))
+
+
+def _special_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, int]:
+    ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    size = checkpoint.config.vocab_size
+    return {name: token for name, token in ids.items() if token is not None and token < size}
 
 
 def _check_reads_back(folder: Path, config: Config) -> None:
@@ -165,12 +198,3 @@ def _check_reads_back(folder: Path, config: Config) -> None:
             f"This config cannot be saved: its {name} would load as {getattr(written, name)}. "
             "Give it that value."
         )
-
-
-def _is_multimodal(base: str | None, checkpoint: Checkpoint) -> bool:
-    with contextlib.suppress(CheckpointError):
-        if base and (path := locate(base).file("config.json")):
-            return read_json(path).get("model_type") == "gemma3"
-    # The base is out of reach. Only the 4B and up have this many tokens.
-    model_type = checkpoint.source_settings.config.get("model_type")
-    return model_type == "gemma3" or checkpoint.config.vocab_size == 262208

@@ -1,4 +1,7 @@
-"""GGUF files from llama.cpp and Ollama. Weights are expanded as they are read, or kept as Q4_0."""
+"""GGUF files from llama.cpp and Ollama: their weights, settings and tokenizer.
+
+Weights are expanded as they are read, or kept as Q4_0.
+"""
 
 import dataclasses
 import functools
@@ -10,8 +13,9 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
+from jaxslide.checkpoints.checkpoint import EMBEDDING
 from jaxslide.checkpoints.formats import hf_config
-from jaxslide.core.chat_format import chat_format_of
+from jaxslide.core.chat_format import ChatFormat, chat_format_of
 from jaxslide.core.config import GLOBAL, LOCAL, Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
@@ -30,9 +34,14 @@ _NAMES = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
     "attn_output": "self_attn.o_proj",
-    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
-    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
-    **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
 }
 _REQUIRED = {
     "hidden_size": "embedding_length",
@@ -45,6 +54,14 @@ _REQUIRED = {
 _SCALED_SIZES = {(34, 2560), (48, 3840), (62, 5376)}  # layers and width of 4B, 12B and 27B
 _PUBLISHED_SIZES = {(18, 640), (26, 1152), *_SCALED_SIZES}
 _ROWS_AT_ONCE = 4096
+
+# The types of tokens.
+_NORMAL = 1
+_CONTROL = 3
+_USER_DEFINED = 4
+_RESERVED = re.compile(r"<(mask|unused\d+)>")
+# Ollama types the user-defined tokens as normal. In Gemma's vocabulary, only they look like this.
+_ALWAYS_ADDED = re.compile(r"</?\w+>|\[\w+]|\n+|\t+|▁▁+")
 
 
 def read(stored: StoredPath) -> tuple[Metadata, Tensors]:
@@ -94,7 +111,8 @@ def _hf_name(name: str) -> str:
     match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", name)
     if not match or match[2] not in _NAMES:
         return name
-    layer, module = match[1], _NAMES[match[2]]
+    layer = match[1]
+    module = _NAMES[match[2]]
     return f"{module}.weight" if layer is None else f"layers.{layer}.{module}.weight"
 
 
@@ -102,7 +120,8 @@ def _tensor(path: Path, stored: Any) -> Tensor:
     from gguf.quants import dequantize
 
     shape = tuple(int(size) for size in reversed(stored.shape))
-    kind, is_norm = stored.tensor_type, stored.name.endswith("norm.weight")
+    kind = stored.tensor_type
+    is_norm = stored.name.endswith("norm.weight")
     place = {
         "dtype": stored.data.dtype,
         "offset": int(stored.data_offset),
@@ -113,7 +132,8 @@ def _tensor(path: Path, stored: Any) -> Tensor:
         return np.asarray(np.memmap(path, mode="r", **place))
 
     def read() -> np.ndarray:
-        data, values = mapped(), np.empty(shape, np.float32)
+        data = mapped()
+        values = np.empty(shape, np.float32)
         try:
             if len(shape) == 1:
                 values[:] = dequantize(data, kind)
@@ -133,7 +153,11 @@ def _tensor(path: Path, stored: Any) -> Tensor:
 
 
 def _q4_0(shape: tuple[int, ...], mapped: Callable[[], np.ndarray]) -> tuple[Tensor, Tensor]:
-    """A block is a float16 scale and 16 bytes, whose low halves come first. Each is 8 too high."""
+    """A Q4_0 matrix as int4's integers and scales.
+
+    Each of its blocks is a float16 scale and 16 bytes. The low halves of those are the first 16
+    integers and the high halves the rest, and each is stored 8 too high.
+    """
     layout = np.dtype([("scale", "<f2"), ("pairs", np.uint8, GROUP // 2)])
 
     def read_integers() -> np.ndarray:
@@ -158,10 +182,12 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
     for name, key in _REQUIRED.items():
         if not isinstance(settings[name], int):
             raise CheckpointError(f"It lacks gemma3.{key}. Convert it again.")
-    layers, width = settings["num_hidden_layers"], settings["hidden_size"]
+    layers = settings["num_hidden_layers"]
+    width = settings["hidden_size"]
 
     # Files leave out what llama.cpp and Ollama know about the published sizes.
-    factor, kind = get("rope.scaling.factor"), get("rope.scaling.type")
+    factor = get("rope.scaling.factor")
+    kind = get("rope.scaling.type")
     if factor is None and kind is None and (layers, width) in _SCALED_SIZES:
         factor = 8.0
     if kind != "none" and (factor or kind):
@@ -177,11 +203,11 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
         settings["layer_types"] = [LOCAL if is_local else GLOBAL for is_local in pattern]
     else:
         settings["sliding_window_pattern"] = pattern
-    table = tensors.get("embed_tokens.weight")
+    table = tensors.get(EMBEDDING)
     config = hf_config.parse_config(
         {
             "model_type": "gemma3_text",
-            "vocab_size": table and table.shape[0],
+            "vocab_size": table.shape[0] if table else None,
             "max_position_embeddings": get("context_length"),
             "sliding_window": get("attention.sliding_window") or None,
             "rope_theta": get("rope.freq_base", "rope.global.freq_base"),
@@ -197,10 +223,10 @@ def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
 
 def parse_stop_tokens(metadata: Metadata) -> tuple[int, ...]:
     """A file names one end token, so the other of Gemma's two is found by its spelling."""
-    pieces = metadata.get("tokenizer.ggml.tokens", [])
-    chat_format = chat_format_of(pieces)
+    tokens = metadata.get("tokenizer.ggml.tokens", [])
+    chat_format = chat_format_of(tokens)
     ends = (chat_format.eos, chat_format.end_of_turn)
-    ids = {pieces.index(piece) for piece in ends if piece in pieces}
+    ids = {tokens.index(token) for token in ends if token in tokens}
     return tuple(sorted(ids | {metadata.get("tokenizer.ggml.eos_token_id", 1)}))
 
 
@@ -221,34 +247,21 @@ def parse_generation(metadata: Metadata) -> hf_config.Json:
     return generation
 
 
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
-_RESERVED = re.compile(r"<(mask|unused\d+)>")
-# Ollama types the user-defined pieces as normal. In Gemma's vocabulary, only they look like this.
-_ALWAYS_ADDED = re.compile(r"</?\w+>|\[\w+]|\n+|\t+|▁▁+")
-
-
 def tokenizer_arguments(metadata: dict[str, Any]) -> dict[str, Any]:
-    """The arguments from which transformers makes the tokenizer."""
+    """The arguments from which transformers makes Gemma's byte-fallback BPE of a vocabulary."""
     stored = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     if stored.get("model") != "llama" or not {"tokens", "token_type"} <= stored.keys():
         raise CheckpointError(
             "This GGUF file has no Gemma tokenizer. Load the base model's (--tokenizer SRC)."
         )
-    pieces = [piece.replace(" ", "▁") for piece in stored["tokens"]]
+    tokens = [token.replace(" ", "▁") for token in stored["tokens"]]
     kinds = {
-        piece: _USER_DEFINED if kind == _NORMAL and _ALWAYS_ADDED.fullmatch(piece) else kind
-        for piece, kind in zip(pieces, stored["token_type"], strict=True)
+        token: _USER_DEFINED if kind == _NORMAL and _ALWAYS_ADDED.fullmatch(token) else kind
+        for token, kind in zip(tokens, stored["token_type"], strict=True)
     }
-    vocab = {piece: index for index, piece in enumerate(pieces)}
+    vocab = {token: index for index, token in enumerate(tokens)}
 
-    # The scores are no guide. Runs of spaces merge first, longest first, then pieces in id order.
-    runs = sorted((piece for piece in vocab if set(piece) == {"▁"}), key=len, reverse=True)
-    words = [piece for piece in vocab if kinds[piece] == _NORMAL and piece.strip("▁")]
-    merges = []
-    for piece in runs + words:
-        halves = [(piece[:cut], piece[cut:]) for cut in range(len(piece) - 1, 0, -1)]
-        merges += [(left, right) for left, right in halves if left in vocab and right in vocab]
-
+    merges = _merges(vocab, kinds)
     chat_format = chat_format_of(vocab)
     backend = Tokenizer(
         models.BPE(vocab, merges, unk_token=chat_format.unk, fuse_unk=True, byte_fallback=True)
@@ -257,23 +270,40 @@ def tokenizer_arguments(metadata: dict[str, Any]) -> dict[str, Any]:
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
-    always_special = set(chat_format.special_tokens)
-    tool_markers = {*chat_format.tools.in_prompts, *chat_format.tools.in_replies}
-    added = []
-    for piece, kind in kinds.items():
-        special = piece in always_special or (
-            kind == _CONTROL and piece not in tool_markers and not _RESERVED.fullmatch(piece)
-        )
-        if special or kind in (_CONTROL, _USER_DEFINED):
-            added.append(AddedToken(piece, special=special, normalized=False))
-    backend.add_tokens(added)
+    backend.add_tokens(_added_tokens(kinds, chat_format))
 
-    roles = {"pad": ("padding", 0), "eos": ("eos", 1), "bos": ("bos", 2), "unk": ("unknown", 3)}
     named = {
-        f"{role}_token": pieces[stored.get(f"{key}_token_id", default)]
-        for role, (key, default) in roles.items()
+        "pad_token": tokens[stored.get("padding_token_id", 0)],
+        "eos_token": tokens[stored.get("eos_token_id", 1)],
+        "bos_token": tokens[stored.get("bos_token_id", 2)],
+        "unk_token": tokens[stored.get("unknown_token_id", 3)],
     }
     bos = named["bos_token"]
     backend.post_processor = processors.TemplateProcessing([bos, "$A"], None, [(bos, vocab[bos])])
     template = metadata.get("tokenizer.chat_template")
     return {"tokenizer_object": backend, "chat_template": template, "padding_side": "left", **named}
+
+
+def _merges(vocab: dict[str, int], kinds: dict[str, int]) -> list[tuple[str, str]]:
+    """The scores are no guide. Runs of spaces merge first, longest first, then tokens by id."""
+    runs = sorted((token for token in vocab if set(token) == {"▁"}), key=len, reverse=True)
+    words = [token for token in vocab if kinds[token] == _NORMAL and token.strip("▁")]
+    merges = []
+    for token in runs + words:
+        halves = [(token[:cut], token[cut:]) for cut in range(len(token) - 1, 0, -1)]
+        merges += [(left, right) for left, right in halves if left in vocab and right in vocab]
+    return merges
+
+
+def _added_tokens(kinds: dict[str, int], chat_format: ChatFormat) -> list[AddedToken]:
+    """The tokens that are matched whole, before any merge."""
+    always_special = set(chat_format.special_tokens)
+    tool_markers = {*chat_format.tools.in_prompts, *chat_format.tools.in_replies}
+    added = []
+    for token, kind in kinds.items():
+        special = token in always_special or (
+            kind == _CONTROL and token not in tool_markers and not _RESERVED.fullmatch(token)
+        )
+        if special or kind in (_CONTROL, _USER_DEFINED):
+            added.append(AddedToken(token, special=special, normalized=False))
+    return added

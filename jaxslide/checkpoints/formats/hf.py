@@ -52,8 +52,10 @@ def read_weights(source: Source) -> Tensors:
 
 
 def resolve_tying(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
-    """As in transformers, a tied head that is stored alone is the embedding, and one that differs
-    from the embedding is untied."""
+    """Settle whether the head is tied, as transformers does where a head is stored.
+
+    A tied head that is stored alone is the embedding, and one that differs from it is untied.
+    """
     if not config.tie_word_embeddings or HEAD not in tensors:
         return config, tensors
     rest = dict(tensors)
@@ -127,7 +129,7 @@ def read_metadata(path: StoredPath) -> dict[str, str]:
 def write_safetensors(
     destination: Destination, file: str, tensors: Tensors, **metadata: str
 ) -> None:
-    """The format has no shards of a tensor, so several hosts gather each one for the first."""
+    """Write one file. It cannot hold shards, so several hosts gather each tensor for the first."""
     arrays = {name: np.ascontiguousarray(tensor.read()) for name, tensor in tensors.items()}
 
     def write(folder: Path) -> None:
@@ -141,6 +143,7 @@ def write_safetensors(
 
 
 def _published_name(name: str, multimodal: bool) -> str:
+    """The inverse of `bare_name`, in the layout of Google's own releases."""
     if name.startswith(VISION):
         return name.replace("vision_tower.", "vision_tower.vision_model.")
     if name != HEAD:

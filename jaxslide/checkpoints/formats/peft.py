@@ -20,9 +20,11 @@ from jaxslide.storage.identity import Identity
 from jaxslide.storage.paths import StoredPath, read_json, write_json
 from jaxslide.storage.tensors import Tensor, Tensors
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 # In the metadata of the weights, since PEFT warns of a key in its config that it does not know.
-_BASE_IDENTITY, _IDENTITY_VERSION = "jaxslide.base", 1
+_BASE_IDENTITY = "jaxslide.base"
+_IDENTITY_VERSION = 1
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_[AB])(?:\.default)?\.weight")
 _ROWS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
@@ -32,14 +34,34 @@ _MERGE_FIRST = "Merge it with PEFT's merge_and_unload(), and load the saved mode
 
 # Any other option that is switched on is refused, including those that PEFT has yet to add.
 _UNDERSTOOD = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("base_model_name_or_path", "revision", "init_lora_weights"),
-    *("modules_to_save", "trainable_token_indices"),
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "base_model_name_or_path",
+    "revision",
+    "init_lora_weights",
+    "modules_to_save",
+    "trainable_token_indices",
 }
 _WITHOUT_EFFECT = {
-    *("task_type", "peft_version", "auto_mapping", "inference_mode", "lora_dropout", "bias"),
-    *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    "task_type",
+    "peft_version",
+    "auto_mapping",
+    "inference_mode",
+    "lora_dropout",
+    "bias",
+    "fan_in_fan_out",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "runtime_config",
     "ensure_weight_tying",
 }
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # these leave the base alone
@@ -55,12 +77,14 @@ class Contents(NamedTuple):
 
 def base_of(source: Source) -> Source:
     """The model that `source` adapts; `source` itself unless it is a bare adapter."""
-    if source.gguf or not (path := source.file(CONFIG)):
+    path = None if source.gguf else source.file(CONFIG)
+    if not path:
         return source
     if source.file("config.json") and (source.file(hf.INDEX) or source.file(hf.SINGLE)):
         return source
     settings = read_json(path)
-    name, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    name = str(settings.get("base_model_name_or_path") or "")
+    revision = settings.get("revision")
     if _BITSANDBYTES.search(name):
         raise CheckpointError(
             f"{source.name} is an adapter of {name}, whose bitsandbytes weights jaxslide does not "
@@ -84,7 +108,7 @@ def base_of(source: Source) -> Source:
 
 
 def read(source: Source, modules: list[str]) -> Contents:
-    """`modules` are those of the base model that can be adapted."""
+    """Open an adapter. `modules` are those of the base model that can be adapted."""
     if not (path := source.file(CONFIG)):
         raise CheckpointError(f"{source.name} is not an adapter: it has no {CONFIG}.")
     settings = read_json(path)
@@ -119,8 +143,9 @@ def read(source: Source, modules: list[str]) -> Contents:
             tensors[f"{module}.{match['factor']}"] = tensor
 
     _check_complete(settings, modules, [*tensors, *whole], bool(rows), source.name)
-    base, identity = settings.get("base_model_name_or_path"), _base_identity(weights)
-    return Contents(StoredAdapter(tensors, alpha, base, base_identity=identity), whole, rows)
+    base = settings.get("base_model_name_or_path")
+    adapter = StoredAdapter(tensors, alpha, base, base_identity=_base_identity(weights))
+    return Contents(adapter, whole, rows)
 
 
 def _base_identity(weights: StoredPath) -> Identity | None:
@@ -135,7 +160,7 @@ def _base_identity(weights: StoredPath) -> Identity | None:
 def _check_complete(
     settings: dict[str, Any], modules: list[str], names: list[str], has_rows: bool, where: str
 ) -> None:
-    """The weights must have all that the config says was trained."""
+    """Raise unless the weights have all that the config says was trained."""
     targets = settings.get("target_modules")
     is_partial = settings.get("layers_to_transform") is not None or settings.get("exclude_modules")
     missing = []
@@ -153,18 +178,22 @@ def _check_complete(
 
 
 def _token_indices(settings: dict[str, Any], module: str, values: Tensor, where: str) -> list[int]:
-    """They are one list, or a list for each module. A tied head has the embedding's."""
+    """The rows of `module` that were trained.
+
+    The config has one list, or a list for each module. A tied head has the embedding's.
+    """
     indices = settings.get("trainable_token_indices")
     if isinstance(indices, dict):
-        own = [each for name, each in indices.items() if module.endswith(name)]
-        indices = next(iter([*own, *indices.values()]), None)
-    are_ids = isinstance(indices, list) and all(type(i) is int and i >= 0 for i in indices)
-    if not are_ids or (len(indices or ()),) != values.shape[:1]:
-        raise CheckpointError(
-            f"{where}: trainable_token_indices does not list the {values.shape[0]} trained rows of "
-            f"{module}. Fetch it again."
-        )
-    return list(indices or ())
+        first = next(iter(indices.values()), None)
+        indices = next((each for name, each in indices.items() if module.endswith(name)), first)
+    if isinstance(indices, list):
+        are_ids = all(type(index) is int and index >= 0 for index in indices)
+        if are_ids and values.shape[:1] == (len(indices),):
+            return indices
+    raise CheckpointError(
+        f"{where}: trainable_token_indices does not list the {values.shape[0]} trained rows of "
+        f"{module}. Fetch it again."
+    )
 
 
 def _with_own_scale(b: Tensor, settings: dict[str, Any], module: str, alpha: float) -> Tensor:
@@ -204,12 +233,10 @@ def _scaled(tensor: Tensor, scale: float) -> np.ndarray:
     return tensor.read().astype(np.float32) * np.float32(scale)
 
 
-def write(
-    destination: Destination, adapter: StoredAdapter, weights: Tensors, multimodal: bool
-) -> None:
-    """`weights` replace the base model's, and are written as `modules_to_save`."""
+def write(destination: Destination, adapter: StoredAdapter, weights: Tensors) -> None:
+    """Write an adapter. `weights` replace the base model's, and become its `modules_to_save`."""
     # PEFT names modules by their path in memory, which differs inside a multimodal model.
-    inside = "model.language_model." if multimodal else "model."
+    inside = "model.language_model." if adapter.base_is_multimodal else "model."
     whole = {name if name == HEAD else inside + name: each for name, each in weights.items()}
     factors = {
         ("model." if name.startswith(VISION) else inside) + name: each
