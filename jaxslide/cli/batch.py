@@ -11,8 +11,8 @@ from jaxslide.checkpoints.identity import identity_of, identity_of_tower
 from jaxslide.cli.setup import make_engine, plain_options, prepare_decoding
 from jaxslide.core.terminal import notice
 from jaxslide.engine.batch import (
-    Prompter,
     Record,
+    RequestMaker,
     check_record,
     from_cells,
     open_output,
@@ -25,11 +25,11 @@ from jaxslide.storage.identity import Identity, digest
 from jaxslide.storage.paths import expand_path
 from jaxslide.text.files import PROMPTS, read_records
 from jaxslide.text.tables import Row
+from jaxslide.text.values import list_names
 
 # With the plain options, those that can change a reply and say in themselves how. The others name
 # files, or have defaults that come from files.
 _FLAGS = ("raw", "system", "seed", "quantize_cache")
-_MOST_NAMED = 12
 
 
 def run(args: argparse.Namespace) -> None:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             notice("This model has no chat template, so it continues each prompt, as with --raw.")
         is_raw = args.raw or not tokenizer.chat_template
 
-        replies = output.write(Prompter(engine, defaults, args.system, is_raw, args.image))
+        replies = output.write(RequestMaker(engine, defaults, args.system, is_raw, args.image))
         with tqdm(total=len(records), initial=output.num_done, unit="record", smoothing=0) as bar:
             for _ in replies:
                 bar.set_postfix(tokens=engine.stats.generated_tokens, refresh=False)
@@ -71,10 +71,9 @@ def _read(source: Path) -> list[Record]:
     ]
     if not any(record.keys() & {"prompt", "messages"} for record in records):
         raise ValueError(f"{source} has no record with a `prompt` or `messages`.")
-    if names := list(dict.fromkeys(name for record in records for name in passed_through(record))):
-        listed = ", ".join(f"`{name:.40}`" for name in names[:_MOST_NAMED])
-        more = " and others" * (len(names) > _MOST_NAMED)
-        notice(f"These fields are only copied to the output: {listed}{more}.")
+    copied = dict.fromkeys(name for record in records for name in passed_through(record))
+    if copied:
+        notice(f"These fields are only copied to the output: {list_names(list(copied))}.")
     return records
 
 

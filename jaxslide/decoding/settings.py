@@ -128,9 +128,10 @@ class DecodeOptions:
 
 def _read_stop_tokens(given: Any) -> list[int] | Array:
     """A list of ids, or an array if they are traced."""
-    tokens = given if hasattr(given, "shape") or not np.iterable(given) else list(given)
-    ids = as_array(tokens)
-    if ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
+    tokens, _ = _stop_tokens_and_whether_nested(given)
+    is_flat = not isinstance(tokens, list) or not any(map(np.ndim, tokens))
+    ids = as_array(tokens) if is_flat else None
+    if ids is None or ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(
             f"stop_tokens must be a list of token ids, not {given!r:.60}. To stop at a text, use "
             "jaxslide.complete with stop=."

@@ -2,6 +2,7 @@
 
 The output has the records in their order, each with a `reply` added. So its finished lines are the
 whole state of a run. A small file beside it holds the `Identity` that a resumed run must have.
+Each field of a record is used, refused or passed through.
 """
 
 import contextlib
@@ -28,15 +29,20 @@ from jaxslide.text.values import check_json
 
 Record = dict[str, Any]
 
+VERSION = 2
+_START_AFRESH = "Choose another file, or start afresh with --overwrite."
+
 _PROMPT_FIELDS = ("prompt", "messages", "system", "images", "image")
 # Settings of the server, of OpenAI and of transformers that a batch lacks, each with its off value.
-_UNSUPPORTED: dict[str, Any] = NEUTRAL | {
+_UNSUPPORTED: dict[str, Any] = {
+    **NEUTRAL,
     **dict.fromkeys(["n", "num_beams", "num_return_sequences", "length_penalty", "typical_p"], 1),
     **dict.fromkeys(["logprobs", "top_logprobs", "prompt_logprobs", "echo"], False),
     **{name: [] for name in ("functions", "stop_tokens", "stop_token_ids", "stop_sequences")},
     **dict.fromkeys(["function_call", "reasoning_effort", "do_sample", "max_output_tokens"]),
     **dict.fromkeys(["json_schema", "guided_json", "no_repeat_ngram_size", "system_prompt"]),
 }
+_TEXT_FIELDS = ("images", "image", "stop", "tool_choice")  # which may also hold a list or an object
 
 
 def check_record(place: str, value: Any) -> Record:
@@ -52,7 +58,7 @@ def from_cells(row: Mapping[str, str | None]) -> Record:
     """A table's row, with the JSON that its cells spell where a field takes more than text."""
     record: Record = dict(row)
     for name, cell in row.items():
-        takes_text = name in ("images", "image", "stop", "tool_choice")
+        takes_text = name in _TEXT_FIELDS
         if cell is None or not (takes_text or name in (*FIELDS, *_UNSUPPORTED, "messages")):
             continue
         with contextlib.suppress(ValueError, RecursionError):
@@ -75,7 +81,8 @@ def digest_of_images(record: Record) -> str | None:
     digests = []
     for picture in pictures:
         with contextlib.suppress(OSError, ValueError):
-            digests += [digest(bytes_of(picture))] if isinstance(picture, str) else []
+            if isinstance(picture, str):
+                digests.append(digest(bytes_of(picture)))
     return digest(" ".join(digests)) if digests else None
 
 
@@ -100,7 +107,7 @@ def _misspelled_setting(name: str) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompter:
+class RequestMaker:
     """Makes requests of records.
 
     Attributes:
@@ -144,10 +151,6 @@ class Prompter:
         return prompt if has_own else [{"role": "system", "content": system}, *prompt]
 
 
-VERSION = 2
-_START_AFRESH = "Choose another file, or start afresh with --overwrite."
-
-
 class Output:
     """The file of results. Get it from `open_output`.
 
@@ -157,12 +160,19 @@ class Output:
     """
 
     def __init__(self, path: Path, records: Sequence[Record], overwrite: bool) -> None:
-        self._path, self._records, self._overwrite = path, records, overwrite
+        self._path = path
+        self._records = records
+        self._overwrite = overwrite
         self._settings_path = path.with_name(f"{path.name}.settings.json")
-        self.num_done = self.num_failed = self._size = 0
+        self._start_afresh()
         if path.exists():
             with self._or_starting_afresh():
                 self._read_finished_lines()
+
+    def _start_afresh(self) -> None:
+        self.num_done = 0
+        self.num_failed = 0
+        self._size = 0  # of the finished lines, in bytes
 
     @contextlib.contextmanager
     def _or_starting_afresh(self) -> Iterator[None]:
@@ -172,7 +182,7 @@ class Output:
         except ValueError:
             if not self._overwrite:
                 raise
-            self.num_done = self.num_failed = self._size = 0
+            self._start_afresh()
 
     def _read_finished_lines(self) -> None:
         if self._path.stat().st_size and not self._settings_path.exists():
@@ -212,9 +222,8 @@ class Output:
         digests = [digest_of_images(record) for record in self._records]
 
         def images(count: int) -> Identity:
-            return {
-                f"image in record {n}": each for n, each in enumerate(digests[:count], 1) if each
-            }
+            numbered = enumerate(digests[:count], 1)
+            return {f"image in record {number}": each for number, each in numbered if each}
 
         if self.num_done:
             with self._or_starting_afresh():
@@ -222,21 +231,23 @@ class Output:
         with self._path.open("ab") as file:
             file.truncate(self._size)
         settings = as_stored(identity | images(len(digests)))
-        draft = self._settings_path.with_name(f".{self._settings_path.name}.draft")
-        write_json(draft, {"version": VERSION, "records": len(self._records), "settings": settings})
-        draft.replace(self._settings_path)
+        stored = {"version": VERSION, "records": len(self._records), "settings": settings}
+        temporary = self._settings_path.with_name(f".{self._settings_path.name}.draft")
+        write_json(temporary, stored)
+        temporary.replace(self._settings_path)
 
-    def write(self, prompter: Prompter) -> Iterator[Reply]:
+    def write(self, maker: RequestMaker) -> Iterator[Reply]:
         """After `begin`, answer the remaining records, and yield after each line."""
         rows = range(self.num_done, len(self._records))
-        requests = (prompter.request(row, self._records[row]) for row in rows)
+        requests = (maker.request(row, self._records[row]) for row in rows)
         with self._path.open("ab") as file:
-            for row, reply in zip(rows, replies_in_order(prompter.engine, requests), strict=True):
+            for row, reply in zip(rows, replies_in_order(maker.engine, requests), strict=True):
                 stored = _as_json(reply)
                 text = json.dumps(self._records[row] | {"reply": stored}, ensure_ascii=False)
                 # A lone surrogate becomes the JSON escape that it came as.
-                self._count(stored, file.write(f"{text}\n".encode(errors="backslashreplace")))
+                size = file.write(f"{text}\n".encode(errors="backslashreplace"))
                 file.flush()
+                self._count(stored, size)
                 yield reply
             os.fsync(file.fileno())
 
@@ -251,7 +262,7 @@ class Output:
                 f"it. Or else: {_START_AFRESH.lower()}"
             )
         if self._overwrite and self.num_done >= saved.get("records", len(self._records)):
-            self.num_done = self.num_failed = self._size = 0  # it was finished
+            self._start_afresh()  # it was finished
 
 
 @contextlib.contextmanager

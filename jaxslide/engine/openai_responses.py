@@ -87,8 +87,11 @@ class Choice:
     """Writes the chunks of one choice, in order."""
 
     def __init__(self, options: ResponseOptions, vocabulary: Vocabulary, index: int) -> None:
-        self.options, self.vocabulary, self.index = options, vocabulary, index
-        self.transcript, self.is_first = Transcript(vocabulary), True
+        self.options = options
+        self.vocabulary = vocabulary
+        self.index = index
+        self.transcript = Transcript(vocabulary)
+        self.is_first = True
 
     def chunk(self, events: Sequence[Event]) -> Json:
         last, reason = events[-1], None
@@ -114,7 +117,8 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    _text, _num_sent = "", 0
+    _text = ""
+    _num_sent = 0  # of its characters
 
     def content(self, text: str, last: Event) -> Json:
         message: Json = {"role": "assistant"} if self.is_first else {}
@@ -128,7 +132,8 @@ class ChatChoice(Choice):
             message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
             if reply.finish_reason == FinishReason.STOP:
                 written["finish_reason"] = "tool_calls"
-        new, self._num_sent = shown[self._num_sent :], len(shown)
+        new = shown[self._num_sent :]
+        self._num_sent = len(shown)
         message["content"] = new or (None if "tool_calls" in message else "")
         return written
 
@@ -147,7 +152,8 @@ class ChatChoice(Choice):
 class TextChoice(Choice):
     def __init__(self, options: ResponseOptions, vocabulary: Vocabulary, index: int) -> None:
         super().__init__(options, vocabulary, index)
-        self._detokenizer, self._length = Detokenizer(vocabulary), 0
+        self._detokenizer = Detokenizer(vocabulary)
+        self._length = 0  # of the text so far
 
     @property
     def _echoes(self) -> bool:
@@ -166,7 +172,8 @@ class TextChoice(Choice):
             listed = self.listed(events)
         unscored = request.prompt.ids[:1] if self._echoes else []  # nothing predicts a first token
         listed = self._as_they_are(request.prompt_scores if self._echoes else []) + listed
-        tokens, nulls = [token for token, _ in listed], [None for _ in unscored]
+        tokens = [token for token, _ in listed]
+        nulls = [None] * len(unscored)
         spellings = [*map(self.spelling, unscored), *(spelling for _, spelling in listed)]
         return {
             "tokens": [spelling.name for spelling in spellings],

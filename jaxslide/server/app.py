@@ -42,7 +42,8 @@ def create_app(
     keys = [api_key] if isinstance(api_key, str) else api_key or ()
     access = Access(keys, allow_origins, allow_hosts, is_on_loopback)
     worker = Worker(engine, max_queue)
-    intake, vocabulary = _Intake(engine, worker, pan_and_scan), vocabulary_of(engine.tokenizer)
+    intake = _Intake(engine, worker, pan_and_scan)
+    vocabulary = vocabulary_of(engine.tokenizer)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxslide"}
     card["max_model_len"] = engine.max_length
 
@@ -108,7 +109,8 @@ class _Intake:
     def __init__(self, engine: Engine, worker: Worker, pan_and_scan: bool) -> None:
         self._engine, self._worker, self._pan_and_scan = engine, worker, pan_and_scan
         # Images and grammars have their own threads, so that plain calls never wait for them.
-        self._quick, self._slow = ThreadPoolExecutor(2), ThreadPoolExecutor(2)
+        self._quick = ThreadPoolExecutor(2)
+        self._slow = ThreadPoolExecutor(2)
         self._num_bytes = 0  # of the bodies that are not requests yet
         self._watchers: set[asyncio.Task[None]] = set()
 
@@ -128,8 +130,8 @@ class _Intake:
 
     @contextlib.asynccontextmanager
     async def _body(self, http: Request) -> AsyncIterator[bytearray]:
-        body, declared = bytearray(), int(http.headers.get("content-length", 0))
-        _check_body_size(declared)
+        _check_body_size(int(http.headers.get("content-length", 0)))
+        body = bytearray()
         try:
             async for chunk in http.stream():
                 body += chunk
@@ -148,7 +150,8 @@ class _Intake:
             await http.receive()
             self._worker.close(ticket)
 
-        self._watchers.add(watcher := asyncio.create_task(watch()))
+        watcher = asyncio.create_task(watch())
+        self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)  # the loop keeps no hold on a task
 
 

@@ -29,7 +29,8 @@ class Ticket:
     """The places that one call holds in the queue, and the events that have come for it."""
 
     def __init__(self, places: int) -> None:
-        self.places, self.began = places, time.monotonic()
+        self.places = places
+        self.began = time.monotonic()
         self.requests: Sequence[Request] = ()
         self.unanswered: set[Request] = set()  # those without a first token
         self.inbox: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -65,11 +66,13 @@ class Ticket:
 
 class Worker:
     def __init__(self, engine: Engine, max_queue: int) -> None:
-        self._engine, self._capacity = engine, engine.batch_size + max_queue
+        self._engine = engine
+        self._capacity = engine.batch_size + max_queue
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._tickets: dict[Request, Ticket] = {}
         self._num_places_taken = 0
-        self._num_failures, self._has_died = 0, False
+        self._num_failures = 0
+        self._has_died = False
         self.metrics = Metrics(engine.stats)
 
     @contextlib.contextmanager
@@ -104,7 +107,8 @@ class Worker:
         ticket.check_open()
         if self._has_died:
             raise self._failure()
-        ticket.requests, ticket.unanswered = requests, set(requests)
+        ticket.requests = requests
+        ticket.unanswered = set(requests)
         self._tickets |= dict.fromkeys(requests, ticket)
         # As one task, so that the engine sees the prefixes that they share.
         self._tasks.put(lambda: [enqueue(self._engine, request) for request in requests])

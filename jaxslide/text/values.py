@@ -15,7 +15,7 @@ from jaxslide.core.limits import MAX_NESTING
 
 TOO_DEEP = f"The value is nested deeper than the limit of {MAX_NESTING} levels."
 _SCALARS = (str, int, float, bool, type(None))
-_MAX_LISTED_NAMES = 12
+_MAX_LISTED_NAMES = 8
 
 # Fields that say where a record or a message came from, and nothing that a model should read.
 # A name that only looks like these is not among them: `position_ids` decides what is learned.

@@ -154,6 +154,7 @@ def test_greedy_rows_pay_nothing_for_sampling(model):
         ({"max_new_tokens": []}, "max_new_tokens has 0 values"),
         ({"max_new_tokens": [1, 2, -3, 4]}, "max_new_tokens must be"),
         ({"stop_tokens": [[1], [2]]}, "stop_tokens has 2 values"),
+        ({"stop_tokens": [[1], 2, [3], [4]]}, "stop_tokens must be a list of token ids"),
         ({"sampler": [None, None, 0.7, None]}, "Sampler or None"),
         ({"sampler": Sampler(temperature=np.ones(4))}, "list of samplers"),
     ],
