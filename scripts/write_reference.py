@@ -138,8 +138,9 @@ def types_in(item: griffe.Object) -> list[griffe.Object]:
     if not item.is_class:
         written += [item.annotation, getattr(item, "value", None)]  # a function's is its result's
     names = re.findall(r"(?<![\w.])[A-Z]\w*", " ".join(map(str, written)))
-    found = (find(name, item.module) for name in sorted(set(names)))
-    return [each for each in found if each is not None]
+    scopes = [item, *item.mro()] if item.is_class else [item]  # a base may be in another module
+    found = (find(name, scope.module) for name in sorted(set(names)) for scope in scopes)
+    return list(dict.fromkeys(each for each in found if each is not None))
 
 
 def supporting_types() -> list[griffe.Object]:
@@ -207,8 +208,9 @@ def signature(item: griffe.Object) -> str:
         return f"{name} = {code(item.value, item)}"
 
     keywords = [f"{keyword}={value}" for keyword, value in item.keywords.items()]
-    bases = ", ".join([*map(str, item.bases), *keywords])
-    if parts and not bases.startswith("TypedDict"):
+    is_typed_dict = "total" in item.keywords  # whose inherited fields are listed with its own
+    bases = ", ".join([*(["TypedDict"] if is_typed_dict else map(str, item.bases)), *keywords])
+    if parts and not is_typed_dict:
         return wrapped(f"class {name}(", parts, ")")
     # An enum, an exception, a protocol or a TypedDict is shown as it is declared.
     constants = [each for each in item.attributes.values() if each.annotation is None]
