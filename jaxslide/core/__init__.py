@@ -1,1 +1,1 @@
-"""Plain functions and values: config, ring arithmetic, `Sampler`, quantization and sharding."""
+"""Plain functions and values: config, ring arithmetic, weight roles, quantization and sharding."""

@@ -42,32 +42,36 @@ _caller = jax.make_user_context(None)
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` for a program whose arrays may be on a mesh."""
-    return jax.jit(_in_auto_axes(function, _by_table), **options)
+    return jax.jit(_in_auto_axes(function, _typed_by_path), **options)
 
 
 def on_any_mesh(function: Function) -> Function:
-    """For a public function of arrays. Under a trace, its results are split as the batch is."""
+    """Decorate a public function of arrays. Under a trace, results are split as the batch is."""
 
     @functools.wraps(function)
     def eagerly(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = retyped((args, kwargs))
         return function(*args, **kwargs)
 
-    return cast(Function, if_traced(_in_auto_axes(function, _by_rows), eagerly))
+    return cast(Function, if_traced(_in_auto_axes(function, _typed_by_rows), eagerly))
 
 
 def call_back(function: Callable[..., Any], *arguments: PyTree, has_rows: bool = True) -> Any:
     """Call the caller's own function in the caller's types, as it may close over their arrays."""
-    caller, ours = _caller.value, get_abstract_mesh()
+    caller = _caller.value
     if caller is None:
         return function(*arguments)
+    ours = get_abstract_mesh()
     with use_abstract_mesh(caller.mesh), _caller(None):
-        arguments = (_by_rows if has_rows else _by_table)(arguments, caller)
-        result = _by_table(function, caller)(*arguments)
-    return _moved_to(ours, result)
+        typed = _typed_by_rows if has_rows else _typed_by_path
+        arguments = typed(arguments, caller)
+        result = _typed_by_path(function, caller)(*arguments)
+    return _in_auto_types(ours, result)
 
 
 def _in_auto_axes(function: Callable[..., Any], typed: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `function` run in Auto axes. `typed` gives its result the caller's types again."""
+
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         context = get_abstract_mesh()
@@ -79,7 +83,7 @@ def _in_auto_axes(function: Callable[..., Any], typed: Callable[..., Any]) -> Ca
         auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         caller = _Caller(mesh, _row_axes((args, kwargs)))
         with use_abstract_mesh(auto), _caller(caller if context.explicit_axes else _caller.value):
-            args, kwargs = _varying_alike(_moved_to(auto, (args, kwargs)))
+            args, kwargs = _varying_alike(_in_auto_types(auto, (args, kwargs)))
             result = function(*args, **kwargs)
         return typed(result, caller) if mesh.explicit_axes else result
 
@@ -91,7 +95,7 @@ def _arrays(tree: PyTree) -> list[Array]:
 
 
 def retyped(tree: PyTree) -> Any:
-    """Untraced arrays in the context's types, which they nearly always have. Nothing is copied."""
+    """Give untraced arrays the context's types, as they nearly always have. Nothing is copied."""
     meshes = {each.sharding.mesh for each in _arrays(tree) if hasattr(each.sharding, "mesh")}
     if all(with_contexts_types(mesh) == mesh for mesh in meshes):
         return tree
@@ -105,8 +109,8 @@ def retyped(tree: PyTree) -> Any:
     return jax.tree.map(moved, tree)
 
 
-def _moved_to(auto: AbstractMesh, tree: PyTree) -> Any:
-    """Under a trace. Only the types change: on Auto axes, an empty spec constrains nothing."""
+def _in_auto_types(auto: AbstractMesh, tree: PyTree) -> Any:
+    """Give traced arrays Auto types. Nothing moves: there, an empty spec constrains nothing."""
 
     def moved(leaf: Any) -> Any:
         is_moved = isinstance(leaf, Array) and jax.typeof(leaf).sharding.mesh != auto
@@ -125,8 +129,8 @@ def _row_axes(tree: PyTree) -> str | tuple[str, ...] | None:
     return next((spec[0] for spec in specs if spec[0]), None)
 
 
-def _by_table(tree: PyTree, caller: _Caller) -> Any:
-    """With the types of the sharding table's places, if the caller's mesh is set."""
+def _typed_by_path(tree: PyTree, caller: _Caller) -> Any:
+    """If the caller's mesh is set, type each array as `sharding` places it by its path."""
     if get_abstract_mesh().empty:
         return tree
 
@@ -138,14 +142,14 @@ def _by_table(tree: PyTree, caller: _Caller) -> Any:
     return jax.tree.map_with_path(typed, tree)
 
 
-def _by_rows(tree: PyTree, caller: _Caller) -> Any:
-    """Each array split as the caller's batch is, and what holds weights or a cache by the table."""
+def _typed_by_rows(tree: PyTree, caller: _Caller) -> Any:
+    """Split each array as the caller's batch is, and a model or a cache by its paths."""
     axes = [caller.rows] if isinstance(caller.rows, str) else caller.rows or []
     parts = math.prod(caller.mesh.shape[axis] for axis in axes)
 
     def typed(node: Any) -> Any:
         if not isinstance(node, Array):
-            return _by_table(node, caller)
+            return _typed_by_path(node, caller)
         spec = [caller.rows] if node.ndim and len(node) % parts == 0 else []
         with use_abstract_mesh(caller.mesh):
             return reshard(node, PartitionSpec(*spec))
@@ -154,7 +158,10 @@ def _by_rows(tree: PyTree, caller: _Caller) -> Any:
 
 
 def _varying_alike(tree: PyTree) -> Any:
-    """In `shard_map`, a loop's carry has to differ between devices from its first step on."""
+    """Mark all arrays as varying over the same axes of a `shard_map`.
+
+    A loop's carry has to differ between devices from its first step on.
+    """
     axes = frozenset().union(*map(_varying_axes, _arrays(tree)))
 
     def varying(leaf: Any) -> Any:

@@ -17,10 +17,9 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def pad_axis(array: Shaped[Array, "..."], size: int, axis: int) -> Shaped[Array, "..."]:
-    """Zeros at the end of one axis, up to `size`."""
-    return jnp.pad(
-        array, [(0, size - old if i == axis else 0) for i, old in enumerate(array.shape)]
-    )
+    """Pad the end of one axis with zeros, up to `size`."""
+    widths = [(0, size - old if i == axis else 0) for i, old in enumerate(array.shape)]
+    return jnp.pad(array, widths)
 
 
 def resize_columns(

@@ -145,7 +145,8 @@ class VisionConfig:
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("The tower's hidden_size must be a multiple of its heads.")
-        side, patches = self.tokens_per_side, self.patches_per_side
+        side = self.tokens_per_side
+        patches = self.patches_per_side
         if side**2 != self.mm_tokens_per_image or patches % side or not patches:
             raise ValueError("mm_tokens_per_image must be a square that divides the patch grid.")
 

@@ -65,7 +65,7 @@ INT8 = Scheme(
 # Where a group's largest weight may go. Q4_0 puts it at -8, weights that were trained for a
 # symmetric grid have it at 7, and clipping it a little makes the steps finer for the others.
 _PEAKS = (-8, -7, -8.6)
-_FINE = 2**15
+_FINE = 2**15  # the whole number that a group's largest weight is scaled to
 
 
 def _quantize_int4(
@@ -73,10 +73,11 @@ def _quantize_int4(
 ) -> tuple[
     Int4[Array | np.ndarray, "groups 32 outputs"], Float[Array | np.ndarray, "groups outputs"]
 ]:
-    """Of a few grids, each group takes the one with the least squared error."""
+    """Round each group to the one of a few grids that has the least squared error."""
     xp: Any = x.__array_namespace__()
     x = x.astype(np.float32).T.copy().reshape(-1, GROUP, len(x))  # NumPy is faster on a copy
-    low, high = x.min(axis=1), x.max(axis=1)
+    low = x.min(axis=1)
+    high = x.max(axis=1)
     unit = xp.where(high > -low, high, low) / _FINE
     is_tiny = xp.abs(unit) < 1e-30  # its reciprocal could overflow, and its scale is 0 in float16
     # In whole numbers the sums below are exact, so the order in which a device adds is no matter.
@@ -164,5 +165,5 @@ def matrix_shape(weight: Any) -> tuple[int, int]:
 
 
 def device_bytes(shape: Shape, dtype: np.dtype) -> int:
-    """Every device packs int4 two to a byte, although `nbytes` counts a byte for each."""
+    """An array's memory. A device packs int4 two to a byte, which `nbytes` ignores."""
     return math.prod(shape) * dtype.itemsize // (2 if dtype == INT4.dtype else 1)

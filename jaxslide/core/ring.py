@@ -39,7 +39,8 @@ def earliest_length(furthest: Length, window: int, capacity: int) -> Length:
 
     Length 0 needs nothing, and so is always within reach.
     """
-    return (furthest > capacity) * (furthest - capacity + window - 1)
+    has_wrapped = furthest > capacity  # a factor, so that ints and arrays take the same path
+    return has_wrapped * (furthest - capacity + window - 1)
 
 
 def read(

@@ -1,4 +1,4 @@
-"""Results go to standard output and notices to standard error, and neither drives the terminal."""
+"""Printing results to standard output and notices to standard error, with no escape codes."""
 
 import re
 import sys

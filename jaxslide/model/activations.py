@@ -59,12 +59,10 @@ def activations(
 
     captured = _capture(model, prompt, cache, wanted)
     lengths = jnp.zeros(prompt.batch_size, jnp.int32) if cache is None else cache.lengths
-    return {
-        site: _by_position(captured[site], prompt.mask, lengths, num_cached)
-        if site.endswith(ATTENTION)
-        else captured[site]
-        for site in wanted
-    }
+    for site in wanted:
+        if site.endswith(ATTENTION):
+            captured[site] = _by_position(captured[site], prompt.mask, lengths, num_cached)
+    return {site: captured[site] for site in wanted}  # `jit` has sorted them by name
 
 
 @partial(axes.jit, static_argnames="wanted")
@@ -88,7 +86,7 @@ def _by_position(
     lengths: Int[Array, " batch"],
     num_cached: int,
 ) -> Float[Array, "batch heads time keys"]:
-    """From the ring's slots to the positions that they hold, and from a packed chunk to `mask`."""
+    """Order the keys as the caller knows them: the cache's by position, and the new by `mask`."""
     by_key = jnp.moveaxis(probabilities, 3, 1)
     capacity = by_key.shape[1] - mask.shape[1]
     keys = unpack(by_key[:, capacity:], mask)

@@ -153,6 +153,7 @@ class KVCache(struct.PyTreeNode):
 
 
 def ring_size_for(config: Config, max_rewind: int) -> int:
+    """A local layer's slots: its window, and room to rewind."""
     return round_up(config.sliding_window + max_rewind, SLOT_MULTIPLE)
 
 
@@ -163,7 +164,7 @@ def _capacities(config: Config, max_length: int, ring_size: int) -> list[int]:
     return [min(ring_size, slots) if layer.window else slots for layer in layers]
 
 
-@partial(axes.jit, static_argnums=range(8))
+@partial(axes.jit, static_argnums=range(8))  # all of them
 def allocate(
     config: Config,
     dtype: jnp.dtype,
@@ -204,7 +205,7 @@ def write_tokens(
 
 
 def with_tokens(cache: KVCache, tokens: Int[Array, "batch max_length"]) -> KVCache:
-    """With other ids waiting to be read. `tokens` must begin with the ids that have been read."""
+    """Replace the ids that wait to be read. `tokens` must begin with those that have been read."""
     return cache.replace(tokens=tokens)
 
 
@@ -294,6 +295,7 @@ def reuse_for(
 
 @partial(axes.jit, static_argnames="max_length")
 def extend(cache: KVCache, max_length: int) -> KVCache:
+    """Give the cache room for `max_length` tokens, without `grow`'s checks."""
     # A ring gains slots only if it was as long as the whole cache. Such a ring has never wrapped,
     # so its contents stay where they are.
     capacities = _capacities(cache.config, max_length, cache.ring_size)
@@ -306,12 +308,13 @@ def extend(cache: KVCache, max_length: int) -> KVCache:
 
 
 def without_spare_slots(cache: KVCache) -> KVCache:
-    """As it is stored: without the slots that round each buffer up to a whole tile."""
+    """The cache as it is stored, without the slots that round each buffer up to a whole tile."""
     layers = jax.tree.map(lambda part: part[:, :, : cache.max_length], cache.layers)
     return cache.replace(layers=layers)
 
 
 def with_spare_slots(cache: KVCache) -> KVCache:
+    """Undo `without_spare_slots`."""
     return extend(cache, cache.max_length) if cache.max_length % SLOT_MULTIPLE else cache
 
 
@@ -322,7 +325,7 @@ def copy(cache: KVCache) -> KVCache:
 
 
 def put_row(cache: KVCache, row: KVCache, index: Int[Array, ""] | int) -> KVCache:
-    """With the one row of `row` in place of row `index`."""
+    """Put the one row of `row` in place of row `index`."""
     update = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=0)
     return jax.tree.map(update, cache, row)
 

@@ -95,7 +95,8 @@ class Gemma(struct.PyTreeNode):
             dtype: "float32" or "bfloat16". None is what suits the device, as in `load`.
             mesh: The devices to spread the weights over, with the axes "data" and "model".
         """
-        dtype, mesh = resolve_dtype(dtype), check_mesh(mesh)
+        dtype = resolve_dtype(dtype)
+        mesh = check_mesh(mesh)
         return cls(random_params(config, dtype, mesh, check_key(key)), config, mesh=mesh)
 
     @property
@@ -181,7 +182,7 @@ class Gemma(struct.PyTreeNode):
 
     def without_lora(self) -> "Gemma":
         """The same model with its adapter switched off: the reference for DPO or a KL penalty."""
-        return self.replace(adapter=self.adapter and self.adapter.beneath)
+        return self.replace(adapter=None if self.adapter is None else self.adapter.beneath)
 
     @axes.on_any_mesh
     def merged(self) -> "Gemma":
@@ -222,13 +223,12 @@ class Gemma(struct.PyTreeNode):
         context = self.config.max_position_embeddings
         if max_length is None:
             max_length = min(4096, context)
-        return empty_cache(
-            self,
-            check_count("batch_size", batch_size, 1, MAX_ROWS),
-            check_max_length(self.config, max_length),
-            ring_size_for(self.config, min(check_count("max_rewind", max_rewind, 0), context)),
-            check_quantize(quantize, "A cache's quantize", CACHE_SCHEMES),
-        )
+        batch_size = check_count("batch_size", batch_size, 1, MAX_ROWS)
+        max_length = check_max_length(self.config, max_length)
+        max_rewind = check_count("max_rewind", max_rewind, 0)
+        quantize = check_quantize(quantize, "A cache's quantize", CACHE_SCHEMES)
+        ring_size = ring_size_for(self.config, min(max_rewind, context))
+        return empty_cache(self, batch_size, max_length, ring_size, quantize)
 
     @axes.on_any_mesh
     def __call__(
@@ -259,7 +259,8 @@ class Gemma(struct.PyTreeNode):
         else:
             check_compatible(cache, self)
             cache = check_room(cache, prompt)
-        return (_donating_read if donate else _copying_read)(self, prompt, cache, last_only)
+        read = _donating_read if donate else _copying_read
+        return read(self, prompt, cache, last_only)
 
     @axes.on_any_mesh
     def unembed(self, residual: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
@@ -296,7 +297,8 @@ def check_compatible(cache: KVCache, model: Gemma) -> None:
     if not isinstance(cache, KVCache):
         raise CacheError(f"cache must come from model.init_cache, not be a {type(cache).__name__}.")
     check_alive(cache)
-    theirs, ours = _cache_traits(cache), _cache_traits(model)
+    theirs = _cache_traits(cache)
+    ours = _cache_traits(model)
     for name in ours:
         if theirs[name] != ours[name]:
             raise CacheError(
@@ -314,7 +316,8 @@ def _cache_traits(owner: Gemma | KVCache) -> dict[str, Any]:
 def _read_prompt(
     model: Gemma, prompt: Prompt, cache: KVCache | None, last_only: bool
 ) -> tuple[Float[Array, "batch time vocab"], KVCache | None]:
-    ids, valid = prompt.packed_ids(), prompt.valid
+    ids = prompt.packed_ids()
+    valid = prompt.valid
     hidden, chunks, _ = forward(model, ids, cache, prompt.placed_images())
     if cache is not None:
         cache = keep_valid(cache, valid)

@@ -114,9 +114,11 @@ def _listed(config: Config, layer_sites: Iterable[str]) -> str:
 
 
 def check_hooks(config: Config, hooks: tuple[Hook, ...], batch_size: int) -> None:
-    """Trace them now, so that a mistake in one is raised before any cache is donated."""
+    """Trace the hooks now, so that a mistake in one is raised before any cache is donated."""
+    if not hooks:
+        return
     names = {site for hook in hooks for site in hook.sites}
-    for time in TRIAL_TIMES if hooks else ():
+    for time in TRIAL_TIMES:
         inputs = {site: input_of(config, site, batch_size, time) for site in names}
         _visit_each.eval_shape(Sites(hooks), inputs)
 

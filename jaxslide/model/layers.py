@@ -102,7 +102,8 @@ class Attention(nn.Module):
     ) -> tuple[Float[Array, "batch time hidden"], KV, Captured]:
         layer = self.config
         batch, time, hidden = x.shape
-        heads, kv_heads = layer.num_attention_heads, layer.num_key_value_heads
+        heads = layer.num_attention_heads
+        kv_heads = layer.num_key_value_heads
         positions = at.of_tokens(time)
         captured: Captured = {}
 
@@ -139,7 +140,8 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
-        hidden, wide = self.config.hidden_size, self.config.intermediate_size
+        hidden = self.config.hidden_size
+        wide = self.config.intermediate_size
         gate = nn.gelu(Linear(hidden, wide, self.dtype, name="gate_proj")(x), approximate=True)
         up = Linear(hidden, wide, self.dtype, name="up_proj")(x)
         return Linear(wide, hidden, self.dtype, name="down_proj")(gate * up)
@@ -180,7 +182,7 @@ class Block(nn.Module):
 def _apply(
     block: Block, variables: PyTree, x: Array, *rest: PyTree, remat: bool
 ) -> tuple[Array, KV, Captured]:
-    """Jitted, so that each kind of layer is traced once, however deep the model is."""
+    """Run one layer. This is jitted, so that equal layers are traced once in a deep model."""
 
     def run(x: Array, variables: PyTree, *rest: PyTree) -> Any:
         return block.apply(variables, x, *rest)
@@ -254,6 +256,7 @@ class Decoder(nn.Module):
         return Outputs(x, tuple(chunks.values()), captured)
 
     def logits(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
-        logits = (self.embed_tokens if self.config.tie_word_embeddings else self.lm_head)(x)
+        head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+        logits = head(x)
         cap = self.config.final_logit_softcapping
         return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -58,6 +58,7 @@ def score_targets(
     chunk = min(max(LOGIT_ROWS // batch, 1), time)
     places = pad_axis(places, round_up(time, chunk), axis=1)
 
+    # Just what makes logits. The norm's weight gives the dtype.
     name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
     params = {key: model.params[key] for key in (name, "norm")}
     head = model.replace(params=params, adapter=None, hooks=())
@@ -80,6 +81,8 @@ def score_targets(
 
 @jax.checkpoint
 def _describe_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Scores:
+    """The `Scores` of `tokens` if they are `needed`, or else zeros."""
+
     def describe() -> Scores:
         logits = to_logits(head, hidden)
         logprobs = jax.nn.log_softmax(logits)
@@ -97,7 +100,7 @@ def _predict(
 
 @jax.custom_vjp
 def _predict_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Array:
-    """`_predict`, or zeros. The logits are not kept for the backward pass."""
+    """`_predict` if it is `needed`, or else zeros. No logits are kept for the backward pass."""
     return or_zeros(needed, lambda: _predict(tokens, head, hidden))
 
 

@@ -31,9 +31,8 @@ class Targets(NamedTuple):
     ) -> "Targets":
         indices = range(num_layers) if layers is None else _as_list(layers)
         names = PROJECTIONS if projections is None else _as_list(projections)
-        if not indices or not all(
-            isinstance(i, numbers.Integral) and -num_layers <= int(i) < num_layers for i in indices
-        ):
+        are_integers = all(isinstance(i, numbers.Integral) for i in indices)
+        if not (indices and are_integers and all(-num_layers <= i < num_layers for i in indices)):
             raise ValueError(
                 f"LoRA's layers must be some of 0 to {num_layers - 1}, or negative to count from "
                 f"the end, not {indices!r:.80}."
@@ -45,7 +44,8 @@ class Targets(NamedTuple):
         return cls(sorted({int(i) % num_layers for i in indices}), sorted(set(names)))
 
     def include(self, path: Path) -> bool:
-        return int(path[0].removeprefix("layers_")) in self.layers and path[-1] in self.projections
+        layer = int(path[0].removeprefix("layers_"))
+        return layer in self.layers and path[-1] in self.projections
 
 
 def _as_list(values: Iterable) -> list:
@@ -73,10 +73,11 @@ class Adapter(struct.PyTreeNode):
             if not targets.include(path):
                 continue
             bound = inputs**-0.5  # as PEFT draws it
-            a = jax.random.uniform(
-                jax.random.fold_in(key, i), (rank, inputs), jnp.float32, -bound, bound
-            )
-            weights[path] = {"lora_A": a, "lora_B": jnp.zeros((outputs, rank), jnp.float32)}
+            own_key = jax.random.fold_in(key, i)
+            weights[path] = {
+                "lora_A": jax.random.uniform(own_key, (rank, inputs), jnp.float32, -bound, bound),
+                "lora_B": jnp.zeros((outputs, rank), jnp.float32),
+            }
         return cls(unflatten_dict(weights), alpha)
 
     def factors(self) -> dict[Path, tuple[Array, Array]]:
@@ -114,8 +115,11 @@ class StackedAdapter(Adapter):
         """Side by side, two pairs of factors give the sum of their products."""
         factors = self.earlier.factors() if self.earlier else {}
         for path, (a, b) in super().factors().items():
-            first_a, first_b = factors.get(path, (a[:0], b[:, :0]))
-            factors[path] = jnp.concatenate([first_a, a]), jnp.concatenate([first_b, b], axis=1)
+            if path in factors:
+                earlier_a, earlier_b = factors[path]
+                a = jnp.concatenate([earlier_a, a])
+                b = jnp.concatenate([earlier_b, b], axis=1)
+            factors[path] = a, b
         return factors
 
     @property

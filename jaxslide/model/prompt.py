@@ -1,6 +1,6 @@
-"""`Prompt`: the ids, mask and images that a caller gives, checked and brought to one form.
+"""`Prompt`: the ids, mask and images that a caller gives, checked and brought to one layout.
 
-An image is a run of image tokens that all see each other, so it has to be read in one piece. This
+An image is a run of image tokens that all see each other, so it has to be read all at once. This
 module owns that rule: it checks that images are whole, and says where a sequence may be cut.
 """
 
@@ -70,7 +70,8 @@ class Prompt(struct.PyTreeNode):
         return self.mask.sum(axis=1, dtype=np.int32)
 
     def resized(self, width: int) -> "Prompt":
-        ids, mask = resize_columns(self.ids, width), resize_columns(self.mask, width)
+        ids = resize_columns(self.ids, width)
+        mask = resize_columns(self.mask, width)
         return self.replace(ids=ids, mask=mask)
 
     def followed_by(self, other: "Prompt") -> "Prompt":
@@ -82,7 +83,7 @@ class Prompt(struct.PyTreeNode):
         return Prompt(_padding_last(ids, mask), _padding_last(mask, mask), valid)
 
     def refusing_images(self, image_token: int | None, message: str) -> "Prompt":
-        """For a caller that takes no pixels, and would read an image's tokens as text."""
+        """Raise `message` if there is an image, whose tokens this caller would read as text."""
         if image_token is None:
             return self
         has_image = (self.mask & (self.ids == image_token)).any(axis=1)
@@ -104,7 +105,7 @@ class Prompt(struct.PyTreeNode):
 def check_sequence(
     ids: Any, vocab_size: int, vision: VisionConfig | None, num_images: int
 ) -> list[int]:
-    """The ids of one prompt that is to get a reply, and whose images are not encoded yet."""
+    """Check the ids of one prompt that is to get a reply, and whose images are not encoded yet."""
     row, mask = _as_padded_arrays([ids], None)
     if not row.size:
         raise ValueError("The prompt is empty. Give it at least the BOS token.")
@@ -119,7 +120,10 @@ def check_sequence(
 def pack(
     values: Int[Array | np.ndarray, "batch time"], mask: Bool[Array | np.ndarray, "batch time"]
 ) -> Int[Array, "batch time"]:
-    """Each row's values under `mask`, then zeros. A sort would take a TPU long to compile."""
+    """Move each row's values under `mask` to its front, and put zeros after them.
+
+    This is a scatter, since a sort would take a TPU long to compile.
+    """
     batch, time = values.shape
     places = jnp.where(mask, jnp.cumsum(mask, axis=1) - 1, time)
     return jnp.zeros_like(values).at[jnp.arange(batch)[:, None], places].set(values, mode="drop")
@@ -141,7 +145,7 @@ def cut_outside_images(
     cuts: Int[Array, " batch"],
     image_token: int | None,
 ) -> Int[Array, " batch"]:
-    """Where to cut rows of `lengths`: at `cuts`, or else before the image that this would split."""
+    """Move each cut that would split an image back to that image's start."""
     positions = jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32)
     is_image = jnp.pad(tokens == image_token, ((0, 0), (1, 1)))
     splits_image = is_image[:, :-1] & is_image[:, 1:] & (positions < lengths[:, None])
@@ -232,7 +236,8 @@ def _check_images(ids: Any, mask: Any, config: VisionConfig, num_images: int) ->
 
     If not, no row can be trusted to have its own images, so there is one answer for the batch.
     """
-    size, token = config.mm_tokens_per_image, config.image_token_index
+    size = config.mm_tokens_per_image
+    token = config.image_token_index
     is_image = _padding_last(mask & (ids == token), mask)
     next_is_image = resize_columns(is_image[:, 1:], is_image.shape[1])
     image_is_unfinished = is_image.cumsum(axis=1) % size > 0

@@ -46,7 +46,7 @@ class LayerNorm(nn.Module):
         return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.eps) * weight + bias
 
 
-class Table(nn.Module):
+class PositionEmbedding(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "patches width"]) -> Float[Array, "patches width"]:
         return x + self.param("weight", _normal, x.shape)
@@ -57,11 +57,12 @@ class Embeddings(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: Float[Array, "3 size size"]) -> Float[Array, "patches width"]:
-        side, patch = self.config.patches_per_side, self.config.patch_size
+        side = self.config.patches_per_side
+        patch = self.config.patch_size
         grid = pixels[:, : side * patch, : side * patch].reshape(3, side, patch, side, patch)
         patches = grid.transpose(1, 3, 0, 2, 4).reshape(-1, 3, patch, patch)
         x = Affine(self.config.hidden_size, rank=3, name="patch_embedding")(patches)
-        return Table(name="position_embedding")(x)
+        return PositionEmbedding(name="position_embedding")(x)
 
 
 def _attend_to_all(
@@ -89,11 +90,15 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "patches width"]) -> Float[Array, "patches width"]:
         patches, width = x.shape
-        q, k, v = (Affine(width, name=f"{name}_proj")(x) for name in "qkv")
+        q = Affine(width, name="q_proj")(x) * (width // self.heads) ** -0.5
+        k = Affine(width, name="k_proj")(x)
+        v = Affine(width, name="v_proj")(x)
         dtype = self.variables["params"]["q_proj"]["weight"].dtype
-        parts = (q * (width // self.heads) ** -0.5, k, v)
-        split = (part.reshape(1, patches, self.heads, -1).swapaxes(1, 2) for part in parts)
-        y = on_each_shard(_attend_to_all, self.mesh, *(part.astype(dtype) for part in split))
+
+        def to_heads(y: Array) -> Array:
+            return y.reshape(1, patches, self.heads, -1).swapaxes(1, 2).astype(dtype)
+
+        y = on_each_shard(_attend_to_all, self.mesh, to_heads(q), to_heads(k), to_heads(v))
         return Affine(width, name="out_proj")(y.swapaxes(1, 2).reshape(x.shape))
 
 
@@ -151,7 +156,8 @@ class Projector(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "patches width"]) -> Float[Array, "tokens hidden"]:
-        side, width = self.config.tokens_per_side, x.shape[-1]
+        side = self.config.tokens_per_side
+        width = x.shape[-1]
         pool = self.config.patches_per_side // side
         x = x.reshape(side, pool, side, pool, width).mean(axis=(1, 3)).reshape(-1, width)
         x = RMSNorm(self.config.layer_norm_eps, name="mm_soft_emb_norm")(x)

@@ -50,11 +50,12 @@ def is_same_vision(first: Vision | None, second: Vision | None) -> bool:
 def encode_images(
     vision: Vision | None, pixels: Pixels | None, mesh: Mesh | None
 ) -> list[Features]:
-    """One image at a time, so that neither memory nor compiling depends on their number."""
+    """Encode one image at a time, so that neither memory nor compiling depends on their number."""
     if pixels is None:
         return []
     vision = require_vision(vision)
-    array, size = as_array(pixels), vision.config.image_size
+    array = as_array(pixels)
+    size = vision.config.image_size
     if array.shape[1:] != (3, size, size) or not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(
             f"images must be preprocessed floats of shape [images, 3, {size}, {size}], not "

@@ -1,1 +1,1 @@
-"""Attention, products and cache writes: the only code that knows a back end."""
+"""Attention, products, sampling and cache writes: the only code that knows a back end."""

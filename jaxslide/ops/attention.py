@@ -1,6 +1,6 @@
 """Attention over a cache and a new chunk, for prefill, decoding, verification and training alike.
 
-Keys are absorbed piece by piece into a running softmax, so the cache is never concatenated with
+Keys are absorbed a span at a time into a running softmax, so the cache is never concatenated with
 the chunk, and no array of scores grows with the square of the sequence.
 """
 
@@ -21,39 +21,8 @@ from jaxslide.ops.kv import KV, Positions, as_stored
 from jaxslide.ops.online_softmax import MASKED, QueryRows, Softmax, absorb
 
 QUERY_BLOCK = 256
-_LARGE_RING = 512 * 128  # slots times the width of a head
 
 AbsorbRing = Callable[[Softmax, QueryRows, KV, Int[Array, " batch"], int | None], Softmax]
-
-
-def _absorb_ring(
-    softmax: Softmax,
-    queries: QueryRows,
-    past: KV,
-    lengths: Int[Array, " batch"],
-    window: int | None,
-    absorb_global: Callable[..., Softmax] = online_softmax.absorb_filled,
-) -> Softmax:
-    if window is None and past.capacity > online_softmax.KEY_BLOCK:
-        return absorb_global(softmax, queries, past, lengths)
-
-    def absorb_first(count: int) -> Softmax:
-        held = ring.slot_positions(jnp.arange(count), lengths[:, None, None], past.capacity)
-        visible = ring.visible(queries.positions[:, :, None], held, window)
-        return absorb(softmax, queries, past.span(0, count), visible)
-
-    def on_cpu() -> Softmax:
-        # A short text leaves most of a ring empty, and reading that is up to a third of a step.
-        # A prompt's first chunk finds all of it empty.
-        if queries.vectors.shape[2] > online_softmax.FEW_QUERIES:
-            return lax.cond(lengths.max() == 0, lambda: softmax, absorb_whole)
-        quarter = past.capacity // 4
-        return lax.cond(lengths.max() <= quarter, partial(absorb_first, quarter), absorb_whole)
-
-    absorb_whole = partial(absorb_first, past.capacity)
-    if past.capacity * past.keys.shape[3] < _LARGE_RING:
-        return absorb_whole()
-    return per_platform(cpu=on_cpu, default=absorb_whole)
 
 
 @partial(jax.jit, static_argnames=("window", "absorb_ring"))
@@ -63,24 +32,26 @@ def attend(
     past: KV | None,
     at: Positions,
     window: int | None,
-    absorb_ring: AbsorbRing = _absorb_ring,
+    absorb_ring: AbsorbRing = online_softmax.absorb_ring,
 ) -> Float[Array, "batch kv_heads group time head_dim"]:
     """Attend from a chunk to itself and to the ring `past`, which `absorb_ring` reads."""
     batch, kv_heads, group, time, head_dim = queries.shape
-    chunk, starts = as_stored(chunk, past), at.starts
+    chunk = as_stored(chunk, past)
+    starts = at.starts
     block = min(time, QUERY_BLOCK)
+    # How many of the chunk's keys one block of queries can see.
     reach = time if window is None else min(time, window - 1 + block + at.max_ahead)
 
     def attend_block(first: Array | int, vectors: Array) -> Array:
         offsets = first + jnp.tile(jnp.arange(block), group)
-        these = QueryRows(vectors.reshape(batch, kv_heads, -1, head_dim), starts[:, None] + offsets)
+        rows = QueryRows(vectors.reshape(batch, kv_heads, -1, head_dim), starts[:, None] + offsets)
         ahead = 0 if at.ahead is None else jnp.take(at.ahead, offsets[:, None], 1, mode="clip")
         oldest = jnp.clip(first + block + at.max_ahead - reach, 0, time - reach)
         keys = starts[:, None, None] + oldest + jnp.arange(reach)
-        visible = ring.visible(these.positions[:, :, None], keys, window, ahead)
-        softmax = absorb(None, these, chunk.span(oldest, reach), visible)
+        visible = ring.visible(rows.positions[:, :, None], keys, window, ahead)
+        softmax = absorb(None, rows, chunk.span(oldest, reach), visible)
         if past is not None:
-            softmax = _differentiable(absorb_ring, window, softmax, these, past, starts)
+            softmax = _absorb_differentiably(absorb_ring, window, softmax, rows, past, starts)
         return (softmax.weighted / softmax.total).reshape(vectors.shape)
 
     if time == block:
@@ -101,7 +72,8 @@ def attention_probabilities(
 ) -> Float[Array, "batch time heads slots_then_chunk"]:
     """The weights that `attend` gives to each slot of `past` and each key of the chunk."""
     batch, _, _, time, _ = queries.shape
-    keys, positions = as_stored(chunk, past).keys, at.of_tokens(time)
+    keys = as_stored(chunk, past).keys
+    positions = at.of_tokens(time)
     held = positions
     if past is not None:
         keys = jnp.concatenate([past.expanded().keys, keys], axis=2)
@@ -115,7 +87,7 @@ def attention_probabilities(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(
+def _absorb_differentiably(
     absorb_ring: AbsorbRing,
     window: int | None,
     softmax: Softmax,
@@ -126,18 +98,20 @@ def _differentiable(
     return absorb_ring(softmax, queries, past, lengths, window)
 
 
-@_differentiable.defjvp
+@_absorb_differentiably.defjvp
 def _differentiate_every_slot(
     absorb_ring: AbsorbRing, window: int | None, primals: tuple, tangents: tuple
 ) -> tuple[Softmax, Softmax]:
     # Neither a loop of traced length nor a kernel has a reverse mode. Empty slots add nothing.
-    plain = partial(_absorb_ring, window=window, absorb_global=online_softmax.absorb_all_blocks)
+    plain = partial(online_softmax.absorb_ring, window=window, differentiable=True)
     return jax.jvp(plain, primals, tangents)
 
 
 def cos_and_sin(
     angles: Float[Array, "*shape"], mesh: Mesh | None
 ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
+    """The cosines and sines of the rotary embedding's angles."""
+
     def plain(angles: Array) -> tuple[Array, Array]:
         return jnp.cos(angles), jnp.sin(angles)
 

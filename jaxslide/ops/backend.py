@@ -1,4 +1,4 @@
-"""Which back end's forms run, and the defaults that suit the attached device.
+"""Choosing a back end's forms, control flow in each form, and the attached device's defaults.
 
 A form is one way to write an operation, chosen because one compiler makes good code of it. All
 forms of an operation give the same result, up to rounding. The choice depends on the platform that
@@ -49,12 +49,16 @@ def compiled_or_interpreted(kernel: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def wide_if(needed: Bool[Array, ""], wide: Callable[[], Any], narrow: Callable[[], Any]) -> Any:
-    """A step of several tokens a row if that is `needed`, and else one of a single token.
+    """Run the `wide` step, of several tokens a row, if that is `needed`, or else the `narrow`.
 
     A TPU always takes the wide step. It multiplies eight rows for the price of one, and inside a
     branch its compiler writes a weight that it has prefetched back to memory.
     """
-    return per_platform(needed, tpu=lambda _: wide(), default=lambda it: lax.cond(it, wide, narrow))
+    return per_platform(
+        needed,
+        tpu=lambda needed: wide(),
+        default=lambda needed: lax.cond(needed, wide, narrow),
+    )
 
 
 def or_zeros(needed: Bool[Array, ""], compute: Callable[[], Any]) -> Any:
@@ -66,7 +70,49 @@ def or_zeros(needed: Bool[Array, ""], compute: Callable[[], Any]) -> Any:
     return lax.cond(needed, compute, lambda: jax.tree.map(zeros, jax.eval_shape(compute)))
 
 
+def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.checkpoint` for `block(x, weights, *rest) -> (x, ...)`. It saves memory on a CPU too."""
+
+    def run(*inputs: Any) -> Any:
+        # A custom rule sees only its arguments, and a hook may close over what is being trained.
+        closed, closed_over = jax.closure_convert(block, *inputs)
+        return _with_recomputing_rule(closed)(*inputs, *closed_over)
+
+    return run
+
+
+def _with_recomputing_rule(block: Callable[..., Any]) -> Callable[..., Any]:
+    def pull_back(inputs: tuple, cotangents: tuple) -> tuple:
+        """Each form keeps the compiler from reusing the forward pass, or from starting early."""
+        x, weights, *rest = inputs
+
+        @jax.jit  # traced once for all the forms
+        def gradients(x: Array, weights: PyTree) -> tuple:
+            return jax.vjp(block, x, weights, *rest)[1](cotangents)
+
+        def behind_a_barrier() -> tuple:
+            # The weights too, or their widened copies from the forward pass would be kept.
+            late_x, late_weights, _ = lax.optimization_barrier((x, weights, cotangents[0]))
+            return gradients(late_x, late_weights)
+
+        def on_cpu() -> tuple:
+            # Its compiler drops barriers before it schedules.
+            return gradients(jnp.where(jnp.isnan(cotangents[0]), cotangents[0], x), weights)
+
+        def on_gpu() -> tuple:
+            # Outside a branch, the buffers of every layer's loops are made at once, by one kernel.
+            zeros = partial(jax.tree.map, jax.custom_derivatives.zero_from_primal, inputs)
+            return lax.cond(lax.optimization_barrier(True), partial(gradients, x, weights), zeros)
+
+        return per_platform(cpu=on_cpu, gpu=on_gpu, default=behind_a_barrier)
+
+    wrapped = jax.custom_vjp(block)
+    wrapped.defvjp(lambda *inputs: (block(*inputs), inputs), pull_back)
+    return wrapped
+
+
 def forms_in_use() -> str:
+    """The platform whose forms run on the attached device."""
     return _forced() or jax.default_backend()
 
 
@@ -93,7 +139,9 @@ def _gpu_generation() -> float | None:
 
 def default_dtype() -> jnp.dtype:
     """bfloat16 where the hardware multiplies it natively: not on CPUs, nor on GPUs like the T4."""
-    is_native = jax.devices()[0].platform != "cpu" and (_gpu_generation() or 8) >= 8
+    generation = _gpu_generation()
+    is_old_gpu = generation is not None and generation < 8
+    is_native = jax.devices()[0].platform != "cpu" and not is_old_gpu
     return jnp.dtype(jnp.bfloat16 if is_native else jnp.float32)
 
 
@@ -116,52 +164,13 @@ class Memory(NamedTuple):
 
 
 def device_memory(mesh: Mesh | None) -> Memory | None:
-    """Of the default device, or the mesh's fullest. None where, as on a CPU, no limit is known."""
+    """The memory of the default device, or of the mesh's fullest. A CPU reports none."""
     with jax.ensure_compile_time_eval():
         devices = jax.device_put(0).devices() if mesh is None else mesh.local_devices
-    known = [
-        Memory(each.platform, each.device_kind, limit, limit - stats["bytes_in_use"])
-        for each in devices
-        if (stats := each.memory_stats()) and (limit := stats.get("bytes_limit"))
-    ]
+    known = []
+    for device in devices:
+        stats = device.memory_stats() or {}
+        if limit := stats.get("bytes_limit"):
+            free = limit - stats["bytes_in_use"]
+            known.append(Memory(device.platform, device.device_kind, limit, free))
     return min(known, key=lambda memory: memory.free, default=None)
-
-
-def recomputed(block: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.checkpoint` for `block(x, weights, *rest) -> (x, ...)`. It saves memory on a CPU too."""
-
-    def run(*inputs: Any) -> Any:
-        # A custom rule sees only its arguments, and a hook may close over what is being trained.
-        closed, closed_over = jax.closure_convert(block, *inputs)
-        return _with_recomputing_rule(closed)(*inputs, *closed_over)
-
-    return run
-
-
-def _with_recomputing_rule(block: Callable[..., Any]) -> Callable[..., Any]:
-    def pull_back(inputs: tuple, cotangents: tuple) -> tuple:
-        """Each form keeps the compiler from reusing the forward pass, or from starting early."""
-        x, weights, *rest = inputs
-
-        @jax.jit  # traced once for all the forms
-        def gradients(x: Array, weights: PyTree) -> tuple:
-            return jax.vjp(block, x, weights, *rest)[1](cotangents)
-
-        def behind_a_barrier() -> tuple:
-            # The weights too, or their widened copies from the forward pass would be kept.
-            return gradients(*lax.optimization_barrier((x, weights, cotangents[0]))[:2])
-
-        def on_cpu() -> tuple:
-            # Its compiler drops barriers before it schedules.
-            return gradients(jnp.where(jnp.isnan(cotangents[0]), cotangents[0], x), weights)
-
-        def on_gpu() -> tuple:
-            # Outside a branch, the buffers of every layer's loops are made at once, by one kernel.
-            zeros = partial(jax.tree.map, jax.custom_derivatives.zero_from_primal, inputs)
-            return lax.cond(lax.optimization_barrier(True), partial(gradients, x, weights), zeros)
-
-        return per_platform(cpu=on_cpu, gpu=on_gpu, default=behind_a_barrier)
-
-    wrapped = jax.custom_vjp(block)
-    wrapped.defvjp(lambda *inputs: (block(*inputs), inputs), pull_back)
-    return wrapped

@@ -1,4 +1,4 @@
-"""The forms that are fast on a CPU, each with its reason.
+"""Products with the weights, in the forms that are fast on a CPU.
 
 A product with narrow weights goes to `cpu_kernel`, together with the XLA form that runs without it.
 Those forms stand in a branch, `or_zeros`, because XLA compiles a branch apart. Otherwise it would
@@ -6,13 +6,13 @@ hoist the widening of a weight out of the decode loop, and read the wide copy.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Int4, Int8, Int16, Shaped
 
@@ -46,7 +46,8 @@ def project_int4(
 
 @partial(project_int4.defjvp, symbolic_zeros=True)
 def _differentiate_expanded(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (x, weight, scale), (dx, _, dscale) = primals, tangents
+    x, weight, scale = primals
+    dx, _, dscale = tangents
 
     def product(x: Array, scale: Array) -> Array:
         return _product(x, INT4.expand(weight, scale))
@@ -71,6 +72,7 @@ def _emulates_bfloat16() -> bool:
 
 @functools.cache
 def _has_instructions(name: str) -> bool | None:
+    """Whether the CPU has them, or None if the system does not say."""
     info = Path("/proc/cpuinfo")
     return name.encode() in info.read_bytes() if info.exists() else None
 
@@ -92,18 +94,20 @@ def _product(x: Array, weight: Array) -> Array:
 
 @jax.custom_jvp
 def _narrow_product(x: Array, weight: Array) -> Array:
-    if weight.dtype == jnp.bfloat16 and len(x) > _MAX_KERNEL_ROWS and not _emulates_bfloat16():
-        return _product(x.astype(weight.dtype), weight)
+    """A product with a bfloat16 or an int8 matrix."""
+    has_many_rows = len(x) > _MAX_KERNEL_ROWS
     if weight.dtype == jnp.bfloat16:
+        if has_many_rows and not _emulates_bfloat16():
+            return _product(x.astype(weight.dtype), weight)
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-        name, form = "bfloat16", _bfloat16_form
-    elif 0 < len(x) <= _MAX_INTEGER_ROWS:
-        name, form = "int8_by_int16", _integer_form
-    else:
-        name, form = "int8", _widened_form
-    if len(x) > _MAX_KERNEL_ROWS and not (name == "int8" and _has_instructions("amx_int8")):
+        if has_many_rows:
+            return _widened_form(x, weight)
+        return cpu_kernel.product("bfloat16", x, weight, otherwise=_bfloat16_form)
+    if 0 < len(x) <= _MAX_INTEGER_ROWS:
+        return cpu_kernel.product("int8_by_int16", x, weight, otherwise=_integer_form)
+    if has_many_rows and not _has_instructions("amx_int8"):
         return _widened_form(x, weight)
-    return cpu_kernel.product(name, x, weight, otherwise=form)
+    return cpu_kernel.product("int8", x, weight, otherwise=_widened_form)
 
 
 @partial(_narrow_product.defjvp, symbolic_zeros=True)
@@ -151,6 +155,7 @@ def _integer_product(
     A reduction of several operands is the one form that it fuses, vectorises and threads. A plain
     sum would store every term first.
     """
-    parts = jnp.split(weight, np.gcd(len(weight), -(-_SUMS_PER_PASS // len(x))))
+    sums_per_row = math.ceil(_SUMS_PER_PASS / len(x))
+    parts = jnp.split(weight, math.gcd(len(weight), sums_per_row))
     terms = [part.astype(jnp.int32) * row.astype(jnp.int32) for row in x for part in parts]
     return jnp.concatenate(sum_together(terms, axis=1)).reshape(len(x), -1)

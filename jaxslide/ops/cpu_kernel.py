@@ -1,7 +1,8 @@
-"""Calling `cpu_kernel.cc`, in the programs that can hold it.
+"""Calling `cpu_kernel.cc`, which is built on first use for this CPU and this jaxlib.
 
-Whether a program can is known only when it is lowered, so the product is a JAX primitive that
-carries its XLA form with it. The kernel runs on one CPU device, outside `vmap` and `jax.export`.
+The kernel runs on one CPU device, outside `vmap` and `jax.export`. Whether a program is of that
+kind is known only when it is lowered, so the product is a JAX primitive that carries its XLA form
+with it.
 """
 
 import ctypes
@@ -33,6 +34,9 @@ Form = Callable[..., Array]
 # `with enabled("0"):` does what the variable does, which is how the tests compare the two.
 enabled = jax.make_user_context(os.environ.get("JAXSLIDE_CPU_KERNEL") or "1")
 INT4_OUTPUTS = 32  # an int4 matrix must have a multiple of this
+_SOURCE = Path(__file__).with_name("cpu_kernel.cc")
+_NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+_FLAGS = ["-std=c++17", "-O3", _NATIVE, "-ffp-contract=fast", "-fPIC", "-w"]
 
 
 def is_enabled() -> bool:
@@ -61,7 +65,7 @@ def product(
     return _product.bind(x.astype(jnp.float32), *matrix, name=name, otherwise=otherwise)
 
 
-def _result(x: Any, weight: Any, *scale: Any, **params: Any) -> Any:
+def _result_shape(x: Any, weight: Any, *scale: Any, **params: Any) -> Any:
     return x.update(shape=(x.shape[0], matrix_shape(weight)[0]))
 
 
@@ -75,30 +79,25 @@ def _lower_for_cpu(context: Any, *operands: Any, name: str, otherwise: Form) -> 
     is_exported = module.lowering_parameters.for_export
     if is_exported or why_unused(getattr(module.axis_context, "num_devices", 0)):
         return _lower_with_xla(context, *operands, name=name, otherwise=otherwise)
-    return jax.ffi.ffi_lowering(_registered(f"jaxslide_{name}"))(context, *operands)
+    return jax.ffi.ffi_lowering(_register(f"jaxslide_{name}"))(context, *operands)
 
 
 @functools.cache
-def _registered(name: str) -> str:
+def _register(name: str) -> str:
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library(), name)))
     return name
 
 
-def _map(operands: Any, axes: Any, name: str, otherwise: Form) -> tuple[Array, int]:
+def _batch_with_xla(operands: Any, axes: Any, name: str, otherwise: Form) -> tuple[Array, int]:
     return jax.vmap(otherwise, in_axes=tuple(axes))(*operands), 0
 
 
 _product = Primitive("jaxslide_product")
 _product.def_impl(lambda *operands, name, otherwise: otherwise(*operands))
-_product.def_abstract_eval(_result)
+_product.def_abstract_eval(_result_shape)
 mlir.register_lowering(_product, _lower_with_xla)
 mlir.register_lowering(_product, _lower_for_cpu, platform="cpu")
-batching.primitive_batchers[_product] = _map
-
-
-_SOURCE = Path(__file__).with_name("cpu_kernel.cc")
-_NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-_FLAGS = ["-std=c++17", "-O3", _NATIVE, "-ffp-contract=fast", "-fPIC", "-w"]
+batching.primitive_batchers[_product] = _batch_with_xla
 
 
 def compiler() -> str | None:
@@ -108,11 +107,11 @@ def compiler() -> str | None:
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """None if there is no compiler, or, with a warning, if the kernel cannot be built or loaded."""
+    """The loaded kernel. It is None without a compiler, and with a warning if building fails."""
     if not (command := compiler()):
         return None
     try:
-        return ctypes.CDLL(str(_built([*shlex.split(command), *_FLAGS])))
+        return ctypes.CDLL(str(_build([*shlex.split(command), *_FLAGS])))
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         cause = str(getattr(error, "stderr", None) or error).strip()[:500]
         warnings.warn(
@@ -125,12 +124,14 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _built(command: list[str]) -> Path:
+def _build(command: list[str]) -> Path:
+    """The path of the library that `command` builds, from the cache folder if it is there."""
     # The macros name the compiler's version and the CPU's instructions. So machines of several
     # kinds can share a home folder.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     inputs = (_SOURCE.read_bytes(), jaxlib.version.__version__, command, macros)
-    folder, key = cache_folder("kernels"), _digest(repr(inputs).encode())
+    key = _digest(repr(inputs).encode())
+    folder = cache_folder("kernels")
 
     def name_for(build: Path) -> str:
         """It ends in a digest of the contents, since loading a damaged build kills the process."""

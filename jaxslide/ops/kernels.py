@@ -100,7 +100,10 @@ class Attend:
 def _in_order(
     chunk: KV, past: KV | None, starts: Int[Array, " batch"], earlier: int
 ) -> tuple[KV, Int[Array, "batch keys"]]:
-    """The `earlier` positions before the chunk, then the chunk. A position below 0 has no key."""
+    """The keys at the `earlier` positions before the chunk and then the chunk's, with positions.
+
+    A position below 0 has no key.
+    """
     positions = starts[:, None] + jnp.arange(-earlier, chunk.keys.shape[2])
     if past is None:
         return chunk, positions
@@ -122,7 +125,8 @@ def splash(
     earlier = 0 if past is None or window is None else round_up(window - 1, block)
     kv, positions = _in_order(chunk, past, at.starts, earlier)
     padded = round_up(time, block)
-    band = library.LocalMask((padded, earlier + padded), (window and window - 1, 0), earlier)
+    behind = None if window is None else window - 1
+    band = library.LocalMask((padded, earlier + padded), (behind, 0), earlier)
     names = ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")
     sizes: dict[str, Any] = {f"block_{name}": block for name in names}
     blocks = library.BlockSizes(**sizes)
@@ -134,10 +138,11 @@ def splash(
         segments = library.SegmentIds(jnp.ones((len(q), padded), jnp.int32), is_real)
         return jax.vmap(jax.vmap(kernel, in_axes=(0, 0, 0, None)))(q, k, v, segments)
 
-    inputs = [pad_axis(queries.astype(kv.dtype), padded, axis=3)]
-    inputs += [pad_axis(part, earlier + padded, axis=2) for part in (kv.keys, kv.values)]
+    q = pad_axis(queries.astype(kv.dtype), padded, axis=3)
+    k = pad_axis(kv.keys, earlier + padded, axis=2)
+    v = pad_axis(kv.values, earlier + padded, axis=2)
     is_real = (pad_axis(positions, earlier + padded, axis=1) >= 0).astype(jnp.int32)
-    y = backend.compiled_or_interpreted(run, *inputs, is_real)
+    y = backend.compiled_or_interpreted(run, q, k, v, is_real)
     return y[:, :, :, :time].astype(jnp.float32)
 
 
@@ -155,8 +160,10 @@ def cudnn(
     earlier = 0 if past is None or window is None else round_up(window - 1, 8)
     chunk = jax.tree.map(lambda part: pad_axis(part, padded, axis=2), chunk)
     kv, positions = _in_order(chunk, past, at.starts, earlier)
-    rule: dict = {"is_causal": True, "local_window_size": window and (window - 1, 0)}
-    if past is not None:
+    rule: dict[str, Any]
+    if past is None:
+        rule = {"is_causal": True, "local_window_size": (window - 1, 0) if window else None}
+    else:
         mask = ring.visible(positions[:, earlier:, None], positions[:, None], window)
         rule = {"mask": mask[:, None]}
     heads = pad_axis(queries, padded, axis=3).reshape(batch, -1, padded, width).astype(kv.dtype)

@@ -61,7 +61,13 @@ class KV(NamedTuple):
 
 
 class Positions(struct.PyTreeNode):
-    """Where a chunk begins, and how many later tokens each of its tokens sees, if any do."""
+    """Where a chunk lies.
+
+    Attributes:
+        starts: The position of each row's first token.
+        ahead: How many later tokens each token sees, which only those of an image do.
+        max_ahead: The most that any token sees.
+    """
 
     starts: Int[Array, " batch"]
     ahead: Int[Array, "batch time"] | None = None
@@ -72,7 +78,7 @@ class Positions(struct.PyTreeNode):
 
 
 def as_stored(chunk: KV, past: KV | None) -> KV:
-    """Rounded as an int8 cache will round it, so that it does not matter where a chunk ends.
+    """Round a chunk as an int8 cache will, so that it does not matter where a chunk ends.
 
     Gradients pass through the rounding unchanged: this is a straight-through estimator.
     """

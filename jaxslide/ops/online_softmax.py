@@ -1,4 +1,9 @@
-"""The online softmax, which absorbs keys and values one piece at a time."""
+"""The online softmax, which absorbs keys and values a span at a time, and reading a ring into it.
+
+Of a global layer's buffer only the filled part is read, so that empty slots cost nothing. Shapes
+are static and the filled length is not, so a CPU and a TPU loop over blocks. A GPU would wait for
+the host at each trip of such a loop, so it branches instead.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,7 +21,14 @@ from jaxslide.ops.backend import per_platform
 from jaxslide.ops.kv import KV
 from jaxslide.ops.products import dot_with_cache, sum_rows
 
-MASKED = -1e30  # finite, so that a piece with no visible key gives no NaN
+MASKED = -1e30  # finite, so that a span with no visible key gives no NaN
+KEY_BLOCK = 512
+_LARGE_KEY_BLOCK = 2048
+_SCORES_PER_BLOCK = 2**24  # 64 MiB, which stays in a TPU's on-chip memory
+_LARGE_RING = 512 * 128  # slots times the width of a head
+FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
+
+Lengths = Int[Array, " batch"]
 
 
 class QueryRows(NamedTuple):
@@ -63,17 +75,42 @@ def _scaled(
     return x if scales is None else x * scales[:, :, None]
 
 
-KEY_BLOCK = 512
-_LARGE_KEY_BLOCK = 2048
-_SCORES_PER_BLOCK = 2**24  # 64 MiB, which stays in a TPU's on-chip memory
-FEW_QUERIES = 64  # for each KV head. Up to this, all scores together are smaller than the cache
+def absorb_ring(
+    softmax: Softmax,
+    queries: QueryRows,
+    past: KV,
+    lengths: Lengths,
+    window: int | None,
+    differentiable: bool = False,
+) -> Softmax:
+    """Absorb the visible slots of a local or a global layer's ring."""
+    if window is None and past.capacity > KEY_BLOCK:
+        absorb_global = _absorb_all_blocks if differentiable else _absorb_filled
+        return absorb_global(softmax, queries, past, lengths)
 
-Lengths = Int[Array, " batch"]
+    def absorb_first(count: int) -> Softmax:
+        held = ring.slot_positions(jnp.arange(count), lengths[:, None, None], past.capacity)
+        visible = ring.visible(queries.positions[:, :, None], held, window)
+        return absorb(softmax, queries, past.span(0, count), visible)
+
+    def on_cpu() -> Softmax:
+        # A short text leaves most of a ring empty, and reading that is up to a third of a step.
+        # A prompt's first chunk finds all of it empty.
+        if queries.vectors.shape[2] > FEW_QUERIES:
+            return lax.cond(lengths.max() == 0, lambda: softmax, absorb_whole)
+        quarter = past.capacity // 4
+        return lax.cond(lengths.max() <= quarter, partial(absorb_first, quarter), absorb_whole)
+
+    absorb_whole = partial(absorb_first, past.capacity)
+    if past.capacity * past.keys.shape[3] < _LARGE_RING:
+        return absorb_whole()
+    return per_platform(cpu=on_cpu, default=absorb_whole)
 
 
-def absorb_filled(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
+def _absorb_filled(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
     """Absorb the slots of a global layer that the longest row has filled."""
     num_queries = math.prod(queries.vectors.shape[:-1])
+    # The largest power of two whose scores fit.
     fitting = 1 << (max(_SCORES_PER_BLOCK // num_queries, KEY_BLOCK).bit_length() - 1)
     large = min(fitting, _LARGE_KEY_BLOCK, past.capacity)
     is_decoding = queries.vectors.shape[2] <= FEW_QUERIES
@@ -90,7 +127,7 @@ def absorb_filled(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengt
     )
 
 
-def absorb_all_blocks(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
+def _absorb_all_blocks(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
     """The same result from a loop of fixed length, which has a reverse mode."""
     absorb_block = _block_absorber(queries, past, lengths, KEY_BLOCK)
     return lax.fori_loop(0, math.ceil(past.capacity / KEY_BLOCK), absorb_block, softmax)
@@ -104,7 +141,7 @@ def _loop_over_blocks(
 
 
 def _loop_over_rows(softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths) -> Softmax:
-    """Each row's own blocks, in turn, so that a short row does not pay for a long one.
+    """Absorb each row's own blocks in turn, so that a short row does not pay for a long one.
 
     A CPU copies a block before it multiplies, and the copy of one row's stays in its cache.
     """
@@ -151,9 +188,9 @@ def _branch_over_runs(
 def _switch_over_prefixes(
     softmax: Softmax, queries: QueryRows, past: KV, lengths: Lengths
 ) -> Softmax:
-    """One piece, whose size is the next power of two: the same few kernels at any length.
+    """Absorb one span, whose size is the next power of two, with a few kernels at any length.
 
-    XLA would pad a piece of any other size in memory, so the whole of such a buffer is two pieces.
+    XLA would pad a span of any other size in memory, so the whole of such a buffer is two spans.
     """
     # Always 0, but not known to be: a GPU copies a static slice, and fuses a dynamic one.
     zero = jnp.minimum(lengths[0], 0)
@@ -163,7 +200,7 @@ def _switch_over_prefixes(
 
     def absorb_whole() -> Softmax:
         done = sizes[-1]
-        # Without the barrier, XLA joins the keys of the two pieces, and copies one of them for it.
+        # Without the barrier, XLA joins the keys of the two spans, and copies one of them for it.
         begun, same = lax.optimization_barrier((prefixes[-1](), queries))
         rest = bucket(past.capacity - done)
         return _absorb_span(begun, same, past, lengths, zero + past.capacity - rest, rest, done)
@@ -196,7 +233,8 @@ def _absorb_span(
     done: Int[Array, ""] | int = 0,
 ) -> Softmax:
     """Absorb `size` slots from `first` on, except those below `done`."""
-    slots, length = first + jnp.arange(size), lengths[:, None, None]
+    slots = first + jnp.arange(size)
+    length = lengths[:, None, None]
     # With no window, every query of a chunk sees the same stored keys as its first query.
     visible = ring.visible(length, ring.slot_positions(slots, length, past.capacity), None)
     return absorb(softmax, queries, past.span(first, size), visible & (slots >= done))

@@ -39,7 +39,8 @@ def large_dot(a: Array, b: Array, dtype: jnp.dtype, *, axes: tuple[int, int]) ->
     plain = partial(dot, dtype=dtype, axes=axes)
 
     def on_cpu(a: Array, b: Array) -> Array:
-        a, b = cpu.for_many_rows(a.astype(dtype)), cpu.for_many_rows(b.astype(dtype))
+        a = cpu.for_many_rows(a.astype(dtype))
+        b = cpu.for_many_rows(b.astype(dtype))
         return dot(a, b, a.dtype, axes=axes)
 
     return plain(a, b) if dtype == jnp.float32 else per_platform(a, b, cpu=on_cpu, default=plain)
@@ -76,8 +77,8 @@ def _project(
         if dtype != jnp.float32:
             return plain(rows, weight)
         if weight.dtype == jnp.int8 and 0 < len(rows) <= FEW_ROWS:
-            return sums.product(rows, weight, -1)
-        return plain(*together(rows, weight))
+            return sums.gpu_product(rows, weight, -1)
+        return plain(*_behind_barrier(rows, weight))
 
     on_tpu = partial(_on_matrix_unit, plain, dtype)
     return per_platform(rows, weight, cpu=cpu.project, gpu=on_gpu, tpu=on_tpu, default=plain)
@@ -106,14 +107,16 @@ def _project_int4(
         if 0 < len(rows) <= FEW_INT4_ROWS:
             # For an odd number of rows, XLA would transpose or widen the matrix in memory.
             even = lax.optimization_barrier(pad_axis(rows, round_up(len(rows), 2), axis=0))
-            return sums.product(even, as_matrix(weight, scale), -2)[: len(rows)]
-        rows, weight, scale = together(rows, weight, scale)
+            return sums.gpu_product(even, as_matrix(weight, scale), -2)[: len(rows)]
+        rows, weight, scale = _behind_barrier(rows, weight, scale)
         # Or it would keep a transposed copy of every matrix for as long as a loop runs.
         matrix = with_layout_constraint(as_matrix(weight, scale).astype(dtype), Layout((0, 1)))
         return dot(rows, matrix, dtype, axes=(-1, -2))
 
-    on_cpu, on_tpu = cpu.project_int4, partial(_on_matrix_unit, plain, dtype)
-    return per_platform(rows, weight, scale, cpu=on_cpu, gpu=on_gpu, tpu=on_tpu, default=plain)
+    on_tpu = partial(_on_matrix_unit, plain, dtype)
+    return per_platform(
+        rows, weight, scale, cpu=cpu.project_int4, gpu=on_gpu, tpu=on_tpu, default=plain
+    )
 
 
 def _on_matrix_unit(
@@ -124,6 +127,22 @@ def _on_matrix_unit(
         return product(rows, *matrix)
     padded = lax.optimization_barrier(pad_axis(rows.astype(dtype), _TPU_TILE_ROWS, axis=0))
     return product(padded, *matrix)[:1]
+
+
+@jax.custom_jvp
+def _behind_barrier(x: Float[Array, "rows inner"], *matrix: Array) -> tuple[Array, ...]:
+    """The operands of a product that may go to cuBLAS, behind a barrier of their own.
+
+    XLA otherwise joins the matrices that share an input, with a copy in every step. It may also
+    widen every layer's integers before it begins with the first.
+    """
+    return lax.optimization_barrier((x, *matrix))
+
+
+@partial(_behind_barrier.defjvp, symbolic_zeros=True)
+def _pass_tangents(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    # The barrier's own derivative would make a gradient for the matrix, even for a frozen one.
+    return _behind_barrier(*primals), tangents
 
 
 def dot_with_cache(
@@ -140,7 +159,9 @@ def dot_with_cache(
         # On the left, the keys are streamed and not repacked.
         return plain(stored, x).swapaxes(-1, -2) if axis == -1 else plain(x, stored)
 
-    return per_platform(x, stored, cpu=on_cpu, gpu=partial(sums.product, axis=axis), default=plain)
+    return per_platform(
+        x, stored, cpu=on_cpu, gpu=partial(sums.gpu_product, axis=axis), default=plain
+    )
 
 
 def sum_rows(
@@ -164,7 +185,8 @@ def look_up(
     if scale is None:
         return _take_rows(table, ids).astype(jnp.float32)
     if table.dtype == INT4.dtype:
-        on_cpu, plain = partial(cpu.take, axis=-1), partial(jnp.take, axis=-1, mode="clip")
+        on_cpu = partial(cpu.take, axis=-1)
+        plain = partial(jnp.take, axis=-1, mode="clip")
         integers = per_platform(table, ids.ravel(), cpu=on_cpu, default=plain)
         return INT4.expand(integers, plain(scale, ids.ravel())).reshape(*ids.shape, -1)
     return INT8.expand(_take_rows(table, ids), jnp.take(scale, ids, mode="clip"))
@@ -181,19 +203,3 @@ def _take_rows(
         return plain(table, several)[: ids.size].reshape(*ids.shape, table.shape[1])
 
     return per_platform(table, ids, cpu=cpu.take, tpu=on_tpu, default=plain)
-
-
-@jax.custom_jvp
-def together(x: Float[Array, "rows inner"], *matrix: Array) -> tuple[Array, ...]:
-    """The operands of a product that may go to cuBLAS, behind a barrier of their own.
-
-    XLA otherwise joins the matrices that share an input, with a copy in every step. It may also
-    widen every layer's integers before it begins with the first.
-    """
-    return lax.optimization_barrier((x, *matrix))
-
-
-@partial(together.defjvp, symbolic_zeros=True)
-def _pass_tangents(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    # The barrier's own derivative would make a gradient for the matrix, even for a frozen one.
-    return together(*primals), tangents

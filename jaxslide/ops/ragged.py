@@ -138,9 +138,11 @@ def _kernel(
             scores = dot(vectors[head], past.keys[head], dtype, axes=(-1, -1))
             scores = jnp.where(visible, scaled(scores, past.key_scales), MASKED)
             peak = jnp.maximum(softmax.peak[head], scores.max(axis=-1, keepdims=True))
-            weights, decay = jnp.exp(scores - peak), jnp.exp(softmax.peak[head] - peak)
+            weights = jnp.exp(scores - peak)
+            decay = jnp.exp(softmax.peak[head] - peak)
             total = weights.sum(axis=-1, keepdims=True)
-            weights, values = scaled(weights, past.value_scales), past.values[head].astype(dtype)
+            weights = scaled(weights, past.value_scales)
+            values = past.values[head].astype(dtype)
             if capacity % block:  # the last block ends in memory that may hold NaNs
                 places = i * block + lax.broadcasted_iota(jnp.int32, (block, head_dim), 0)
                 weights = jnp.where(visible, weights, 0)

@@ -1,5 +1,6 @@
 """From logits to tokens, with each row's own `Sampler` options and key."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 from jaxslide.ops.backend import or_zeros, per_platform
 
 NO_TOKEN = -1
-_BLOCK = 64
+_TOP_K_BLOCK = 64
+_ARGMAX_BLOCK = 512
 _MAX_PAIRWISE = 512
 
 
@@ -69,7 +71,8 @@ def penalized(
     starts: Int[Array, " batch"],
 ) -> Float[Array, "batch time vocab"]:
     """The logits after the options that also change a greedy choice."""
-    options, vocab = _broadcastable(samplers), logits.shape[-1]
+    options = _broadcastable(samplers)
+    vocab = logits.shape[-1]
     if samplers.biases is not None:
         for_each_row: Any = jax.vmap(partial(_sum_by_id, vocab=vocab))
         logits += for_each_row(samplers.bias_tokens, samplers.biases)[:, None]
@@ -95,7 +98,8 @@ def _draw(
 ) -> Int[Array, "batch time"]:
     if samplers.key is None:
         return argmax(logits)
-    keys, options = samplers.key, _broadcastable(samplers)
+    keys = samplers.key
+    options = _broadcastable(samplers)
 
     def draw(logits: Array, ids: Array) -> Array:
         """The Gumbel-max trick: the best of the scores plus noise is a sample of their softmax."""
@@ -116,7 +120,8 @@ def _draw(
         return from_top_k()
 
     # Rows of all kinds may be here, and a draw that none of them needs is skipped.
-    is_sampled, has_top_k = options["temperature"][:, 0] > 0, options["top_k"][:, 0] > 0
+    is_sampled = options["temperature"][:, 0] > 0
+    has_top_k = options["top_k"][:, 0] > 0
     tokens = argmax(logits)
     for is_own, compute in (
         (is_sampled & has_top_k, from_top_k),
@@ -156,6 +161,24 @@ def filtered_scores(
     return scores
 
 
+def argmax(scores: Float[Array, "*rows size"]) -> Int[Array, "*rows"]:
+    """The result of `jnp.argmax` along the last axis, as int32."""
+    *rows, size = scores.shape
+    plain = partial(jnp.argmax, axis=-1)
+    block = math.gcd(size, _ARGMAX_BLOCK)
+
+    def on_cpu(scores: Array) -> Array:
+        # XLA vectorises a maximum and not its place, so only the best block is searched for that.
+        blocks = scores.reshape(*rows, size // block, block)
+        best = plain(blocks.max(axis=-1))
+        within = jnp.take_along_axis(blocks, best[..., None, None], axis=-2, mode="clip")
+        return best * block + plain(within[..., 0, :])
+
+    if size <= _ARGMAX_BLOCK:
+        return plain(scores).astype(jnp.int32)
+    return per_platform(scores, cpu=on_cpu, default=plain).astype(jnp.int32)
+
+
 def top_k(
     logits: Float[Array, "*rows vocab"], k: int
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
@@ -164,14 +187,16 @@ def top_k(
     The k best logits lie in the k blocks with the best maxima, so only those are searched.
     """
     *rows, vocab = logits.shape
-    if vocab <= 4 * k * _BLOCK:
+    if vocab <= 4 * k * _TOP_K_BLOCK:
         return lax.top_k(logits, k)
-    widths = [(0, 0)] * len(rows) + [(0, -vocab % _BLOCK)]
-    blocks = jnp.pad(logits, widths, constant_values=-jnp.inf).reshape(*rows, -1, _BLOCK)
+    widths = [(0, 0)] * len(rows) + [(0, -vocab % _TOP_K_BLOCK)]
+    blocks = jnp.pad(logits, widths, constant_values=-jnp.inf).reshape(*rows, -1, _TOP_K_BLOCK)
     best = jnp.sort(lax.top_k(blocks.max(axis=-1), k)[1])  # in order, so that ties fall as usual
     kept = jnp.take_along_axis(blocks, best[..., None], axis=-2, mode="clip")
     values, places = lax.top_k(kept.reshape(*rows, -1), k)
-    return values, jnp.take_along_axis(best, places // _BLOCK, axis=-1) * _BLOCK + places % _BLOCK
+    return values, jnp.take_along_axis(
+        best, places // _TOP_K_BLOCK, axis=-1
+    ) * _TOP_K_BLOCK + places % _TOP_K_BLOCK
 
 
 def log_probability(
@@ -223,7 +248,8 @@ def _in_nucleus(
     time, since positive floats order as their bits do.
     """
     if probabilities.shape[-1] <= _MAX_PAIRWISE:
-        others, own = probabilities[..., None, :], probabilities[..., None]
+        others = probabilities[..., None, :]
+        own = probabilities[..., None]
         return jnp.where(others > own, others, 0).sum(axis=-1) < top_p
     bits = lax.bitcast_convert_type(probabilities, jnp.int32)
 
@@ -254,22 +280,3 @@ def _gumbel_noise(
 
     for_row = jax.vmap(for_position, in_axes=(None, 0, 0))
     return jax.vmap(for_row)(keys, positions, ids)
-
-
-_ARGMAX_BLOCK = 512
-
-
-def argmax(scores: Float[Array, "*rows size"]) -> Int[Array, "*rows"]:
-    *rows, size = scores.shape
-    plain, block = partial(jnp.argmax, axis=-1), int(np.gcd(size, _ARGMAX_BLOCK))
-
-    def on_cpu(scores: Array) -> Array:
-        # XLA vectorises a maximum and not its place, so only the best block is searched for that.
-        blocks = scores.reshape(*rows, size // block, block)
-        best = plain(blocks.max(axis=-1))
-        within = jnp.take_along_axis(blocks, best[..., None, None], axis=-2, mode="clip")
-        return best * block + plain(within[..., 0, :])
-
-    if size <= _ARGMAX_BLOCK:
-        return plain(scores).astype(jnp.int32)
-    return per_platform(scores, cpu=on_cpu, default=plain).astype(jnp.int32)

@@ -25,7 +25,8 @@ def write(
     wraps: bool = False,
 ) -> Shaped[Array, "batch ..."]:
     """Write the first `counts` entries of each row of `chunk`, from position `starts` on."""
-    plain, scattered = partial(update_slices, axis=axis, wraps=wraps), partial(scatter, axis=axis)
+    plain = partial(update_slices, axis=axis, wraps=wraps)
+    scattered = partial(scatter, axis=axis)
     # Given the slices of all rows at once, an accelerator's compiler lays the ring out slot-major,
     # and then copies it in every step to read it head-major. Row by row is a loop, which costs too
     # much for a short chunk.
@@ -76,8 +77,10 @@ def update_slices(
         if chunk.shape[axis - 1] > capacity:  # all but the last lap would be overwritten
             skipped = jnp.maximum(count - capacity, 0)
             chunk = lax.dynamic_slice_in_dim(chunk, skipped, width, axis - 1)
-            start, count = start + skipped, count - skipped
+            start = start + skipped
+            count = count - skipped
         slot = start % capacity
+        # Each span's first slot, and the slot at which the chunk would begin as seen from there.
         spans = [(jnp.minimum(slot, capacity - width), slot)]
         if wraps and 1 < width < capacity:
             spans.append((jnp.zeros_like(slot), slot - capacity))
@@ -90,7 +93,8 @@ def update_slices(
             new = jnp.roll(chunk, chunk_begins - first, axis - 1).astype(ring.dtype)
             corner = [jnp.int32(first if i == axis - 1 else 0) for i in range(chunk.ndim)]
             if ring.ndim > chunk.ndim:
-                new, corner = new[None], [jnp.int32(row), *corner]
+                new = new[None]
+                corner = [jnp.int32(row), *corner]
             old = lax.dynamic_slice(ring, corner, new.shape)
             ring = lax.dynamic_update_slice(ring, jnp.where(is_new, new, old), corner)
         return ring
@@ -115,7 +119,8 @@ def select(
     is_new = (jnp.arange(capacity) == starts[:, None] % capacity) & (counts[:, None] > 0)
     others = [other for other in range(1, ring.ndim) if other != axis]
     bits = f"uint{8 * ring.dtype.itemsize}"  # as floats, each would be widened and rounded again
-    new, old = chunk.astype(ring.dtype).view(bits), ring.view(bits)
+    new = chunk.astype(ring.dtype).view(bits)
+    old = ring.view(bits)
     return jnp.where(jnp.expand_dims(is_new, others), new, old).view(ring.dtype)
 
 
@@ -128,7 +133,8 @@ def scatter(
     axis: int,
 ) -> Shaped[Array, "batch ..."]:
     """`write` as one scatter. What is not kept is sent past the end, and dropped."""
-    capacity, offsets = ring.shape[axis], jnp.arange(chunk.shape[axis])
+    capacity = ring.shape[axis]
+    offsets = jnp.arange(chunk.shape[axis])
     is_kept = (offsets < counts[:, None]) & (offsets >= counts[:, None] - capacity)
     slots = jnp.where(is_kept, (starts[:, None] + offsets) % capacity, capacity + offsets)
     *leading, _ = jnp.indices(chunk.shape[: axis + 1], sparse=True)

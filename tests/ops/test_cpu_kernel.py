@@ -54,11 +54,11 @@ def test_a_build_that_was_cut_short_is_made_again(tmp_path, monkeypatch, kept):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cpu_kernel, "_SOURCE", tmp_path / "quick.cc")
     cpu_kernel._SOURCE.write_text('extern "C" int answer() { return 42; }')
-    path = cpu_kernel._built(command := ["c++", "-fPIC"])
+    path = cpu_kernel._build(command := ["c++", "-fPIC"])
     whole, written = path.read_bytes(), path.stat().st_mtime_ns
-    assert cpu_kernel._built(command).stat().st_mtime_ns == written
+    assert cpu_kernel._build(command).stat().st_mtime_ns == written
     path.write_bytes(whole[: int(kept * len(whole))])
-    assert cpu_kernel._built(command).read_bytes() == whole
+    assert cpu_kernel._build(command).read_bytes() == whole
 
 
 OUT_OF_MEMORY = """
