@@ -126,7 +126,7 @@ def _check_access(bucket: str) -> None:
 
 
 def files_under(folder: StoredPath) -> list[str]:
-    """The relative name of each file at any depth. A link counts as a file, and is not followed."""
+    """The name of each file in an absolute `folder`. A link is listed, and not followed."""
     prefix = _listed_prefix(folder)
     found = _file_system(folder).find(str(folder))
     # In a bucket, a name that ends in a slash is a placeholder for a folder.
