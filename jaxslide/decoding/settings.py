@@ -128,7 +128,7 @@ class DecodeOptions:
 
 def _read_stop_tokens(given: Any) -> list[int] | Array:
     """A list of ids, or an array if they are traced."""
-    tokens, _ = _stop_tokens_and_whether_nested(given)
+    tokens = _as_list_or_array(given)
     is_flat = not isinstance(tokens, list) or not any(map(np.ndim, tokens))
     ids = as_array(tokens) if is_flat else None
     if ids is None or ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
@@ -158,24 +158,28 @@ def split_rows(keywords: Mapping[str, Any], batch_size: int) -> list[dict[str, A
         if isinstance(value, Array):
             value = as_array(value)  # the host takes its rows, unless it is traced
         has_rows = is_list(value)
-        if name == "stop_tokens":
-            value, has_rows = _stop_tokens_and_whether_nested(value)
+        if name == "stop_tokens":  # one row's value is a list already
+            value = _as_list_or_array(value)
+            has_rows = _is_nested(value)
         if has_rows:
             check_one_for_each_row(name, len(value), batch_size)
             lists[name] = value
         else:
             shared[name] = value
+    if not lists:
+        return [shared] * batch_size
     return [shared | {name: lists[name][row] for name in lists} for row in range(batch_size)]
 
 
-def _stop_tokens_and_whether_nested(given: Any) -> tuple[Any, bool]:
-    """One row's stop tokens are a list already, and may come as any iterable."""
-    if hasattr(given, "ndim"):
-        return given, given.ndim > 1
-    if not np.iterable(given):
-        return given, False
-    items = list(given)
-    return items, bool(items) and all(np.iterable(x) and not isinstance(x, str) for x in items)
+def _as_list_or_array(given: Any) -> Any:
+    """Stop tokens may come as any iterable."""
+    return list(given) if np.iterable(given) and not hasattr(given, "ndim") else given
+
+
+def _is_nested(tokens: Any) -> bool:
+    if not isinstance(tokens, list):
+        return np.ndim(tokens) > 1
+    return bool(tokens) and all(np.iterable(each) and not isinstance(each, str) for each in tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,7 +253,7 @@ class RowSettings(struct.PyTreeNode):
         """
         vocab_size = model.config.vocab_size
         has_constraints = any(constraints)
-        stop_tokens = [_stop_tokens_of(row, model) for row in rows]
+        stop_tokens = [_stop_tokens_of(row, model) for row in one_if_shared(rows)]
         if limits is None:
             has_all_controls = False
             num_stop_tokens = bucket(max(map(len, stop_tokens)), minimum=8)
@@ -268,7 +272,7 @@ class RowSettings(struct.PyTreeNode):
         return cls(
             max_new_tokens=max_new_tokens,
             min_new_tokens=control([row.min_new_tokens for row in rows]),
-            stop_tokens=_padded(stop_tokens, num_stop_tokens),
+            stop_tokens=_padded(stop_tokens, num_stop_tokens, len(rows)),
             top_logprobs=top_logprobs,
             constraints=handles if has_constraints else None,
             samplers=stack_samplers(
@@ -288,9 +292,10 @@ class RowSettings(struct.PyTreeNode):
         cls, model: Gemma, batch_size: int, key: Keys = None, **keywords: Any
     ) -> Self:
         """Check and stack the keywords of `generate`."""
-        rows = [DecodeOptions(**own) for own in split_rows(keywords, batch_size)]
-        for row in rows:
+        distinct = [DecodeOptions(**own) for own in one_if_shared(split_rows(keywords, batch_size))]
+        for row in distinct:
             row.check_vocabulary(model.config.vocab_size)
+        rows = distinct * (batch_size // len(distinct))
         key = check_row_keys(key, batch_size)
         needs_noise = any(map(is_random, one_if_shared([row.sampler for row in rows])))
         return cls.stack(model, rows, row_keys(key, batch_size) if needs_noise else None)
@@ -326,10 +331,12 @@ def _stop_tokens_of(row: DecodeOptions, model: Gemma) -> Sequence[int] | Array:
     return default_stop_tokens(model) if row.stop_tokens is None else row.stop_tokens
 
 
-def _padded(rows: list[Any], width: int) -> Int[Array | np.ndarray, "batch stops"]:
+def _padded(rows: list[Any], width: int, batch_size: int) -> Int[Array | np.ndarray, "batch stops"]:
+    """From the stop tokens of each row, or from one list for all."""
     xp = array_module(rows)
     padding = np.full(width, _NO_STOP_TOKEN, np.int32)
-    return xp.stack([xp.append(xp.asarray(row, np.int32), padding[len(row) :]) for row in rows])
+    padded = [xp.append(xp.asarray(row, np.int32), padding[len(row) :]) for row in rows]
+    return xp.stack(padded).repeat(batch_size // len(rows), axis=0)
 
 
 def _stack_processes(processes: list[Process | None]) -> tuple[Process | None, ...]:

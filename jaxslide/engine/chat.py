@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_assignment, check_count, check_key, is_deleted
-from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize
 from jaxslide.decoding.generate import Generation
 from jaxslide.decoding.loop import capacity_for
 from jaxslide.engine.conversation import (
@@ -79,13 +78,10 @@ class Chat:
     ) -> None:
         self._model, self.tokenizer = model, tokenizer
         self._keywords = read_keywords(options)
-        self._max_rewind = check_count("max_rewind", max_rewind, 0)
-        self._quantize_cache = check_quantize(
-            options.get("quantize_cache"), "quantize_cache", CACHE_SCHEMES
-        )
-        self._prefixes = PrefixStore(_NUM_SNAPSHOTS)
+        self._max_rewind = max_rewind
         self._last: Generation | None = None
-        self._lock = threading.Lock()
+        self._keep_only(self._empty_snapshot(model, options.get("quantize_cache")))
+        self._lock = threading.RLock()  # which a signal's handler can enter, to save the chat
 
         turns: tuple[Turn, ...] = ()
         if messages:
@@ -102,7 +98,7 @@ class Chat:
             return vars(self) | {"_lock": None, "_prefixes": copy.copy(self._prefixes)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=threading.RLock())
 
     def __setattr__(self, name: str, value: object) -> None:
         check_assignment(self, name, ("system", "max_rewind", *Keywords.__annotations__))
@@ -122,9 +118,8 @@ class Chat:
                     "The conversation's images were encoded by another vision tower. Start a "
                     "new one with Chat(model, tokenizer, messages=...), and give the images again."
                 )
+            self._keep_only(self._empty_snapshot(model, self.cache.quantize))
             self._model = model
-            self._prefixes = PrefixStore(_NUM_SNAPSHOTS)
-            self._last = None
 
     @property
     def messages(self) -> list[Message]:
@@ -145,7 +140,7 @@ class Chat:
     @property
     def cache(self) -> KVCache:
         """The latest cache. If you donate it, the conversation is read again."""
-        return self._latest()[0].cache
+        return self._live_snapshots()[-1].row.cache
 
     def send(
         self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Keywords]
@@ -232,8 +227,8 @@ class Chat:
             "chat_template_kwargs": self._keywords.get("chat_template_kwargs", {}),
         }
         with self._lock:
-            row, context = self._latest()
-            saved = SavedChat(self._history, row.cache, context, keywords)
+            row, prefix = self._live_snapshots()[-1]
+            saved = SavedChat(self._history, row.cache, prefix.context, keywords)
             write_chat(self._model, saved, path, overwrite)
 
     @classmethod
@@ -256,8 +251,7 @@ class Chat:
         keywords: dict[str, Any] = {**saved.keywords, **options}
         chat = cls(model, tokenizer, **keywords)
         chat._history = saved.history
-        chat._quantize_cache = saved.cache.quantize
-        chat._prefixes.add(RowState(saved.cache), saved.context)
+        chat._keep_only(Snapshot.of(RowState(saved.cache), saved.context))
         return chat
 
     def _answer(self, message: NewMessages, images: Pictures, overrides: Keywords) -> Iterator[str]:
@@ -297,22 +291,17 @@ class Chat:
         """Prefill `history` now. The conversation changes only as the pieces are read."""
         model, vocabulary = self._model, vocabulary_of(self.tokenizer)
         request = self._request_for(history, keywords)
-        row = self._take_best_row(request)
-        draft = keywords.get("draft")
-        is_own_draft = draft is self._keywords.get("draft")
-        if draft is not None and is_own_draft and row.draft_state is not None:
-            draft = draft.finish(row.draft_state)
-        batch = StaticBatch(model, [request], draft, keywords.get("quantize_cache"), row.cache)
-        # Another draft has nothing to teach the chat's own, whose state is then kept as it is.
-        kept_state = None if is_own_draft else row.draft_state
+        # Another draft's state would be of no use to the chat's own.
+        has_own_draft = keywords.get("draft") is self._keywords.get("draft")
+        batch = self._prefill(request, keywords, has_own_draft)
 
         def current_row() -> RowState:
-            state = batch.state
-            return RowState(state.cache, state.draft_state if is_own_draft else kept_state)
+            return RowState(batch.state.cache, batch.state.draft_state if has_own_draft else None)
 
-        del row  # so that it is freed before the copy is made
-        self._prefixes = prefixes = PrefixStore(_NUM_SNAPSHOTS)
-        prefixes.add(copy_row(current_row()), request.context)
+        # The loop's own row stands in while the copy is made, so that there are never three.
+        self._keep_only(Snapshot.of(current_row(), request.context))
+        before_reply = Snapshot.of(copy_row(current_row()), request.context)
+        self._keep_only(before_reply)
 
         def pieces(expected: History) -> Iterator[str]:
             def check_still_current() -> None:
@@ -329,9 +318,9 @@ class Chat:
                     yield piece
             check_still_current()
             assert request.reply is not None
+            self._keep_only(before_reply)  # a stream that was never read may have left its own
             self._last = batch.finish()
-            self._prefixes = prefixes
-            prefixes.add(current_row(), request.context_with_reply())
+            self._prefixes.add(current_row(), request.context_with_reply())
             self._history = history.followed_by(reply_turn(vocabulary, request.reply))
 
         return pieces(self._history)
@@ -347,27 +336,32 @@ class Chat:
         check_prompt_length(len(prompt.ids), limit, _IF_TOO_LONG)
         return Request(self._model, self.tokenizer, prompt, options)
 
-    def _take_best_row(self, request: Request) -> RowState:
-        """The row to start from. The other is dropped, so that there is room for a copy."""
-        self._prefixes.snapshots = self._live_snapshots()
-        _, request.cached_tokens = self._prefixes.find(request.context)
-        self._prefixes.snapshots = self._prefixes.snapshots[-1:]  # the one that was found
-        self._last = None
-        return self._latest()[0]
+    def _prefill(
+        self, request: Request, keywords: dict[str, Any], has_own_draft: bool
+    ) -> StaticBatch:
+        """Read the prompt, from the snapshot that holds the most of it."""
+        self._prefixes = PrefixStore(_NUM_SNAPSHOTS, self._live_snapshots())
+        found, request.cached_tokens = self._prefixes.find(request.context)
+        source = found or self._prefixes.snapshots[-1]
+        self._keep_only(source)  # frees the other, so that there is room for a copy
 
-    def _latest(self) -> tuple[RowState, Context]:
-        """The latest row and its text, or else an empty one."""
-        if snapshots := self._live_snapshots():
-            row, prefix = snapshots[-1]
-            return row, prefix.context
-        cache = self._model.init_cache(
-            1,
-            capacity_for(self._model, 0),
-            max_rewind=self._max_rewind,
-            quantize=self._quantize_cache,
-        )
-        return RowState(cache), Context(np.zeros(0, np.int64))
+        draft = keywords.get("draft")
+        if draft is not None and has_own_draft and source.row.draft_state is not None:
+            draft = draft.finish(source.row.draft_state)
+        quantize_cache = keywords.get("quantize_cache")
+        return StaticBatch(self._model, [request], draft, quantize_cache, source.row.cache)
 
-    def _live_snapshots(self) -> tuple[Snapshot, ...]:
-        """Those that the caller has not donated."""
-        return tuple(each for each in self._prefixes.snapshots if not is_deleted(each.row))
+    def _keep_only(self, snapshot: Snapshot) -> None:
+        self._prefixes = PrefixStore(_NUM_SNAPSHOTS, [snapshot])
+        self._last = None  # which holds a cache too
+
+    def _live_snapshots(self) -> list[Snapshot]:
+        """Those whose cache the caller has not donated, or else an empty one."""
+        snapshots = self._prefixes.snapshots
+        live = [each for each in snapshots if not is_deleted(each.row.cache)]
+        return live or [self._empty_snapshot(self._model, snapshots[-1].row.cache.quantize)]
+
+    def _empty_snapshot(self, model: Gemma, quantize: str | None) -> Snapshot:
+        capacity = capacity_for(model, 0)
+        cache = model.init_cache(1, capacity, max_rewind=self._max_rewind, quantize=quantize)
+        return Snapshot.of(RowState(cache), Context(np.zeros(0, np.int64)))

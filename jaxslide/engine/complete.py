@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Unpack, cast, overload
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
@@ -106,16 +106,14 @@ def complete(
         finished = _replies_from_an_engine(model, tokenizer, prompts, images, keywords)
     else:
         batch = start_batch(model, tokenizer, prompts, images, keywords, cache)
-        replies = {event.request: event.reply for event in batch.events(at_once=True)}
-        finished = (cast(Reply, replies[request]) for request in batch.requests)
+        finished = iter(batch.replies())
 
     if details:
         return list(finished)
     texts = []
     for row, reply in enumerate(finished):
-        with _naming_the_prompt(row, count):
-            if reply.error:
-                raise ValueError(reply.error)
+        if reply.error:
+            raise ValueError(f"Prompt {row}: {reply.error}" if count > 1 else reply.error)
         texts.append(reply.text)
     return texts
 

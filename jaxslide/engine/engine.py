@@ -200,9 +200,9 @@ class Engine:
         """
         with self._restarting_on_error():
             events = self._scheduler.step()
-        for event in events:
-            if event.reply is not None:
-                del self._requests[event.request]
+            for event in events:
+                if event.reply is not None:
+                    del self._requests[event.request]
         failures, self._failures = self._failures, []
         return failures + [event for event in events if event.tokens or event.text or event.reply]
 
@@ -327,7 +327,7 @@ def _trial_requests(model: Gemma, tokenizer: Tokenizer, max_length: int) -> Iter
 
     chunk = FREE_TOKENS
     while chunk <= backend.prefill_chunk():
-        yield request([0] * (chunk + 1), sampler=Sampler())
+        yield request([0] * (chunk + 1), sampler=Sampler(), key=0)  # a seed compiles too
         chunk *= 4
     yield request([0, 0], top_logprobs=1)
     if importlib.util.find_spec("llguidance") and can_call_the_host():

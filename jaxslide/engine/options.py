@@ -75,6 +75,10 @@ class Options(DecodeOptions):
             )
 
 
+_FIELDS = [field.name for field in dataclasses.fields(Options)]
+_PER_ROW = ["grammar", *(field.name for field in dataclasses.fields(DecodeOptions))]
+
+
 def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a caller's keywords that can be used many times, with its text as plain values."""
     known = list(Keywords.__annotations__)
@@ -97,10 +101,8 @@ def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def split_keywords(keywords: Mapping[str, Any], num_prompts: int) -> list[dict[str, Any]]:
     """From `read_keywords`, the arguments of each prompt's `Options`."""
-    may_be_lists = ["grammar", *(field.name for field in dataclasses.fields(DecodeOptions))]
-    fields = {field.name for field in dataclasses.fields(Options)}
-    shared = {name: value for name, value in keywords.items() if name in fields}
-    rows = split_rows({name: shared[name] for name in may_be_lists if name in shared}, num_prompts)
+    shared = {name: keywords[name] for name in _FIELDS if name in keywords}
+    rows = split_rows({name: keywords[name] for name in _PER_ROW if name in keywords}, num_prompts)
     noises = _noise_of_each(keywords.get("key"), num_prompts)
     return [shared | row | noise for row, noise in zip(rows, noises, strict=True)]
 

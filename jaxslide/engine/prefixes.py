@@ -140,6 +140,12 @@ class Snapshot(NamedTuple):
     row: RowState
     prefix: Prefix
 
+    @classmethod
+    def of(cls, row: RowState, context: Context) -> "Snapshot":
+        """For a `row` that has read the start of `context`."""
+        (prefix,) = prefixes_in(row.cache, [context])
+        return cls(row, prefix)
+
 
 class PrefixStore:
     """Up to `capacity` snapshots.
@@ -148,22 +154,24 @@ class PrefixStore:
         snapshots: From the least recently used, which goes first, to the latest.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, snapshots: Iterable[Snapshot] = ()) -> None:
         self.capacity = capacity
-        self.snapshots: tuple[Snapshot, ...] = ()
+        self.snapshots = tuple(snapshots)
 
     def add(self, row: RowState, context: Context) -> None:
-        """Keep `row`, which has read the start of `context`, in place of those that it covers."""
-        (prefix,) = prefixes_in(row.cache, [context])
-        if not prefix.length:
+        """Keep `row` in place of those that it covers, unless one of its owner's covers it."""
+        if not self.capacity:
+            return
+        added = Snapshot.of(row, context)
+        if not added.prefix.length:
             return
         own = (old for old in self.snapshots if old.prefix.context.owner == context.owner)
-        new = next((old for old in own if old.prefix.covers(prefix)), Snapshot(row, prefix))
-        kept = [old for old in self.snapshots if not new.prefix.covers(old.prefix)] + [new]
-        self.snapshots = tuple(kept[max(len(kept) - self.capacity, 0) :])
+        latest = next((old for old in own if old.prefix.covers(added.prefix)), added)
+        others = [old for old in self.snapshots if not latest.prefix.covers(old.prefix)]
+        self.snapshots = (*others, latest)[-self.capacity :]
 
-    def find(self, prompt: Context) -> tuple[RowState | None, int]:
-        """The row that holds the most of `prompt`, and how much."""
+    def find(self, prompt: Context) -> tuple[Snapshot | None, int]:
+        """The snapshot that holds the most of `prompt`, and how much."""
         best, longest = None, 0
         for snapshot in reversed(self.snapshots):
             length = snapshot.prefix.reusable_length(prompt)
@@ -172,4 +180,4 @@ class PrefixStore:
         if best is None:
             return None, 0
         self.snapshots = (*(each for each in self.snapshots if each is not best), best)
-        return best.row, longest
+        return best, longest

@@ -168,14 +168,14 @@ class Request:
         row: int,
     ) -> list[Token]:
         """A token for each of the `ids` of `row`, from arrays that are on the host."""
-        num_top, tokens = self.options.top_logprobs, []
-        for column, token in enumerate(ids[row].tolist()):
-            likeliest = {}
-            if top is not None and num_top:
-                best_ids, best = (ranks[row, :num_top, column].tolist() for ranks in top)
-                likeliest = dict(zip(best_ids, best, strict=True))
-            tokens.append(Token(token, float(logprobs[row, column]), likeliest))
-        return tokens
+        own_ids = ids[row].tolist()
+        count = len(own_ids)
+        likeliest: list[dict[int, float]] = [{} for _ in own_ids]
+        if top is not None and self.options.top_logprobs:
+            asked = np.s_[row, : self.options.top_logprobs, :count]
+            columns = zip(top.tokens[asked].T.tolist(), top.logprobs[asked].T.tolist(), strict=True)
+            likeliest = [dict(zip(*column, strict=True)) for column in columns]
+        return list(map(Token, own_ids, logprobs[row, :count].tolist(), likeliest))
 
     def context_with_reply(self) -> Context:
         """The reply is a message too, which a next turn repeats with or without its blank end."""

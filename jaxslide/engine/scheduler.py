@@ -180,9 +180,9 @@ class Scheduler:
             self._prefilling = None
 
     def _begin(self, request: Request) -> RowPrefill:
-        source = None
+        found = None
         if not request.scores_prompt:
-            source, request.cached_tokens = self._prefixes.find(request.context)
+            found, request.cached_tokens = self._prefixes.find(request.context)
         self._totals.update(
             prompt_tokens=len(request.prompt.ids), cached_tokens=request.cached_tokens
         )
@@ -195,7 +195,8 @@ class Scheduler:
 
         self._branch = self._find_branch(request, lengths) if self._prefixes.capacity else 0
         num_top = min(self.config.limits.top_logprobs, self.model.config.vocab_size)
-        return RowPrefill(self.model, self.config.draft, request, source or self._empty, num_top)
+        source = self._empty if found is None else found.row
+        return RowPrefill(self.model, self.config.draft, request, source, num_top)
 
     def _find_branch(self, request: Request, stored_lengths: list[int]) -> int:
         """The longest prefix that other prompts share, and that no other snapshot would reach."""

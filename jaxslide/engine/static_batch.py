@@ -13,14 +13,14 @@ from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.generate import Generation, reply_width, to_generation
 from jaxslide.decoding.loop import advance, capacity_for, start
 from jaxslide.decoding.state import read_progress
-from jaxslide.engine.request import Event, Request, stack_requests
+from jaxslide.engine.request import Event, Reply, Request, stack_requests
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
 from jaxslide.ops import backend
 
 
 class StaticBatch:
-    """Prefills `requests` at once. Read all of `events`, and then `finish` if you want the cache.
+    """Prefills `requests` at once. Then read `replies` or `pieces`, and `finish` for the cache.
 
     Args:
         model: The model.
@@ -67,17 +67,35 @@ class StaticBatch:
         reused = [request.cached_tokens for request in self.requests]
         return cache.rewind(np.array(cache.lengths) - reused)
 
-    def events(self, *, at_once: bool = False) -> Iterator[Event]:
-        """An event for each unfinished request every few steps, until all have their replies.
-
-        `at_once` saves the trips to the host, unless they are needed to look for stop strings.
-        """
-        if at_once and not any(request.options.stop for request in self.requests):
-            steps, width = NO_LIMIT, reply_width(self.state, self._longest_reply)
+    def replies(self) -> list[Reply]:
+        """Decode to the end, with no trip to the host unless it is to look for stop strings."""
+        if any(request.options.stop for request in self.requests):
+            events = self._events_by_burst()
         else:
-            steps = backend.steps_per_piece()
-            width = steps * self.state.tokens_per_step
+            events = self._events(NO_LIMIT, reply_width(self.state, self._longest_reply))
+        replies = {event.request: event.reply for event in events if event.reply is not None}
+        return [replies[request] for request in self.requests]
 
+    def pieces(self) -> Iterator[str]:
+        """The text of the only request, piece by piece. If it fails, this raises."""
+        for event in self._events_by_burst():
+            if event.reply is not None and event.reply.error:
+                raise ValueError(event.reply.error)
+            yield event.text
+
+    def finish(self) -> Generation:
+        """The outcome, with a cache that has read the last token of each reply too."""
+        self.state = advance(self._model, self.state)
+        width = min(self._longest_reply, self.state.cache.max_length)
+        num_top = max(request.options.top_logprobs for request in self.requests)
+        return to_generation(self.state, width, num_top)
+
+    def _events_by_burst(self) -> Iterator[Event]:
+        steps = backend.steps_per_piece()
+        return self._events(steps, steps * self.state.tokens_per_step)
+
+    def _events(self, steps: int, width: int) -> Iterator[Event]:
+        """An event for each unfinished request after every `steps`, which gain up to `width`."""
         positions = np.array([len(request.prompt.ids) for request in self.requests], np.int32)
         while any(request.reply is None for request in self.requests):
             self.state = advance(self._model, self.state, steps)
@@ -90,17 +108,3 @@ class StaticBatch:
             if (has_reply & ~progress.has_ended).any():  # a stop string has ended it
                 self.state = self.state.end_rows(has_reply)
             yield from events
-
-    def pieces(self) -> Iterator[str]:
-        """The text of the only request, piece by piece. If it fails, this raises."""
-        for event in self.events():
-            if event.reply is not None and event.reply.error:
-                raise ValueError(event.reply.error)
-            yield event.text
-
-    def finish(self) -> Generation:
-        """The outcome, with a cache that has read the last token of each reply too."""
-        self.state = advance(self._model, self.state)
-        width = min(self._longest_reply, self.state.cache.max_length)
-        num_top = max(request.options.top_logprobs for request in self.requests)
-        return to_generation(self.state, width, num_top)

@@ -262,6 +262,22 @@ def test_a_regenerate_that_gives_nothing_changes_no_later_sample(
     assert chat.send("Next") == untouched.send("Next")
 
 
+def test_the_thread_that_writes_a_reply_can_fork_the_chat_as_a_signals_handler_would(
+    chat, monkeypatch
+):
+    forks = []
+
+    def signalled(*arguments):
+        forks.append(chat.fork())
+        return advance(*arguments)
+
+    monkeypatch.setattr("jaxslide.engine.static_batch.advance", signalled)
+    thread = threading.Thread(target=chat.send, args=["First"], daemon=True)
+    thread.start()
+    thread.join(60)
+    assert len(chat.messages) == 3 and len(forks[0].messages) == 1
+
+
 def test_another_model_or_a_donated_cache_reads_the_conversation_again(chat, other, tmp_path):
     chat.send("First")
     chat.model = other

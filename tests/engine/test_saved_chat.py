@@ -34,6 +34,14 @@ def test_caches_and_conversations_resume_in_another_process(chat, model, spec, f
     assert (reply, messages) == (chat.send("Next"), chat.messages)
 
 
+def test_a_conversation_that_has_not_begun_keeps_its_reach(chat, model, tmp_path):
+    chat.save(tmp_path)
+    loaded = Chat.load(model, chat.tokenizer, tmp_path)
+    assert (
+        loaded.cache.ring_size == chat.cache.ring_size < Chat(model, chat.tokenizer).cache.ring_size
+    )
+
+
 def test_what_is_saved_refuses_another_model_and_a_newer_format(
     chat, model, folder, build, tmp_path
 ):
