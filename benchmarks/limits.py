@@ -12,7 +12,7 @@ class Setting:
     def describe(self, source: str) -> dict[str, Any]:
         import jax
 
-        from jaxslide.bench import limits
+        from jaxslide.bench import roofline
         from jaxslide.checkpoints.reading import read_architecture
         from jaxslide.checkpoints.sources import locate
 
@@ -20,8 +20,8 @@ class Setting:
         info = Path("/proc/cpuinfo")
         flags = dict.fromkeys(info.read_text().split() if info.exists() else ())
         return {
-            "device": f"{limits.device_name()}, JAX {jax.__version__}",
+            "device": f"{roofline.device_name()}, JAX {jax.__version__}",
             "instructions": [flag for flag in flags if re.match(VECTOR_INSTRUCTIONS, flag)],
-            "limits": [max(rates) for rates in zip(*map(limits.measure, dtypes), strict=True)],
+            "limits": [max(rates) for rates in zip(*map(roofline.measure, dtypes), strict=True)],
             "config": dataclasses.asdict(read_architecture(locate(source))[0]),
         }

@@ -19,7 +19,7 @@ from engines import DeepMind, Jaxslide, LlamaCpp, Rows, Transformers
 from harness import EngineError, Process, Timed, header, row, spread
 from limits import Setting
 
-from jaxslide.bench.limits import Limits, layer_weights
+from jaxslide.bench.roofline import Limits, layer_weights
 from jaxslide.core.config import Config
 
 

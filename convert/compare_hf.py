@@ -23,11 +23,11 @@ from jaxtyping import Float
 import jaxslide
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import HubSource, locate
-from jaxslide.cli.errors import explain
+from jaxslide.cli.main import explain
 from jaxslide.cli.setup import choose_mesh
 from jaxslide.cli.values import mesh as mesh_shape
 from jaxslide.core.terminal import notice
-from jaxslide.storage.manifest import MANIFEST
+from jaxslide.storage.folders import MANIFEST
 from jaxslide.text.files import read_text
 
 NEW_TOKENS = 32

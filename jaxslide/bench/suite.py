@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxslide.bench import exactness, limits, timing
+from jaxslide.bench import exactness, roofline, timing
 from jaxslide.bench.variants import Variant, random_model, variants
 from jaxslide.checkpoints.load import load
 from jaxslide.core.config import Config
@@ -66,7 +66,7 @@ class Suite:
         self.mesh = mesh
         self.deadline = time.monotonic() + seconds
         self.variants = variants(config, stored)
-        self.limits: dict[str, limits.Limits] = {}
+        self.limits: dict[str, roofline.Limits] = {}
         self._cases: list[timing.Case] = []
         self._model: Gemma | None = None
 
@@ -108,7 +108,7 @@ class Suite:
         return _run(variant, name, work)
 
     def _measure(self, result: Result) -> None:
-        self.limits[result.variant.dtype] = limits.measure(jnp.dtype(result.variant.dtype))
+        self.limits[result.variant.dtype] = roofline.measure(jnp.dtype(result.variant.dtype))
 
     def _load(self, result: Result) -> None:
         variant = result.variant

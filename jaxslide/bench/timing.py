@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxslide.bench.limits import Limits
+from jaxslide.bench.roofline import Limits
 from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding.generate import generate
 from jaxslide.decoding.loop import advance, start

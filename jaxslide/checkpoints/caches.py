@@ -13,8 +13,8 @@ from jax.dtypes import prng_key
 from jax.extend.core import Literal
 from jaxtyping import Array, PyTree
 
+from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
 from jaxslide.checkpoints.formats import hf_config
-from jaxslide.checkpoints.identity import identity_of, identity_of_tower
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.quantization import CACHE_SCHEMES
 from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
@@ -22,8 +22,8 @@ from jaxslide.model.gemma import Gemma, check_compatible, empty_cache
 from jaxslide.model.hooks import TRIAL_TIMES, HookFunction, input_of
 from jaxslide.model.vision import Features
 from jaxslide.storage import orbax
+from jaxslide.storage.folders import MANIFEST, read_manifest
 from jaxslide.storage.identity import Identity, first_difference
-from jaxslide.storage.manifest import MANIFEST, read_manifest
 from jaxslide.storage.paths import PathLike, full_path
 from jaxslide.storage.trees import load_tree, save_tree
 

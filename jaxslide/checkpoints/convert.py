@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints import extras
+from jaxslide.checkpoints import tokenizer_files
 from jaxslide.checkpoints.adapters import adaptable_modules, checking_base
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import peft
@@ -76,8 +76,8 @@ def convert(
 
 def _write_extras_with(tokenizer: Tokenizer, source: Source, folder: Path) -> None:
     if not source.gguf:
-        extras.copy_files(source, extras.PROCESSOR_FILES, folder)
-    extras.write_tokenizer(tokenizer, folder)
+        tokenizer_files.copy_files(source, tokenizer_files.PROCESSOR_FILES, folder)
+    tokenizer_files.write_tokenizer(tokenizer, folder)
 
 
 def _verify(original: Checkpoint, written: Source, format: Format) -> None:

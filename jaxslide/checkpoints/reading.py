@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxslide.checkpoints import extras
+from jaxslide.checkpoints import tokenizer_files
 from jaxslide.checkpoints.adapters import (
     adaptable_modules,
     check_is_all_in_adapter,
@@ -31,7 +31,7 @@ from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.storage import orbax
-from jaxslide.storage.manifest import MANIFEST, read_manifest
+from jaxslide.storage.folders import MANIFEST, read_manifest
 from jaxslide.storage.paths import PathLike, read_json
 from jaxslide.storage.tensors import Tensors
 
@@ -104,8 +104,10 @@ def _open_adapter(location: Source, base: Checkpoint, force: bool) -> peft.Conte
 
 def _write_adapters_extras(base: Source, adapter: Source, folder: Path) -> None:
     if not base.gguf:  # trainers often leave these behind
-        extras.copy_files(base, (extras.SENTENCEPIECE, *extras.PROCESSOR_FILES), folder)
-    extras.copy_files(adapter, extras.FILES, folder)
+        tokenizer_files.copy_files(
+            base, (tokenizer_files.SENTENCEPIECE, *tokenizer_files.PROCESSOR_FILES), folder
+        )
+    tokenizer_files.copy_files(adapter, tokenizer_files.FILES, folder)
 
 
 def base_beneath(name: str) -> str | None:
@@ -184,7 +186,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         stop_tokens,
         sampler,
         decoder,
-        write_extras=partial(extras.copy_files, source, extras.FILES),
+        write_extras=partial(tokenizer_files.copy_files, source, tokenizer_files.FILES),
         source_settings=SourceSettings(config_json, generation, origin),
     )
     checkpoint = validated(checkpoint, source.name)
@@ -232,7 +234,7 @@ def _open_gguf(source: Source) -> Checkpoint:
 
     def write_tokenizer(folder: Path) -> None:
         if "tokenizer.ggml.tokens" in metadata:
-            extras.write_tokenizer(read_tokenizer(source), folder)
+            tokenizer_files.write_tokenizer(read_tokenizer(source), folder)
 
     origin = {"config": dataclasses.asdict(config), "gguf": str(metadata.get("general.file_type"))}
     checkpoint = Checkpoint(

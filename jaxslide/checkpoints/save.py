@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jaxslide.checkpoints.adapters import with_adapter
 from jaxslide.checkpoints.checkpoint import Checkpoint, StoredAdapter, validated, validated_tower
-from jaxslide.checkpoints.extras import write_tokenizer
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.checkpoints.tokenizer_files import write_tokenizer
 from jaxslide.checkpoints.writing import (
     Format,
     commit_checkpoint,

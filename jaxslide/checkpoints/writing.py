@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
-from jaxslide.checkpoints import extras
+from jaxslide.checkpoints import tokenizer_files
 from jaxslide.checkpoints.adapters import (
     check_peft_keeps_all,
     identity_of_base,
@@ -23,9 +23,15 @@ from jaxslide.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import orbax
-from jaxslide.storage.folders import Check, Destination, check_replaceable
+from jaxslide.storage.folders import (
+    MANIFEST,
+    Check,
+    Destination,
+    check_replaceable,
+    holds,
+    write_manifest,
+)
 from jaxslide.storage.identity import first_difference
-from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
 from jaxslide.storage.paths import PathLike, StoredPath, read_json, stored_path, write_json
 
 Format = Literal["orbax", "hf", "peft"]
@@ -138,7 +144,7 @@ def stage_checkpoint(checkpoint: Checkpoint, destination: Destination, format: F
 
 def commit_checkpoint(destination: Destination, format: Format, keep_extras: bool = False) -> None:
     """Put the staged files in place. With `keep_extras`, a tokenizer that is there stays."""
-    owned = MODEL_FILES if keep_extras else MODEL_FILES + extras.FILES
+    owned = MODEL_FILES if keep_extras else MODEL_FILES + tokenizer_files.FILES
     destination.commit(owned, last=peft.CONFIG if format == "peft" else "config.json")
 
 
@@ -149,7 +155,7 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
     if vision:
         write_json(folder / hf_config.PREPROCESSOR, hf_config.preprocessor_json(vision.config))
     checkpoint.write_extras(folder)
-    extras.make_portable(folder)
+    tokenizer_files.make_portable(folder)
 
     stop_tokens = checkpoint.stop_tokens
     ids: dict[str, int] = {}
@@ -172,9 +178,9 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
 
 def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
     """The checkpoint's own, or else the end of a text; and then the end of a turn."""
-    ends = extras.end_of_turn(tokenizer)
+    ends = tokenizer_files.end_of_turn(tokenizer)
     if not checkpoint.stop_tokens:
-        ends = extras.end_of_text(tokenizer) + ends
+        ends = tokenizer_files.end_of_text(tokenizer) + ends
     known = [end for end in ends if end < checkpoint.config.vocab_size]
     return tuple(dict.fromkeys([*checkpoint.stop_tokens, *known]))
 

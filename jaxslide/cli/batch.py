@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints.identity import identity_of, identity_of_tower
+from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
 from jaxslide.cli.setup import make_engine, plain_options, prepare_decoding
 from jaxslide.core.terminal import notice
 from jaxslide.engine.batch import (

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxslide import __version__
-from jaxslide.bench.limits import device_name
+from jaxslide.bench.roofline import device_name
 from jaxslide.bench.suite import OUT_OF_TIME, Result, Suite, fastest
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate

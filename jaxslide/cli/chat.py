@@ -6,14 +6,14 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from jaxslide.cli.errors import explain
+from jaxslide.cli.main import explain
 from jaxslide.cli.report import Report, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.core.terminal import notice, show
 from jaxslide.engine import conversation
 from jaxslide.engine.chat import Chat
 from jaxslide.model.vision import require_vision
-from jaxslide.storage.manifest import holds
+from jaxslide.storage.folders import holds
 from jaxslide.storage.paths import StoredPath, full_path, stored_path
 from jaxslide.text.images import Picture, read_image
 

@@ -6,13 +6,13 @@ from typing import NoReturn
 
 from jaxslide import __version__
 from jaxslide.cli import values
+from jaxslide.core.limits import DEFAULT_LORA_RANK
 from jaxslide.core.machines import DEVICES
 from jaxslide.core.terminal import notice
 
 Add = Callable[..., object]
 """The `add_argument` of a parser, or of one of its groups."""
 
-LORA_RANK = 8
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
 _SIZES = "270m, 1b, 4b, 12b or 27b"
 # Repeated from core/quantization.py and ops/kernels.py, which import JAX.
@@ -235,7 +235,9 @@ def _decoding(parser: argparse.ArgumentParser, seed: int | None = None) -> None:
 
 
 def _lora_rank(add: Add) -> None:
-    _count(add, "--lora-rank", LORA_RANK, "the adapter's rank; 0 trains every weight instead")
+    _count(
+        add, "--lora-rank", DEFAULT_LORA_RANK, "the adapter's rank; 0 trains every weight instead"
+    )
 
 
 def _microbatches(add: Add) -> None:

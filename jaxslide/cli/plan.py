@@ -17,10 +17,9 @@ from jaxslide.bench.footprint import (
 )
 from jaxslide.checkpoints.reading import read_architecture
 from jaxslide.checkpoints.sources import locate
-from jaxslide.cli.parser import LORA_RANK
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import SIZES, VisionConfig
-from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS
+from jaxslide.core.limits import DEFAULT_LORA_RANK, MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.machines import (
     DEVICES,
     HIGHEST_FRACTION,
@@ -76,7 +75,7 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError(f"--microbatches {args.microbatches} must divide --batch-size evenly.")
     if args.train and args.quantize_cache:
         raise ValueError("Training has no cache. Leave out --quantize-cache, or --train.")
-    if not args.train and (args.lora_rank != LORA_RANK or args.microbatches != 1):
+    if not args.train and (args.lora_rank != DEFAULT_LORA_RANK or args.microbatches != 1):
         raise ValueError("--lora-rank and --microbatches are for training. Add --train.")
 
 
@@ -138,7 +137,7 @@ def _advice(args: argparse.Namespace, model: Gemma) -> str:
     """The flags that would make a plan fit."""
     remedies = []
     if args.train and not args.lora_rank:
-        remedies.append(f"--lora-rank {LORA_RANK}")
+        remedies.append(f"--lora-rank {DEFAULT_LORA_RANK}")
     elif model.quantize is None:
         remedies.append("--quantize int8")
     elif model.quantize == "int8":

@@ -9,6 +9,7 @@ MAX_CONTEXT = 2**17  # of any published Gemma 3
 MAX_BATCH_TOKENS = 2**28
 MAX_DRAFT_TOKENS = 1024
 MAX_LORA_RANK = 4096
+DEFAULT_LORA_RANK = 8  # here, so that the command line can read it without JAX
 MAX_STEPS = 10**9
 MAX_STOP_STRINGS = 1024
 MAX_TOP_LOGPROBS = 256

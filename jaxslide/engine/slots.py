@@ -166,7 +166,7 @@ class Slots:
             draft=self._draft,
             top=self._top if self._stacked.max_top_logprobs else None,
         )
-        steps = backend.steps_per_piece()
+        steps = backend.steps_per_burst()
         state = advance(self._model, state, steps)
         self._state = state.replace(settings=None, draft=None, top=None)
         self._top = state.top or self._top

@@ -91,7 +91,7 @@ class StaticBatch:
         return to_generation(self.state, width, num_top)
 
     def _events_by_burst(self) -> Iterator[Event]:
-        steps = backend.steps_per_piece()
+        steps = backend.steps_per_burst()
         return self._events(steps, steps * self.state.tokens_per_step)
 
     def _events(self, steps: int, width: int) -> Iterator[Event]:

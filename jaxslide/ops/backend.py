@@ -121,7 +121,7 @@ def prefill_chunk() -> int:
     return 256 if forms_in_use() == "cpu" else ACCELERATOR_CHUNK
 
 
-def steps_per_piece() -> int:
+def steps_per_burst() -> int:
     """Decoding steps between two looks at a stream: an accelerator would idle during each look."""
     return 1 if forms_in_use() == "cpu" else 8
 

@@ -22,9 +22,8 @@ from jaxslide.core.errors import CheckpointError, is_out_of_memory
 from jaxslide.core.quantization import INT4, device_bytes
 from jaxslide.core.sharding import shardings
 from jaxslide.storage import checksums
-from jaxslide.storage.folders import Destination, explaining_write_errors
+from jaxslide.storage.folders import MANIFEST, Destination, explaining_write_errors
 from jaxslide.storage.hosts import Hosts
-from jaxslide.storage.manifest import MANIFEST
 from jaxslide.storage.paths import StoredPath, check_room, os_error
 from jaxslide.storage.tensors import Tensor, Tensors, split_by_size
 

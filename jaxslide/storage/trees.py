@@ -14,9 +14,8 @@ from jaxtyping import Array, PyTree
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import shardings, with_contexts_types
 from jaxslide.storage import orbax
-from jaxslide.storage.folders import check_replaceable, claim
+from jaxslide.storage.folders import MANIFEST, check_replaceable, claim, holds, write_manifest
 from jaxslide.storage.hosts import Hosts
-from jaxslide.storage.manifest import MANIFEST, holds, write_manifest
 from jaxslide.storage.paths import PathLike, StoredPath
 from jaxslide.storage.tensors import Tensor, Tensors, on_host
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import tokenizers
 
-from jaxslide.checkpoints.extras import end_of_text
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.checkpoints.tokenizer_files import end_of_text
 from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.limits import MAX_CHARACTERS
 from jaxslide.text.templates import ChatTemplate

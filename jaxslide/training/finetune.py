@@ -10,6 +10,7 @@ from jaxslide.checkpoints.reading import base_beneath
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.core.checks import check_count
 from jaxslide.core.errors import CheckpointError
+from jaxslide.core.limits import DEFAULT_LORA_RANK
 from jaxslide.core.terminal import notice
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.folders import Destination
@@ -66,7 +67,7 @@ def finetune(
     microbatches: int = 1,
     learning_rate: float | None = None,
     max_length: int = 1024,
-    lora_rank: int = 8,
+    lora_rank: int = DEFAULT_LORA_RANK,
     lora_layers: Sequence[int] | None = None,
     lora_projections: Sequence[str] | None = None,
     dpo_beta: float | None = None,

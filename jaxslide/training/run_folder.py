@@ -10,19 +10,18 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints.extras import end_of_text
-from jaxslide.checkpoints.identity import identity_of
+from jaxslide.checkpoints.fingerprints import identity_of
 from jaxslide.checkpoints.save import check_can_be_saved, write_model
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.checkpoints.tokenizer_files import end_of_text
 from jaxslide.checkpoints.writing import MODEL_FILES, is_checkpoint
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage import orbax
-from jaxslide.storage.folders import Destination, check_replaceable, claim
+from jaxslide.storage.folders import Destination, check_replaceable, claim, holds, read_manifest
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.identity import Identity, as_stored, behaviour, first_difference
-from jaxslide.storage.manifest import holds, read_manifest
 from jaxslide.storage.paths import PathLike, StoredPath
 from jaxslide.training.data.dataset import Examples
 from jaxslide.training.losses import LossFunction

@@ -9,12 +9,12 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, PyTree
 
-from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.checkpoints.fingerprints import fingerprint
 from jaxslide.core import axes
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.manifest import read_manifest
+from jaxslide.storage.folders import read_manifest
 from jaxslide.storage.paths import PathLike, StoredPath, full_path
 from jaxslide.storage.trees import load_tree, save_tree
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas
 
-from jaxslide.bench import exactness, limits, suite, timing
+from jaxslide.bench import exactness, roofline, suite, timing
 from jaxslide.bench.variants import Variant, random_model, variants
 from jaxslide.cli.main import main
 from jaxslide.core import ring
@@ -21,7 +21,7 @@ from tests.support.compilations import traced_apart
 
 @pytest.fixture
 def bench(folder, capsys, monkeypatch):
-    monkeypatch.setattr(limits, "measure", lambda dtype: limits.Limits(1e10, 1e11))
+    monkeypatch.setattr(roofline, "measure", lambda dtype: roofline.Limits(1e10, 1e11))
     monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
     monkeypatch.setattr(suite, "variants", lambda *given: variants(*given)[:2])
 
@@ -126,7 +126,7 @@ def test_long_contexts_shrink_to_the_memory(monkeypatch):
 
 
 def test_limits_count_the_weights_and_the_filled_cache():
-    config, rates = SIZES["4b"], limits.Limits(1e12, 1e14)
+    config, rates = SIZES["4b"], roofline.Limits(1e12, 1e14)
     model = Gemma(abstract_params(config, jnp.dtype("bfloat16")), config)
     case = timing.Case("decode", 1, 32768, 131072)
     assert timing.limit(model, case, None, rates) == pytest.approx(1e12 / (7.76e9 + 0.794e9), 1e-3)
@@ -166,7 +166,7 @@ class MosaicError(Exception):
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (limits, "measure", RuntimeError("no cuBLAS")),
+        (roofline, "measure", RuntimeError("no cuBLAS")),
         (exactness, "check_probe", MosaicError("Unsupported version: expected <= 7 but got 8")),
         (suite, "load", CheckpointError("a shard is damaged")),
         (timing, "cases", KeyError("bytes_in_use")),

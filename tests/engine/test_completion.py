@@ -43,7 +43,7 @@ def test_stop_strings_end_rows_one_by_one(build, tokenizer):
 @pytest.mark.parametrize("draft", [None, jaxslide.LookupDraft(min_match=1)])
 @pytest.mark.parametrize("steps", [1, 8])
 def test_streamed_text_is_generates_text(model, tokenizer, monkeypatch, draft, steps):
-    monkeypatch.setattr("jaxslide.ops.backend.steps_per_piece", lambda: steps)
+    monkeypatch.setattr("jaxslide.ops.backend.steps_per_burst", lambda: steps)
     options = {"max_new_tokens": 40, "sampler": Sampler(top_k=20), "key": jax.random.key(2)}
     out = jaxslide.generate(model, [encode(tokenizer, "Hello")], **options)
     expected = tokenizer.decode(out.tokens[0, : out.lengths[0]].tolist(), skip_special_tokens=True)

@@ -66,7 +66,7 @@ def test_random_arrivals_and_cancellations(model, tokenizer, quantize_draft):
 @pytest.mark.parametrize("kind, steps", [("lookup", 8), ("model", 1)])
 def test_random_traffic_with_a_draft(model, tokenizer, monkeypatch, kind, steps):
     """An accelerator takes bursts of eight steps. These requests need one form of the loop."""
-    monkeypatch.setattr(backend, "steps_per_piece", lambda: steps)
+    monkeypatch.setattr(backend, "steps_per_burst", lambda: steps)
     similar = jax.tree.map(lambda weight: np.round(np.array(weight), 2), model)
     drafts = {"lookup": jaxslide.LookupDraft(3, min_match=1), "model": jaxslide.ModelDraft(similar)}
     engine = engine_of(model, tokenizer, draft=drafts[kind])

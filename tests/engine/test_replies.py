@@ -39,7 +39,7 @@ def test_details_are_the_references_tokens_and_logprobs(model, spec, tokenizer):
 def test_a_reply_ends_with_the_token_that_stopped_it(
     alphabet, tokenizer, monkeypatch, steps, speculate
 ):
-    monkeypatch.setattr("jaxslide.ops.backend.steps_per_piece", lambda: steps)
+    monkeypatch.setattr("jaxslide.ops.backend.steps_per_burst", lambda: steps)
     model, letters = alphabet
     draft = ModelDraft(model, min_confidence=0) if speculate else None
     options = {"stop": "cd", "max_new_tokens": [4, 10**12, 1], "draft": draft}

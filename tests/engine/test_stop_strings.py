@@ -32,7 +32,7 @@ def test_a_reply_ends_before_its_first_stop_string(
     model, tokenizer, monkeypatch, steps, options, text, num_tokens, reason
 ):
     stand_ins.install(monkeypatch, stand_ins.along(tokenizer.convert_tokens_to_ids(PIECES)))
-    monkeypatch.setattr("jaxslide.ops.backend.steps_per_piece", lambda: steps)
+    monkeypatch.setattr("jaxslide.ops.backend.steps_per_burst", lambda: steps)
     engine, events = engine_of(model, tokenizer), []
     engine.submit("a", **options)
     while engine.busy:

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxslide
-from jaxslide.checkpoints.identity import fingerprint
+from jaxslide.checkpoints.fingerprints import fingerprint
 from jaxslide.cli.main import main
 from tests.support import tiny
 from tests.support.checks import close, lowered_loop, rows, same_tree

@@ -47,7 +47,9 @@ def test_every_cell_runs_on_the_demo_model(path, tmp_path):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     notebook = nbformat.read(path, as_version=4)
     # The benchmark checks exactness, and times nothing.
-    untimed = "from jaxslide.bench import limits\nlimits.measure = lambda _: limits.Limits(1, 1)"
+    untimed = (
+        "from jaxslide.bench import roofline\nroofline.measure = lambda _: roofline.Limits(1, 1)"
+    )
     for cell in notebook.cells:
         cell.source = cell.source.replace("MINUTES = 2", f"{untimed}\nMINUTES = 1e-9")
     nbclient.execute(notebook, cwd=tmp_path)

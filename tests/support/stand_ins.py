@@ -109,7 +109,7 @@ class Slots:
         self._slots[slot] = _Slot([])
 
     def advance(self):
-        rows, steps = len(self._slots), backend.steps_per_piece()
+        rows, steps = len(self._slots), backend.steps_per_burst()
         tokens, counts, zeros = np.zeros((rows, steps), int), *np.zeros((2, rows), int)
         for row, slot in enumerate(self._slots):
             while slot.reason is None and counts[row] < steps:
