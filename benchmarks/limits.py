@@ -13,7 +13,7 @@ class Setting:
         import jax
 
         from jaxslide.bench import roofline
-        from jaxslide.checkpoints.reading import read_architecture
+        from jaxslide.checkpoints.reading import describe
         from jaxslide.checkpoints.sources import locate
 
         dtypes = map(jax.numpy.dtype, ("float32", "bfloat16"))
@@ -23,5 +23,5 @@ class Setting:
             "device": f"{roofline.device_name()}, JAX {jax.__version__}",
             "instructions": [flag for flag in flags if re.match(VECTOR_INSTRUCTIONS, flag)],
             "limits": [max(rates) for rates in zip(*map(roofline.measure, dtypes), strict=True)],
-            "config": dataclasses.asdict(read_architecture(locate(source))[0]),
+            "config": dataclasses.asdict(describe(locate(source)).config),
         }

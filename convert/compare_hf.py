@@ -21,7 +21,7 @@ import numpy as np
 from jaxtyping import Float
 
 import jaxslide
-from jaxslide.checkpoints.reading import read_architecture
+from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import HubSource, locate
 from jaxslide.cli.main import explain
 from jaxslide.cli.setup import choose_mesh
@@ -58,7 +58,7 @@ class Differences(NamedTuple):
 def run_jaxslide(args: argparse.Namespace, logits_file: Path) -> Run:
     import jax
 
-    config, _ = read_architecture(locate(args.source))
+    config = describe(locate(args.source)).config
     ids = read_ids(args, config)
     mesh = choose_mesh(args.mesh, config, rows=1)
     model = jaxslide.load(args.source, dtype=args.dtype, quantize=args.quantize, mesh=mesh)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, LayerConfig, layer_configs
 from jaxslide.ops.products import project
 
 _PROBE_BYTES = 2**30  # more than any cache on a chip
@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 
     def decoding(self, config: Config, rows: int, context: int, bytes_read: float) -> float:
         """Tokens/s if a step did nothing but read `bytes_read`, or nothing but multiply."""
-        keys = sum(min(window or context, context) for window in config.windows)
+        keys = [min(window or context, context) for window in config.windows]
         flops = rows * (_flops(config, keys) + 2 * config.vocab_size * config.hidden_size)
         return rows / max(bytes_read / self.bytes_per_second, flops / self.flops_per_second)
 
@@ -30,20 +30,26 @@ class Limits(NamedTuple):
         """Tokens/s if prefill made only its products, over only the keys that are visible."""
         reaches = [min(window or length, length) for window in config.windows]
         # The first tokens see fewer keys than a layer reaches, so this is the mean over tokens.
-        keys = sum(reach - reach**2 / (2 * length) for reach in reaches)
+        keys = [reach - reach**2 / (2 * length) for reach in reaches]
         return self.flops_per_second / _flops(config, keys)
 
 
 def layer_weights(config: Config) -> int:
     """The number of weights in the matrices of all layers."""
-    heads = config.num_attention_heads + config.num_key_value_heads
-    widths = 2 * heads * config.head_dim + 3 * config.intermediate_size
-    return config.num_hidden_layers * config.hidden_size * widths
+
+    def in_layer(layer: LayerConfig) -> int:
+        own_kv_heads = layer.num_key_value_heads if layer.keys_from is None else 0
+        attention = 2 * (layer.num_attention_heads + own_kv_heads) * layer.head_dim
+        return layer.hidden_size * (attention + 3 * layer.intermediate_size)
+
+    return sum(map(in_layer, layer_configs(config)))
 
 
-def _flops(config: Config, keys: float) -> float:
-    """The arithmetic for one token that attends to `keys` keys, summed over all layers."""
-    return 2 * layer_weights(config) + 4 * config.num_attention_heads * config.head_dim * keys
+def _flops(config: Config, keys: Sequence[float]) -> float:
+    """The arithmetic for one token that attends to so many `keys` in each layer."""
+    widths = [layer.num_attention_heads * layer.head_dim for layer in layer_configs(config)]
+    attention = sum(4 * width * count for width, count in zip(widths, keys, strict=True))
+    return 2 * layer_weights(config) + attention
 
 
 def measure(dtype: jnp.dtype) -> Limits:

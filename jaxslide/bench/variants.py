@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.quantization import INT4, INT8
 from jaxslide.core.sharding import shardings
 from jaxslide.model.gemma import Gemma
@@ -57,10 +57,11 @@ def variants(config: Config, stored: str | None) -> list[Variant]:
         Variant(native, stored or "int8", "int8"),
         Variant(other, stored),
     ]
+    widest_head = max(layer.head_dim for layer in layer_configs(config))
     found = [
         precision._replace(attention=kernel)
         for precision in dict.fromkeys(precisions)
-        for kernel in kernels_for(jnp.dtype(precision.dtype), config.head_dim)
+        for kernel in kernels_for(jnp.dtype(precision.dtype), widest_head)
     ]
 
     def changes(variant: Variant) -> int:

@@ -144,12 +144,6 @@ def describe(source: Source) -> Description:
     return Description(config, quantization_of(tensors.values()), config_json["model_type"])
 
 
-def read_architecture(source: Source) -> tuple[Config, str | None]:
-    """The config, and how the weights are quantized."""
-    description = describe(source)
-    return description.config, description.quantize
-
-
 def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | None]:
     """config.json, and the manifest if the weights are in Orbax's format."""
     config_path = source.file("config.json")

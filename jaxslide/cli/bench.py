@@ -13,7 +13,7 @@ import jax
 from jaxslide import __version__
 from jaxslide.bench.roofline import device_name
 from jaxslide.bench.suite import OUT_OF_TIME, Result, Suite, fastest
-from jaxslide.checkpoints.reading import read_architecture
+from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import locate
 from jaxslide.cli.compilations import remember_compilations
 from jaxslide.cli.setup import choose_mesh
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     if is_size:
         config, stored = SIZES[name.lower()], None
     else:
-        config, stored = read_architecture(locate(name))
+        config, stored, _ = describe(locate(name))
     mesh = choose_mesh(args.mesh, config, rows=1)
     setting = _setting(name, is_size, 1 if mesh is None else mesh.size)
     say = notice if args.json else lambda line: show(f"{line}\n")

@@ -15,7 +15,7 @@ from jaxslide.bench.footprint import (
     footprint,
     training_footprint,
 )
-from jaxslide.checkpoints.reading import read_architecture
+from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import locate
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import SIZES, VisionConfig
@@ -85,7 +85,7 @@ def _abstract_model(args: argparse.Namespace) -> Gemma:
     if published and not Path(args.model).exists():
         config, stored = SIZES[published[1]], None
     else:
-        config, stored = read_architecture(locate(args.model))
+        config, stored, _ = describe(locate(args.model))
     dtype = resolve_dtype(args.dtype or DEVICES[args.device].dtype)
     vision = abstract_vision(VisionConfig(), config.hidden_size, dtype) if args.vision else None
     return Gemma(abstract_params(config, dtype, args.quantize or stored), config, vision=vision)

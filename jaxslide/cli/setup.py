@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 import secrets
 import sys
@@ -13,12 +14,12 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from jaxslide.checkpoints.load import load
-from jaxslide.checkpoints.reading import read_architecture
+from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.cli.compilations import remember_compilations
 from jaxslide.core.checks import check_count
-from jaxslide.core.config import Config
+from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.core.terminal import notice
@@ -45,7 +46,7 @@ def load_model(
             "For Gemma, add --model google/gemma-3-1b-it"
         )
     # Before the threads start, so that they do not both import and parse the same things.
-    config, _ = read_architecture(locate(source))
+    config = describe(locate(source)).config
     mesh = choose_mesh(args.mesh, config, rows)
     names = ("dtype", "quantize", "adapter", "force_adapter", "attention")
     options = {name: getattr(args, name) for name in names}
@@ -66,7 +67,8 @@ def chosen_tokenizer(args: argparse.Namespace, model: PathLike) -> Tokenizer:
 
 def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mesh | None:
     devices = jax.devices()
-    data, model = shape or suggested_shape(len(devices), config.num_key_value_heads, rows)
+    kv_heads = math.gcd(*(layer.num_key_value_heads for layer in layer_configs(config)))
+    data, model = shape or suggested_shape(len(devices), kv_heads, rows)
     if data * model > len(devices):
         raise ValueError(
             f"--mesh {data},{model} needs {data * model} devices, and JAX sees {len(devices)}."

@@ -60,7 +60,7 @@ def chunked_prefill(
             counts = jnp.maximum(ends - starts, 0)
             chunk_images = images.replace(index=ring.read(images.index, starts, chunk))
         outputs = forward(model, ring.read(cache.tokens, starts, chunk), cache, chunk_images)
-        return append(cache, outputs.chunks, outputs.last_values, counts)
+        return append(cache, outputs.chunks, None, counts)
 
     cache = lax.while_loop(partial(has_unread, lengths=lengths), read_chunk, cache)
     return constrain(cache, model.mesh)

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.checks import as_array, check_count, is_deleted, require
-from jaxslide.core.config import Config, LayerConfig, key_owners
+from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
 from jaxslide.core.errors import CacheError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.core.sharding import constrain, on_each_shard
@@ -33,7 +33,8 @@ class KVCache(struct.PyTreeNode):
     flag instead: the row's logits are NaN from then on, and it generates nothing.
 
     Attributes:
-        layers: Each layer's keys and values; position p is in slot p % capacity.
+        layers: The keys and values of each layer that makes its own. Position p is in slot
+            p % capacity.
         tokens: The ids read, up to `lengths`. Ids that are about to be read wait after those.
         lengths: How many tokens each row holds: the only position counter.
         furthest: The greatest length that each row has had, which limits a rewind.
@@ -218,19 +219,22 @@ def keep_valid(cache: KVCache, ok: Bool[Array | np.ndarray, " batch"]) -> KVCach
 def append(
     cache: KVCache,
     chunks: Sequence[KV],
-    hidden: Float[Array, "batch time width"],
+    hidden: Float[Array, "batch time hidden"] | None,
     counts: Int[Array, " batch"],
 ) -> KVCache:
     """Keep the first `counts` keys and values of a chunk whose ids are in `cache.tokens` already.
 
     The rest (padding, finished rows, rejected drafts) is never written, so it evicts nothing.
 
-    `hidden` is the last activation that the caller needs, which is the final hidden state if it
-    makes logits. A row in which that is not finite becomes invalid.
+    `hidden` is the final hidden state, or None if the caller makes no logits.
     """
-    # Besides catching broken weights, this makes every write wait for `hidden`, and so for every
-    # read. XLA would otherwise copy each ring to keep its old contents readable.
-    is_finite = jnp.isfinite(hidden[:, 0]).all(axis=1)
+    # Besides catching broken weights, this makes every write wait for the last layer that runs, and
+    # so for every read. XLA would otherwise copy each ring to keep its old contents readable. A
+    # layer that reads another's keys makes no chunk, so only `hidden` shows that it has run.
+    if hidden is not None and layer_configs(cache.config)[-1].keys_from is not None:
+        is_finite = jnp.isfinite(hidden[:, 0]).all(axis=1)
+    else:
+        is_finite = jnp.isfinite(chunks[-1].values[:, :, 0]).all(axis=(1, 2))
     valid = cache.valid & (is_finite | (counts == 0))
     counts = jnp.where(valid, counts, 0).astype(jnp.int32)
 

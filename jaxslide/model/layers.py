@@ -203,15 +203,6 @@ class Outputs(NamedTuple):
     chunks: tuple[KV, ...]
     captured: Captured
 
-    @property
-    def last_values(self) -> Float[Array, "batch time width"]:
-        """The last values that were made: what `append` waits for if no logits are wanted.
-
-        Waiting for `hidden` would keep XLA from dropping all that follows them as dead code.
-        """
-        values = self.chunks[-1].values.swapaxes(1, 2)
-        return values.reshape(*values.shape[:2], -1)
-
 
 class Decoder(nn.Module):
     config: Config

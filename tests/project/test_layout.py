@@ -84,6 +84,20 @@ def test_only_the_checks_ask_whether_a_value_is_traced():
     assert files_matching(r"Tracer|is_traced|jnp if") == {"core/checks.py"}
 
 
+def test_only_a_layers_config_is_asked_for_its_sizes():
+    sizes = (
+        r"(?<!self\.)\bconfig\.(head_dim|num_attention_heads|num_key_value_heads|intermediate_size)"
+    )
+    assert files_matching(sizes) == {"core/config.py"}
+
+
+def test_only_the_chat_format_spells_a_marker():
+    assert files_matching(r'"<(bos|eos|escape|(start|end)_\w+|image_soft_token)>"') <= {
+        "core/chat_format.py",
+        "text/grammar.py",  # in a comment
+    }
+
+
 @pytest.mark.parametrize("option", ["top_p", "min_p", "repetition_penalty", "presence_penalty"])
 def test_a_sampler_option_is_declared_applied_and_given_a_flag(option):
     assert files_matching(rf"\b{option}\b") == {"model/sampler.py", "ops/sampling.py"}

@@ -8,11 +8,19 @@ import jaxslide
 from tests.support import release
 
 RELEASED = release.recorded()
+# Each has its upgrade step in the changelog.
+CHANGED = {
+    f"{draft}.{method}"
+    for draft in ("LookupDraft", "ModelDraft")
+    for method in ("start", "guess", "finish")
+}
 
 
 def test_every_released_call_is_still_a_valid_call():
     today = release.signatures()
     for function, old in RELEASED["signatures"].items():
+        if function in CHANGED:
+            continue
         new = today[function]
         positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
         assert [name for name, *_ in new[: len(positional)]] == [name for name, *_ in positional]
