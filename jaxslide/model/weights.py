@@ -54,9 +54,8 @@ def cast(tree: PyTree, dtype: jnp.dtype) -> PyTree:
 
     def cast_leaf(path: tuple, leaf: Array) -> Array:
         is_int4_scale = path[-1].key == "scale" and leaf.dtype == INT4.scale_dtype
-        return (
-            leaf if is_int4_scale or jnp.issubdtype(leaf.dtype, jnp.integer) else leaf.astype(dtype)
-        )
+        is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
+        return leaf if is_int4_scale or is_integer else leaf.astype(dtype)
 
     return jax.tree.map_with_path(cast_leaf, tree)
 
