@@ -127,7 +127,7 @@ def test_an_unknown_field_gets_a_warning_unless_the_template_reads_it(tokenizer)
 
 def test_the_warning_about_unknown_fields_is_short_and_printable(tokenizer):
     fields = {"città\x1b": 1} | {f"note{number:02}": 1 for number in range(20)}
-    with pytest.warns(UserWarning, match=r"field `città\\x1b`, `note00`, .* `note10` and others"):
+    with pytest.warns(UserWarning, match=r"field `città\\x1b`, `note00`, .* `note06` and others"):
         encode(tokenizer, [U("hi", **fields)])
 
 
