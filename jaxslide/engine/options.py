@@ -58,7 +58,8 @@ class Options(DecodeOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.key = check_key(self.key)
+        if self.key is not None:
+            self.key = check_key(self.key)
         if self.grammar is None:
             return
         if not isinstance(self.grammar, Grammar):
