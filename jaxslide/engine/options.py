@@ -123,6 +123,8 @@ def _noise_of_each(key: Any, num_prompts: int) -> list[dict[str, Any]]:
 
 def count_prompts(prompts: Sequence[Any], function: str) -> int:
     """How many prompts there are, in what must be a list of them."""
-    if isinstance(prompts, str) or any(isinstance(prompt, Mapping | int) for prompt in prompts):
+    is_messages = any(isinstance(prompt, Mapping) for prompt in prompts)
+    is_ids = len(prompts) > 0 and all(isinstance(prompt, int) for prompt in prompts)
+    if isinstance(prompts, str) or is_messages or is_ids:
         raise ValueError(f"{function} takes a list of prompts. For one prompt, pass [prompt].")
     return check_count("The number of prompts", len(prompts), 0, MAX_ROWS)

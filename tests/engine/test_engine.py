@@ -204,6 +204,8 @@ def test_misuse_is_explained(model, tokenizer, monkeypatch):
         engine.submit("a", draft=jaxslide.LookupDraft())
     with pytest.raises(ValueError, match="run takes a list"):
         engine.run("a")
+    with pytest.warns(UserWarning, match="1 of 2 prompts failed. Prompt 1"):
+        engine.run(["a", 5], max_new_tokens=1)
     request = engine.submit("a")
     with pytest.raises(ValueError, match="other requests"):
         engine.run(["b"])
