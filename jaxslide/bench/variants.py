@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.quantization import INT4, INT8
 from jaxslide.core.sharding import shardings
+from jaxslide.core.terminal import as_flag
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops import backend
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
         given = {name: value for name, value in self._asdict().items() if value}
         if self.attention == "portable":
             del given["attention"]
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given.items())
+        return " ".join(f"{as_flag(name)} {value}" for name, value in given.items())
 
 
 def variants(config: Config, stored: str | None) -> list[Variant]:

@@ -2,12 +2,11 @@
 
 import argparse
 import dataclasses
-import re
 import shlex
 
 from jaxslide.checkpoints.sources import DEMO
 from jaxslide.checkpoints.writing import check_sources_are_outside
-from jaxslide.cli.setup import join_hosts, load_model
+from jaxslide.cli.setup import join_hosts, load_model, naming_flags
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import notice, show
 from jaxslide.storage.paths import full_path, stored_path
@@ -60,9 +59,5 @@ def _checked_flags(args: argparse.Namespace) -> Recipe:
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     if args.epochs is not None:
         options["steps"] = None
-    try:
+    with naming_flags(options):
         return Recipe(**options)
-    except ValueError as error:
-        # The message names Python's options, such as batch_size, where the user gave --batch-size.
-        as_flags = re.sub("|".join(options), lambda name: f"--{name[0]}", str(error))
-        raise ValueError(as_flags.replace("_", "-")) from None

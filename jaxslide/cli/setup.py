@@ -1,11 +1,14 @@
 """From flags to a model, a tokenizer and decoding options."""
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import os
+import re
 import secrets
 import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,7 +25,7 @@ from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
-from jaxslide.core.terminal import notice
+from jaxslide.core.terminal import as_flag, notice
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.engine.engine import Engine
 from jaxslide.engine.options import Options
@@ -91,7 +94,8 @@ def prepare_decoding(
 ) -> tuple[Gemma, Tokenizer, dict[str, Any]]:
     # Flags are checked first, because loading can take minutes.
     plain = plain_options(args)
-    _check_options(plain)
+    with naming_flags(plain):
+        Options(**plain)
     grammar = None if args.json_schema is None else _grammar(args.json_schema)
     if grammar and args.stop:
         raise ValueError("--stop could cut the JSON short, so it cannot go with --json-schema.")
@@ -120,13 +124,13 @@ def plain_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
-def _check_options(plain: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def naming_flags(options: Iterable[str]) -> Iterator[None]:
+    """An error names Python's options, such as batch_size, where the user gave --batch-size."""
     try:
-        Options(**plain)
+        yield
     except ValueError as error:
-        message = str(error)
-        for name in plain:
-            message = message.replace(name, f"--{name.replace('_', '-')}")
+        message = re.sub("|".join(options), lambda name: as_flag(name[0]), str(error))
         raise ValueError(message) from None
 
 

@@ -27,3 +27,8 @@ def size(num_bytes: float) -> str:
     if num_bytes < 2**30:
         return f"{num_bytes / 2**20:.1f} MiB"
     return f"{num_bytes / 2**30:.1f} GiB"
+
+
+def as_flag(name: str) -> str:
+    """How the command line spells an option, such as --batch-size for batch_size."""
+    return f"--{name.replace('_', '-')}"

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxslide.core.terminal import as_flag
 from jaxslide.engine.engine import Engine, prepare_request, replies_in_order
 from jaxslide.engine.json_options import FIELDS, NEUTRAL, ReplyFields, options_from, read_fields
 from jaxslide.engine.request import Reply, Request, failed_reply
@@ -256,7 +257,7 @@ class Output:
         if saved.get("version") not in (1, VERSION) or not isinstance(saved.get("settings"), dict):
             raise ValueError(f"{self._settings_path} is damaged, or from a later jaxslide.")
         if name := first_difference(saved["settings"], identity):
-            spelled = f"--{name.replace('_', '-')}" if name in flags else name
+            spelled = as_flag(name) if name in flags else name
             raise ValueError(
                 f"{self._path} was begun with a different {spelled}. Repeat its settings to resume "
                 f"it. Or else: {_START_AFRESH.lower()}"

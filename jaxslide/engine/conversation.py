@@ -133,7 +133,7 @@ class SavedChat(NamedTuple):
 def write_chat(model: Gemma, chat: SavedChat, path: PathLike, overwrite: bool) -> None:
     turns, regenerations = chat.history
     images = images_of(turns)
-    keys_in_cache = chat.context.keys[_image_starts(chat.cache)]
+    keys_in_cache = chat.context.keys[image_starts(_ids_in(chat.cache), model.image_token)]
     details = {
         # A field that is only bookkeeping may hold any object, such as a date.
         "messages": json.loads(json.dumps([turn.message for turn in turns], default=str)),
@@ -163,16 +163,13 @@ def read_chat(model: Gemma, path: PathLike) -> SavedChat:
         known = images[: manifest.get("cached_images", 0)]
     except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
         raise CheckpointError(f"The messages in {path} are damaged: {error!r}.") from None
-    keys = keys_of(_ids_in(cache), dict(zip(_image_starts(cache), known, strict=False)))
+    ids = _ids_in(cache)
+    keys = keys_of(ids, dict(zip(image_starts(ids, model.image_token), known, strict=False)))
     return SavedChat(history, cache, Context(keys), keywords)
 
 
 def _ids_in(cache: KVCache) -> list[int]:
     return np.array(cache.tokens)[0, : np.array(cache.lengths)[0]].tolist()
-
-
-def _image_starts(cache: KVCache) -> list[int]:
-    return image_starts(_ids_in(cache), cache.image_token)
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:

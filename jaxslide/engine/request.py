@@ -137,7 +137,7 @@ class Request:
 
     def add(self, progress: Progress, row: int) -> Event:
         """Take the new tokens of `row`. `progress` is on the host."""
-        if progress.has_ended[row] and progress.finish_reasons[row] == FinishReason.INVALID:
+        if progress.finish_reasons[row] == FinishReason.INVALID:
             return self.fail(self._why_invalid())
 
         first, count = len(self._tokens), progress.counts[row]

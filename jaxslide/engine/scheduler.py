@@ -14,7 +14,7 @@ from jaxslide.decoding.constraints import Process
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.prefill import FREE_TOKENS
 from jaxslide.decoding.settings import Limits
-from jaxslide.engine.prefixes import PrefixStore, copy_row, usable_length
+from jaxslide.engine.prefixes import Context, PrefixStore, copy_row, usable_length
 from jaxslide.engine.request import Event, Request
 from jaxslide.engine.slots import RowPrefill, Slots
 from jaxslide.model.cache import earliest_length
@@ -190,8 +190,9 @@ class Scheduler:
         # The request takes the message ends of the texts that it repeats, such as earlier replies.
         stored = [snapshot.prefix.context for snapshot in self._prefixes.snapshots]
         lengths = [usable_length(context, request.context) for context in stored]
-        for context, length in zip(stored, lengths, strict=True):
-            request.context = request.context.with_ends(context.up_to(length).message_ends)
+        repeated = map(Context.up_to, stored, lengths)
+        ends = {end for context in repeated for end in context.message_ends}
+        request.context = request.context.with_ends(ends)
 
         self._branch = self._find_branch(request, lengths) if self._prefixes.capacity else 0
         num_top = min(self.config.limits.top_logprobs, self.model.config.vocab_size)

@@ -196,10 +196,9 @@ def _no_top_tokens(cache: KVCache, count: int) -> TopTokens:
 def fill_slot(
     state: DecodeState, slot: Array | int, row: RowState, start: Array | int, end: Array | int
 ) -> DecodeState:
-    put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=0)
     state = state.replace(
         cache=put_row(state.cache, row.cache, slot),
-        draft_state=jax.tree.map(put, state.draft_state, row.draft_state),
+        draft_state=put_row(state.draft_state, row.draft_state, slot),
         starts=state.starts.at[slot].set(start),
         ends=state.ends.at[slot].set(end),
         drafted=state.drafted.at[slot].set(0),

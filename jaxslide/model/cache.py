@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import pad_axis, round_up
@@ -328,10 +328,10 @@ def copy(cache: KVCache) -> KVCache:
     return constrain(jax.tree.map(jnp.copy, cache), cache.mesh)
 
 
-def put_row(cache: KVCache, row: KVCache, index: Int[Array, ""] | int) -> KVCache:
-    """Put the one row of `row` in place of row `index`."""
+def put_row(rows: PyTree, row: PyTree, index: Int[Array, ""] | int) -> PyTree:
+    """Put the one row of `row` in place of row `index`, in a cache or in a draft's state."""
     update = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index, axis=0)
-    return jax.tree.map(update, cache, row)
+    return jax.tree.map(update, rows, row)
 
 
 @axes.jit

@@ -16,7 +16,7 @@ from jaxslide.core import axes
 from jaxslide.core.checks import check_count, check_key
 from jaxslide.core.config import Config, SourceSettings
 from jaxslide.core.errors import CacheError, when_out_of_memory
-from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS
+from jaxslide.core.limits import DEFAULT_LORA_RANK, MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize, quantization_of
 from jaxslide.core.sharding import check_mesh, constrain, place
 from jaxslide.model import lora
@@ -154,7 +154,7 @@ class Gemma(struct.PyTreeNode):
 
     def with_lora(
         self,
-        rank: int = 8,
+        rank: int = DEFAULT_LORA_RANK,
         *,
         alpha: float | None = None,
         key: Array | int | None = None,

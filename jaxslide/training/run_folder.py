@@ -17,6 +17,7 @@ from jaxslide.checkpoints.tokenizer_files import end_of_text
 from jaxslide.checkpoints.writing import MODEL_FILES, is_checkpoint
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import place
+from jaxslide.core.terminal import as_flag
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage import orbax
 from jaxslide.storage.folders import Destination, check_replaceable, claim, holds, read_manifest
@@ -191,7 +192,7 @@ class RunFolder:
             saved["steps"] = ours["steps"]  # an extension
         if name := first_difference(saved, ours):
             is_flag = name in (*_FLAGS, "model", "dtype", "data", "validation")
-            spelled = f"--{name.replace('_', '-')}" if is_flag else name
+            spelled = as_flag(name) if is_flag else name
             if name == "data" and manifest["version"] < 3:
                 spelled += ", or with records that its release read wrongly (see the changelog)"
             what = _DESCRIPTIONS.get(name, spelled)
