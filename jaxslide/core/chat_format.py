@@ -32,15 +32,38 @@ class ToolMarkers:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ThoughtMarkers:
+    """How a model thinks before it answers. It writes `start`, `label`, its thought, and `end`.
+
+    Attributes:
+        label: Ordinary text, which is no part of the thought.
+        switch: What a template puts in the system turn to turn thinking on.
+    """
+
+    start: str
+    label: str
+    end: str
+    switch: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatFormat:
-    """How each control token is spelled. `image_token` is the one that an image's features fill."""
+    """How each control token is spelled.
+
+    Attributes:
+        image_token: The one that an image's features fill.
+        audio_and_video: The markers of those, which jaxslide does not read.
+        thoughts: None for a family whose models do not think.
+    """
 
     start_of_turn: str
     end_of_turn: str
     start_of_image: str
     end_of_image: str
     image_token: str
+    audio_and_video: tuple[str, ...] = ()
     tools: ToolMarkers
+    thoughts: ThoughtMarkers | None = None
     bos: str = "<bos>"
     eos: str = "<eos>"
     pad: str = "<pad>"
@@ -55,6 +78,18 @@ class ChatFormat:
     def special_tokens(self) -> tuple[str, ...]:
         """Those that a tokenizer of this family flags as special, or should."""
         return (self.bos, self.eos, self.pad, self.unk, *self.turn_and_image_markers)
+
+    @property
+    def in_prompts(self) -> tuple[str, ...]:
+        """Those that give a conversation its structure, and are never part of a reply's text."""
+        switch = (self.thoughts.switch,) if self.thoughts else ()
+        return (*self.special_tokens, *self.audio_and_video, *self.tools.in_prompts, *switch)
+
+    @property
+    def in_replies(self) -> tuple[str, ...]:
+        """Those that the model writes around its thought and its calls."""
+        around_thought = (self.thoughts.start, self.thoughts.end) if self.thoughts else ()
+        return (*self.tools.in_replies, *around_thought)
 
 
 GEMMA_3 = ChatFormat(
@@ -73,7 +108,27 @@ GEMMA_3 = ChatFormat(
         quote="<escape>",
     ),
 )
-CHAT_FORMATS = (GEMMA_3,)
+GEMMA_4 = ChatFormat(
+    start_of_turn="<|turn>",
+    end_of_turn="<turn|>",
+    start_of_image="<|image>",
+    end_of_image="<image|>",
+    image_token="<|image|>",
+    audio_and_video=("<|audio>", "<audio|>", "<|audio|>", "<|video|>"),
+    tools=ToolMarkers(
+        start_of_declaration="<|tool>",
+        end_of_declaration="<tool|>",
+        start_of_call="<|tool_call>",
+        end_of_call="<tool_call|>",
+        start_of_result="<|tool_response>",
+        end_of_result="<tool_response|>",
+        quote='<|"|>',
+    ),
+    thoughts=ThoughtMarkers(
+        start="<|channel>", label="thought\n", end="<channel|>", switch="<|think|>"
+    ),
+)
+CHAT_FORMATS = (GEMMA_3, GEMMA_4)
 
 
 def chat_format_of(tokens: Container[str]) -> ChatFormat:

@@ -73,7 +73,8 @@ class Vocabulary:
         control_pattern: Matches any control token.
         markers: The control tokens that give a conversation its structure: BOS, EOS, and those of
             turns, images and tools' results. Not even a reply's text becomes one.
-        reply_tokens: The other control tokens, such as `<think>`. These are part of a reply.
+        reply_tokens: The other control tokens, such as those around a thought or a call. These are
+            part of a reply.
         unseen: The spelling of each marker by its id. Decoded text leaves these out.
         end_of_text: The id that ends a plain text, which training teaches, if there is one.
         stop_tokens: The spelling of each id that ends a reply to a message.
@@ -100,8 +101,7 @@ class Vocabulary:
         self._plain = _plain_text_tokenizer(tokenizer, added, self._control_ids)
 
     def _find_controls(self, added: dict[int, tokenizers.AddedToken]) -> dict[str, int]:
-        tools = self.chat_format.tools
-        in_format = {*self.chat_format.special_tokens, *tools.in_prompts, *tools.in_replies}
+        in_format = {*self.chat_format.in_prompts, *self.chat_format.in_replies}
         in_template = f"{self.template.text} {self.template.sample}"
         return {
             token.content: index
@@ -113,7 +113,7 @@ class Vocabulary:
 
     def _find_markers(self, tokenizer: Tokenizer) -> set[str]:
         named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
-        in_format = {*self.chat_format.special_tokens, *self.chat_format.tools.in_prompts}
+        in_format = set(self.chat_format.in_prompts)
         in_turns = set(self.control_pattern.findall(self.template.sample)) - _REASONING_TAGS
         return self.controls.keys() & (named | in_format | in_turns)
 
