@@ -13,7 +13,7 @@ import jax.export
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxslide.core.config import Config, SourceSettings, VisionConfig
+from jaxslide.core.config import Config, SourceSettings, VisionConfig, stored_fields
 from jaxslide.core.sharding import check_mesh
 from jaxslide.decoding.drafts import LookupDraft, ModelDraft
 from jaxslide.decoding.generate import Generation
@@ -38,6 +38,8 @@ def _to_json(value: Any) -> Any:
     """What `json.dumps` cannot write by itself."""
     if isinstance(value, Mesh):
         return {"type": "Mesh", "ids": value.device_ids.tolist(), "axes": value.axis_names}
+    if isinstance(value, Config):
+        return {"type": "Config"} | stored_fields(value)
     if dataclasses.is_dataclass(value):
         compared = [field.name for field in dataclasses.fields(value) if field.compare]
         return {"type": type(value).__name__} | {name: getattr(value, name) for name in compared}

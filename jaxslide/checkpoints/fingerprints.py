@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from jaxslide.core import axes
+from jaxslide.core.config import stored_fields
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.hooks import Sites, input_of
 from jaxslide.model.vision import Vision
@@ -24,7 +25,7 @@ _SCALES = (1e2, 1e4)  # Gemma's residual stream grows this large, and a hook may
 
 def identity_of(model: Gemma, batch_size: int, length: int) -> Identity:
     """All that decides the model's logits for text, in batches of this shape."""
-    return dataclasses.asdict(model.config) | {
+    return stored_fields(model.config) | {
         "dtype": model.dtype.name,
         "model": fingerprint(model),
         "hooks": _behaviour_of_hooks(model, batch_size, length) if model.hooks else None,

@@ -37,6 +37,7 @@ class Role(NamedTuple):
 ROLES = (
     Role("embed_tokens", "outputs", INT8),  # in 4 bits, it and the head lose too much
     Role("lm_head", "outputs", INT8),
+    Role("embed_tokens_per_layer", "outputs", INT8),
     Role("layers.*.self_attn.q_proj", "outputs", INT4, takes_lora=True),
     Role("layers.*.self_attn.k_proj", "outputs", INT4, takes_lora=True),
     Role("layers.*.self_attn.v_proj", "outputs", INT4, takes_lora=True),
@@ -44,6 +45,10 @@ ROLES = (
     Role("layers.*.mlp.gate_proj", "outputs", INT4, takes_lora=True),
     Role("layers.*.mlp.up_proj", "outputs", INT4, takes_lora=True),
     Role("layers.*.mlp.down_proj", "inputs", INT4, takes_lora=True),
+    # These three are too small to be worth an all-reduce, or the error of 4 bits.
+    Role("per_layer_model_projection", None, INT8, takes_lora=True),
+    Role("layers.*.per_layer_input_gate", None, INT8, takes_lora=True),
+    Role("layers.*.per_layer_projection", None, INT8, takes_lora=True),
     Role("vision_tower.embeddings.patch_embedding", None),
     Role("vision_tower.embeddings.position_embedding", None),
     Role("vision_tower.encoder.layers.*.self_attn.q_proj", "outputs"),

@@ -223,6 +223,7 @@ class RowSettings(struct.PyTreeNode):
         constraints: The handle of each row's `Constraint`, or 0.
         samplers: Each row's sampler and key.
         processes: One function for all rows, or one for each. Only their leaves have no row axis.
+        suppress_tokens: The model's, which no row may choose.
         is_prefill_only: Whether no row wants a token.
         max_top_logprobs: At least the largest of `top_logprobs`, or 0 if there are none.
     """
@@ -234,6 +235,7 @@ class RowSettings(struct.PyTreeNode):
     constraints: Int[Array | np.ndarray, " batch"] | None
     samplers: RowSamplers
     processes: tuple[Process | None, ...]
+    suppress_tokens: tuple[int, ...] = struct.field(pytree_node=False)
     is_prefill_only: bool = struct.field(pytree_node=False)
     max_top_logprobs: int = struct.field(pytree_node=False)
 
@@ -283,6 +285,7 @@ class RowSettings(struct.PyTreeNode):
                 max_biases=limits.logit_bias if limits and has_all_controls else None,
             ),
             processes=_stack_processes([row.process for row in rows]),
+            suppress_tokens=model.suppress_tokens,
             is_prefill_only=limits is None and not max_new_tokens.any(),
             max_top_logprobs=0 if top_logprobs is None else min(num_top, vocab_size),
         )
@@ -314,6 +317,9 @@ class RowSettings(struct.PyTreeNode):
         """
         if self.processes:
             logits = apply_processes(self.processes, logits, positions, history)
+        if self.suppress_tokens:
+            is_suppressed = np.isin(np.arange(logits.shape[2]), self.suppress_tokens)
+            logits = jnp.where(is_suppressed, -jnp.inf, logits)
         if self.min_new_tokens is not None:
             is_early = positions < (starts + self.min_new_tokens)[:, None]
             rows = jnp.arange(len(logits))[:, None]

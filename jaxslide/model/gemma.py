@@ -50,7 +50,7 @@ from jaxslide.ops.kv import Positions
 
 
 class Gemma(struct.PyTreeNode):
-    """Gemma 3. Get one from `jaxslide.load`, and pass it through `jit` and `grad` like any pytree.
+    """Gemma 3 or 4. Get one from `jaxslide.load`, and pass it to `jit` and `grad` like any pytree.
 
     Attributes:
         params: The weights, in nested dicts with Hugging Face's names.
@@ -63,6 +63,7 @@ class Gemma(struct.PyTreeNode):
         attention: The kernel: "portable", "ragged", "splash" or "cudnn".
         source_settings: The settings files that it was loaded with, whose other keys `save` keeps.
         hooks: What `with_hooks` has added.
+        suppress_tokens: The ids that the checkpoint never lets a reply have, under any sampler.
     """
 
     params: PyTree = struct.field(repr=False)
@@ -77,6 +78,7 @@ class Gemma(struct.PyTreeNode):
         pytree_node=False, default_factory=SourceSettings, repr=False
     )
     hooks: tuple[Hook, ...] = struct.field(default=(), repr=False)
+    suppress_tokens: tuple[int, ...] = struct.field(pytree_node=False, default=(), repr=False)
 
     @classmethod
     def random(
@@ -119,7 +121,7 @@ class Gemma(struct.PyTreeNode):
         """The same model in another float type. Integers and an adapter stay as they are.
 
         Args:
-            dtype: "float32" or "bfloat16". Gemma 3's activations overflow float16.
+            dtype: "float32" or "bfloat16". Gemma's activations overflow float16.
         """
         dtype = resolve_dtype(dtype)
         params, vision = cast((self.params, self.vision), dtype)
@@ -168,14 +170,15 @@ class Gemma(struct.PyTreeNode):
             alpha: Divided by `rank`, the scale of the updates. None is twice `rank`.
             key: A key or a seed, which draws the first factor of each update.
             layers: The indices of the layers to adapt, from the end if negative. None is all.
-            projections: Names such as "q_proj". None is all seven.
+            projections: Names such as "q_proj". None is the seven of attention and the MLP, as far
+                as a layer has them.
         """
         if self.adapter is not None:
             raise ValueError("This model has an adapter already. Train it on, or use .merged().")
         rank = check_count("rank", rank, 1, MAX_LORA_RANK)
         if alpha is not None and not alpha > 0:
             raise ValueError(f"alpha must be above 0, not {alpha}.")
-        targets = lora.Targets.create(self.config.num_hidden_layers, layers, projections)
+        targets = lora.Targets.create(self.config, layers, projections)
         alpha = float(alpha or 2 * rank)
         adapter = lora.Adapter.create(self.params, rank, alpha, check_key(key), targets)
         return self.replace(adapter=place(adapter, self.mesh))
@@ -364,7 +367,7 @@ def forward(
         x = images.fill(x)
         at = Positions(at.starts, images.ahead, images.tokens_per_image - 1)
     rings = None if cache is None else cache.layers
-    return decoder(x, rings, at, Sites(model.hooks, wanted))
+    return decoder(tokens, x, rings, at, Sites(model.hooks, wanted))
 
 
 @jax.named_scope("head")

@@ -20,7 +20,7 @@ HookFunction = Callable[
 Captured = dict[str, Array]
 
 ATTENTION = "attention"  # the one site that is only read: no kernel holds its probabilities
-LAYER_SITES = (ATTENTION, "heads", "attn_out", "mlp_in", "mlp_out", "residual")
+PER_LAYER_OUT = "per_layer_out"  # only in a model with per-layer embeddings
 TRIAL_TIMES = (1, 16)  # a step of decoding and a chunk, which a hook might treat differently
 
 
@@ -87,7 +87,7 @@ def make_hooks(config: Config, functions: Mapping[str, HookFunction]) -> tuple[H
         if read_only := [site for site in sites if site.endswith(ATTENTION)]:
             raise ValueError(
                 f"{read_only[0]} can only be read, with `activations`. A hook can change "
-                f"{_listed(config, LAYER_SITES[1:])}."
+                f"{_listed(config, _layer_sites(config)[1:])}."
             )
         hooks.append(Hook(as_pytree(function, f"The hook at {pattern}"), sites))
     return tuple(hooks)
@@ -96,15 +96,21 @@ def make_hooks(config: Config, functions: Mapping[str, HookFunction]) -> tuple[H
 def match_sites(config: Config, patterns: Iterable[str]) -> tuple[str, ...]:
     """The sites that the patterns name, in the order in which a token passes them."""
     layers = range(config.num_hidden_layers)
-    every = ["embed", *(f"layers.{i}.{site}" for i in layers for site in LAYER_SITES), "final"]
+    layer_sites = _layer_sites(config)
+    every = ["embed", *(f"layers.{i}.{site}" for i in layers for site in layer_sites), "final"]
     matched = set()
     for pattern in patterns:
         if not (found := fnmatch.filter(every, str(pattern))):
             raise ValueError(
-                f"There is no site {pattern!r}. There are {_listed(config, LAYER_SITES)}."
+                f"There is no site {pattern!r}. There are {_listed(config, layer_sites)}."
             )
         matched.update(found)
     return tuple(site for site in every if site in matched)
+
+
+def _layer_sites(config: Config) -> list[str]:
+    per_layer = [PER_LAYER_OUT] if config.hidden_size_per_layer_input else []
+    return [ATTENTION, "heads", "attn_out", "mlp_in", "mlp_out", *per_layer, "residual"]
 
 
 def _listed(config: Config, layer_sites: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Gemma 3's text decoder in Flax Linen, with Hugging Face's parameter names.
+"""The text decoder of Gemma 3 and Gemma 4 in Flax Linen, with Hugging Face's parameter names.
 
 Weights and the inputs of products have the model's dtype. All else, the residual stream included,
 is float32.
@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
 from jaxslide.core.sharding import by_rows
-from jaxslide.model.hooks import ATTENTION, Captured, Sites
+from jaxslide.model.hooks import ATTENTION, PER_LAYER_OUT, Captured, Sites
 from jaxslide.ops.attention import attention_probabilities, cos_and_sin
 from jaxslide.ops.backend import recomputed
 from jaxslide.ops.kernels import Attend
@@ -54,27 +54,42 @@ class Linear(nn.Module):
         return look_up(self.weight, self.scale, ids)
 
 
+def normalize(x: Float[Array, "*rows width"], eps: float) -> Float[Array, "*rows width"]:
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
 class RMSNorm(nn.Module):
     eps: float
+    zero_centered: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        weight = self.param("weight", nn.initializers.zeros, x.shape[-1:])
-        x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        return x * (1 + weight.astype(jnp.float32))
+        initializer = nn.initializers.zeros if self.zero_centered else nn.initializers.ones
+        weight = self.param("weight", initializer, x.shape[-1:])
+        x = normalize(x, self.eps)
+        weight = weight.astype(jnp.float32)
+        return x * (1 + weight if self.zero_centered else weight)
+
+
+def norm_of(layer: LayerConfig, name: str | None = None) -> RMSNorm:
+    return RMSNorm(layer.rms_norm_eps, layer.zero_centered_norms, name=name)
 
 
 def rotate(
     x: Float[Array, "batch time heads head_dim"],
     positions: Int[Array, "batch time"],
-    base: float,
-    scaling: float,
+    layer: LayerConfig,
     mesh: Mesh | None = None,
 ) -> Float[Array, "batch time heads head_dim"]:
-    """Rotary position embedding: dimension j pairs with j + head_dim / 2."""
-    exponents = np.arange(0, x.shape[-1], 2, dtype=np.float32) / x.shape[-1]
+    """Rotary position embedding: dimension j pairs with j + head_dim / 2.
+
+    In a partial one, the slowest pairs do not turn, and the others keep their frequencies.
+    """
+    exponents = np.arange(0, layer.head_dim, 2, dtype=np.float32) / layer.head_dim
     # Rounded as transformers rounds them: a far position magnifies the last bit.
-    frequencies = 1 / (base ** exponents.astype(np.float64)).astype(np.float32) / scaling
+    periods = (layer.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies = 1 / periods / layer.rope_scaling_factor
+    frequencies[int(layer.partial_rotary_factor * layer.head_dim // 2) :] = 0
     angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
     cos, sin = cos_and_sin(angles, mesh)
     first, second = jnp.split(x, 2, axis=-1)
@@ -112,14 +127,15 @@ class Attention(nn.Module):
             return projection(x).reshape(batch, time, count, layer.head_dim)
 
         def norm_and_rotate(name: str, y: Array) -> Array:
-            y = RMSNorm(layer.rms_norm_eps, name=name)(y)
-            mesh = self.attend.mesh
-            return rotate(y, positions, layer.rope_theta, layer.rope_scaling_factor, mesh)
+            return rotate(norm_of(layer, name)(y), positions, layer, self.attend.mesh)
 
         q = norm_and_rotate("q_norm", to_heads("q_proj", heads))
         if chunk is None:
-            k = norm_and_rotate("k_norm", to_heads("k_proj", kv_heads))
-            v = to_heads("v_proj", kv_heads)
+            projected = to_heads("k_proj", kv_heads)
+            k = norm_and_rotate("k_norm", projected)
+            v = projected if layer.keys_as_values else to_heads("v_proj", kv_heads)
+            if layer.norms_values:
+                v = normalize(v, layer.rms_norm_eps)
             chunk = KV(k.swapaxes(1, 2).astype(self.dtype), v.swapaxes(1, 2).astype(self.dtype))
 
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, time, layer.head_dim)
@@ -156,14 +172,16 @@ class Block(nn.Module):
     def __call__(
         self,
         x: Float[Array, "batch time hidden"],
+        per_layer_input: Float[Array, "batch time narrow"] | None,
         chunk: KV | None,
         past: KV | None,
         at: Positions,
         sites: Sites,
     ) -> tuple[Float[Array, "batch time hidden"], KV, Captured]:
-        norm = partial(RMSNorm, self.config.rms_norm_eps)
-        attention = Attention(self.config, self.dtype, self.attend, name="self_attn")
-        mlp = MLP(self.config, self.dtype, name="mlp")
+        layer = self.config
+        norm = partial(norm_of, layer)
+        attention = Attention(layer, self.dtype, self.attend, name="self_attn")
+        mlp = MLP(layer, self.dtype, name="mlp")
 
         y = norm(name="input_layernorm")(x)
         y, chunk, captured = attention(y, chunk, past, at, sites)
@@ -175,6 +193,16 @@ class Block(nn.Module):
         y = mlp(visit("mlp_in", y))
         y = norm(name="post_feedforward_layernorm")(by_rows(y, self.attend.mesh))
         x += visit("mlp_out", y)
+
+        if per_layer_input is not None:
+            hidden, narrow = layer.hidden_size, layer.per_layer_input_size
+            gate = Linear(hidden, narrow, self.dtype, name="per_layer_input_gate")(x)
+            y = nn.gelu(gate, approximate=True) * per_layer_input
+            y = Linear(narrow, hidden, self.dtype, name="per_layer_projection")(y)
+            x += visit(PER_LAYER_OUT, norm(name="post_per_layer_input_norm")(y))
+
+        if layer.has_scalar:
+            x *= self.param("layer_scalar", nn.initializers.ones, (1,))
         return visit("residual", x), chunk, captured
 
 
@@ -212,25 +240,52 @@ class Decoder(nn.Module):
 
     def setup(self) -> None:
         config = self.config
+        layers = layer_configs(config)
         self.embed_tokens = Linear(config.hidden_size, config.vocab_size, self.dtype)
-        self.layers = [Block(layer, self.dtype, self.attend) for layer in layer_configs(config)]
-        self.norm = RMSNorm(config.rms_norm_eps)
+        if width := len(layers) * config.hidden_size_per_layer_input:
+            self.embed_tokens_per_layer = Linear(width, config.vocab_size, self.dtype)
+            self.per_layer_model_projection = Linear(config.hidden_size, width, self.dtype)
+            self.per_layer_projection_norm = norm_of(layers[0])
+        self.layers = [Block(layer, self.dtype, self.attend) for layer in layers]
+        self.norm = norm_of(layers[-1])
         if not config.tie_word_embeddings:
             self.lm_head = Linear(config.hidden_size, config.vocab_size, self.dtype)
 
     def embed(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time hidden"]:
+        return self._scaled_rows(self.embed_tokens, tokens, self.config.hidden_size)
+
+    def per_layer_inputs(
+        self, tokens: Int[Array, "batch time"], x: Float[Array, "batch time hidden"]
+    ) -> Sequence[Float[Array, "batch time narrow"] | None]:
+        """Each layer's own embedding of the tokens, mixed with a projection of the common one."""
+        narrow = self.config.hidden_size_per_layer_input
+        if not narrow:
+            return [None] * len(self.layers)
+        by_layer = (*tokens.shape, len(self.layers), narrow)
+        own = self._scaled_rows(self.embed_tokens_per_layer, tokens, narrow).reshape(by_layer)
+        common = self.per_layer_model_projection(x) * self.config.hidden_size**-0.5
+        common = self.per_layer_projection_norm(common.reshape(by_layer))
+        return jnp.unstack((own + common) * 2**-0.5, axis=2)
+
+    def _scaled_rows(
+        self, table: Linear, tokens: Int[Array, "batch time"], width: int
+    ) -> Float[Array, "batch time columns"]:
         # Gemma rounds the scale to the weights' dtype: 34.0, not 33.94, for the 1B in bfloat16.
-        scale = float(np.asarray(self.config.hidden_size**0.5).astype(self.dtype))
-        return by_rows(self.embed_tokens.rows(tokens) * scale, self.attend.mesh)
+        scale = float(np.asarray(width**0.5).astype(self.dtype))
+        return by_rows(table.rows(tokens) * scale, self.attend.mesh)
 
     def __call__(
         self,
+        tokens: Int[Array, "batch time"],
         x: Float[Array, "batch time hidden"],
         rings: Sequence[KV] | None,
         at: Positions,
         sites: Sites,
     ) -> Outputs:
-        """Run the layers and the last norm. `rings` are a cache's `layers`, if there is a cache."""
+        """Run the layers and the last norm on `x`, the embeddings of `tokens`.
+
+        `rings` are a cache's `layers`, if there is a cache.
+        """
         # Both are by the index of the layer that owns the keys.
         past = {} if rings is None else dict(zip(key_owners(self.config), rings, strict=True))
         chunks: dict[int, KV] = {}
@@ -238,9 +293,11 @@ class Decoder(nn.Module):
         captured: Captured = {}
 
         x = sites.visit("embed", x, positions, captured)
+        per_layer = self.per_layer_inputs(tokens, x)
         for index, block in enumerate(self.layers):
             owner = index if block.config.keys_from is None else block.config.keys_from
-            inputs = (x, chunks.get(owner), past.get(owner), at, sites.in_layer(index))
+            keys = (chunks.get(owner), past.get(owner))
+            inputs = (x, per_layer[index], *keys, at, sites.in_layer(index))
             x, chunks[owner], in_layer = _apply(*block.unbind(), *inputs, remat=self.remat)
             captured |= in_layer
         x = sites.visit("final", self.norm(x), positions, captured)

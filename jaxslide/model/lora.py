@@ -11,41 +11,51 @@ from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
+from jaxslide.core.config import Config
 from jaxslide.core.quantization import matrix_shape
-from jaxslide.core.roles import ROLES, roles_of
+from jaxslide.core.roles import roles_of
+from jaxslide.model.weights import abstract_params
 from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
-PROJECTIONS = tuple(role.module.rpartition(".")[2] for role in ROLES if role.takes_lora)
+_USUAL_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class Targets(NamedTuple):
-    """The modules to adapt: these projections of these layers."""
+    """The modules to adapt: these projections of these layers, as far as a layer has them."""
 
     layers: list[int]
     projections: list[str]
 
     @classmethod
     def create(
-        cls, num_layers: int, layers: Iterable[int] | None, projections: Iterable[str] | None
+        cls, config: Config, layers: Iterable[int] | None, names: Iterable[str] | None
     ) -> "Targets":
-        indices = range(num_layers) if layers is None else _as_list(layers)
-        names = PROJECTIONS if projections is None else _as_list(projections)
+        count = config.num_hidden_layers
+        indices = range(count) if layers is None else _as_list(layers)
         are_integers = all(isinstance(i, numbers.Integral) for i in indices)
-        if not (indices and are_integers and all(-num_layers <= i < num_layers for i in indices)):
+        if not (indices and are_integers and all(-count <= i < count for i in indices)):
             raise ValueError(
-                f"LoRA's layers must be some of 0 to {num_layers - 1}, or negative to count from "
+                f"LoRA's layers must be some of 0 to {count - 1}, or negative to count from "
                 f"the end, not {indices!r:.80}."
             )
-        if not names or not all(name in PROJECTIONS for name in names):
+        chosen = sorted({int(i) % count for i in indices})
+        if names is None:
+            return cls(chosen, sorted(_USUAL_PROJECTIONS))
+
+        shapes = abstract_params(config, jnp.dtype("float32"))
+        in_layers = {f"layers_{i}": shapes[f"layers_{i}"] for i in chosen}
+        available = sorted({path[-1] for path in projections(in_layers)})
+        names = _as_list(names)
+        if not names or not all(name in available for name in names):
             raise ValueError(
-                f"LoRA's projections must be some of {', '.join(PROJECTIONS)}, not {names!r:.80}."
+                f"LoRA's projections must be some of {', '.join(available)}, which these layers "
+                f"have, not {names!r:.80}."
             )
-        return cls(sorted({int(i) % num_layers for i in indices}), sorted(set(names)))
+        return cls(chosen, sorted(set(names)))
 
     def include(self, path: Path) -> bool:
-        layer = int(path[0].removeprefix("layers_"))
-        return layer in self.layers and path[-1] in self.projections
+        return path[0] in (f"layers_{i}" for i in self.layers) and path[-1] in self.projections
 
 
 def _as_list(values: Iterable) -> list:

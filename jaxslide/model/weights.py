@@ -44,7 +44,7 @@ def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
 def refuse_float16(dtype: jnp.dtype | None) -> None:
     if dtype == jnp.float16:
         raise ValueError(
-            "Gemma 3's activations overflow float16. Use bfloat16, which takes the same memory, "
+            "Gemma's activations overflow float16. Use bfloat16, which takes the same memory, "
             "or float32."
         )
 
@@ -126,13 +126,15 @@ def _initialize(config: Config, dtype: jnp.dtype, layers: Iterable[int], key: Ar
     """Random weights for the `layers` with these indices, and for all that is outside a layer."""
 
     def use_each_weight(decoder: Decoder) -> None:
-        x = decoder.embed(jnp.zeros((1, 1), jnp.int32))
+        tokens = jnp.zeros((1, 1), jnp.int32)
+        x = decoder.embed(tokens)
+        per_layer = decoder.per_layer_inputs(tokens, x)
         at = Positions(jnp.zeros(1, jnp.int32))
         for index in layers:
             block = decoder.layers[index]
             owns_keys = block.config.keys_from is None
             chunk = None if owns_keys else KV.zeros(block.config, 1, 1, dtype)
-            block(x, chunk, None, at, Sites())
+            block(x, per_layer[index], chunk, None, at, Sites())
         decoder.logits(decoder.norm(x))
 
     params = Decoder(config, dtype).init(key, method=use_each_weight)["params"]

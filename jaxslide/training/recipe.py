@@ -67,9 +67,7 @@ class Recipe:
 
     def for_model(self, model: Gemma) -> Self:
         """Limit the length to the model's context, and check and sort LoRA's targets."""
-        targets = Targets.create(
-            model.config.num_hidden_layers, self.lora_layers, self.lora_projections
-        )
+        targets = Targets.create(model.config, self.lora_layers, self.lora_projections)
         return dataclasses.replace(
             self,
             max_length=min(self.max_length, model.config.max_position_embeddings),

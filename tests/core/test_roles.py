@@ -27,7 +27,7 @@ def specs(tree):
 
 
 def test_the_table_has_exactly_the_matrices_of_the_decoder_and_the_tower():
-    decoder = abstract_params(SIZES["4b"].replace(tie_word_embeddings=False), FLOAT32)
+    decoder = abstract_params(SIZES["e2b"].replace(tie_word_embeddings=False), FLOAT32)
     tower = abstract_vision(VisionConfig(num_hidden_layers=1), 64, FLOAT32).params
     assert set(roles_of(named_leaves(decoder | tower)).values()) == set(ROLES)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxslide
+from jaxslide.core.config import layer_configs
 from jaxslide.model.layers import Decoder, rotate
 from tests.support.checks import close, torch_logits, transformers_model
 from tests.support.tiny import DEEP, GLOBAL, LOCAL, VOCAB, Spec, ids
@@ -126,9 +127,10 @@ def test_the_embedding_scale_is_rounded_to_the_weights(model, dtype, scale):
     assert (decoder.embed(jnp.array([[5]])) == scale).all()
 
 
-def test_far_positions_stay_distinct_in_bfloat16():
+def test_far_positions_stay_distinct_in_bfloat16(model):
     x = jnp.ones((1, 2, 1, 2), jnp.bfloat16)
-    turned = rotate(x, jnp.array([[32000, 32001]]), 1e4, 1.0)[0, :, 0]
+    local = layer_configs(model.config.replace(head_dim=2))[0]
+    turned = rotate(x, jnp.array([[32000, 32001]]), local)[0, :, 0]
     expected = (1 + 1j) * np.exp(1j * np.array([32000, 32001]))
     close(turned, np.stack([expected.real, expected.imag], axis=1))
 

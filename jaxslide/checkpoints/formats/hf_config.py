@@ -71,7 +71,7 @@ def parse_config(top: Json) -> Config:
     if (activation := text.get("hidden_activation")) not in (None, *_GELU_TANH):
         raise CheckpointError(f"hidden_activation is {activation!r}; Gemma 3's is {_GELU_TANH[0]}.")
 
-    sizes = {name: _size(text, name, *bounds) for name, bounds in _SIZES.items()}
+    sizes: Json = {name: _size(text, name, *bounds) for name, bounds in _SIZES.items()}
     global_base, global_factor = _rope(text, GLOBAL, _number(text, "rope_theta", 1e6))
     local_base, local_factor = _rope(text, LOCAL, _number(text, "rope_local_base_freq", 1e4))
     return Config(
