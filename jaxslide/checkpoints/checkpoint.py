@@ -30,6 +30,8 @@ from jaxslide.storage.trees import named_leaves
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 VISION = ("vision_tower.", "multi_modal_projector.")
+# Gemma 4's parts for images and audio, which jaxslide does not run.
+MEDIA = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "vision_embedder.")
 _PATCHES = "vision_tower.embeddings.patch_embedding.weight"
 
 
@@ -193,7 +195,7 @@ def checked_tensors(tensors: Tensors, expected: Mapping[str, Any], where: str) -
         )
     if unexpected := sorted(tensors.keys() - expected.keys()):
         raise CheckpointError(
-            f"{where} has unexpected {listed(unexpected)}, which Gemma 3 with its config would "
+            f"{where} has unexpected {listed(unexpected)}, which a Gemma with its config would "
             "not use. Use an unmodified, unquantized checkpoint, or check its config."
         )
     for name, tensor in tensors.items():

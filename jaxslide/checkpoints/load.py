@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jaxslide.checkpoints.adapters import checking_base, with_tower_merged
 from jaxslide.checkpoints.checkpoint import Checkpoint
-from jaxslide.checkpoints.formats import hf_config
+from jaxslide.checkpoints.formats import hf_generation
 from jaxslide.checkpoints.precision import in_precision, warn_of_int8
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
@@ -79,7 +79,7 @@ def load(
     if quantize == "auto":
         quantize = _choose_quantize(checkpoint, dtype, mesh, name)
     _check_fit(checkpoint, dtype, quantize, mesh, name)
-    hf_config.warn_of_unused(checkpoint.source_settings.generation, checkpoint.config, name)
+    hf_generation.warn_of_unused(checkpoint.source_settings.generation, checkpoint.config, name)
     warn_of_int8(checkpoint, quantize, name)
     checkpoint = in_precision(checkpoint, dtype, quantize)
     if quantize:  # the scales can be compared only now

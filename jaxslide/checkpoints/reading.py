@@ -24,10 +24,10 @@ from jaxslide.checkpoints.checkpoint import (
     validated,
     validated_tower,
 )
-from jaxslide.checkpoints.formats import gguf, hf, hf_config, peft
+from jaxslide.checkpoints.formats import gguf, hf, hf_config, hf_generation, peft
 from jaxslide.checkpoints.sources import Source, locate, refuse_deepmind
 from jaxslide.checkpoints.tokenizer import read_tokenizer
-from jaxslide.core.config import Config, SourceSettings
+from jaxslide.core.config import Config, SourceSettings, stored_fields
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.storage import orbax
@@ -72,14 +72,14 @@ def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool
     adapter = adapter._replace(replaced=replaced, base_identity=identity)
     checkpoint = with_adapter(checkpoint, adapter, location.name)
 
-    if path := location.file(hf_config.GENERATION):
+    if path := location.file(hf_generation.GENERATION):
         generation = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
         settings = dataclasses.replace(checkpoint.source_settings, generation=generation)
         with _errors_naming(location.name):
             checkpoint = dataclasses.replace(
                 checkpoint,
-                stop_tokens=hf_config.parse_stop_tokens({}, generation),
-                sampler=hf_config.parse_sampler(generation),
+                stop_tokens=hf_generation.parse_stop_tokens({}, generation),
+                sampler=hf_generation.parse_sampler(generation),
                 source_settings=settings,
             )
     if location.file("tokenizer.json"):
@@ -160,11 +160,11 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
 
 def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     config_json, manifest = _read_settings(source)
-    generation = _read_if_there(source, hf_config.GENERATION)
+    generation = _read_if_there(source, hf_generation.GENERATION)
     with _errors_naming(source.name):
         config = hf_config.parse_config(config_json)
-        stop_tokens = hf_config.parse_stop_tokens(config_json, generation)
-        sampler = hf_config.parse_sampler(generation)
+        stop_tokens = hf_generation.parse_stop_tokens(config_json, generation)
+        sampler = hf_generation.parse_sampler(generation)
 
     adapter = None
     origin = None
@@ -172,8 +172,8 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         tensors, adapter = _read_orbax(source, manifest)
         origin = manifest["lora"].get("origin") if adapter else None
     else:
-        config, tensors = hf.resolve_tying(config, hf.read_weights(source))
-    origin = origin or {"config": dataclasses.asdict(config)}
+        config, tensors = hf.resolve_tying(config, hf.read_weights(source, config))
+    origin = origin or {"config": stored_fields(config)}
     decoder, tower = split_off_tower(tensors)
     checkpoint = Checkpoint(
         config,
@@ -224,13 +224,13 @@ def _open_gguf(source: Source) -> Checkpoint:
     with _errors_naming(str(path)):
         config, tensors = hf.resolve_tying(gguf.parse_config(metadata, tensors), tensors)
         generation = gguf.parse_generation(metadata)
-        sampler = hf_config.parse_sampler(generation)
+        sampler = hf_generation.parse_sampler(generation)
 
     def write_tokenizer(folder: Path) -> None:
         if "tokenizer.ggml.tokens" in metadata:
             tokenizer_files.write_tokenizer(read_tokenizer(source), folder)
 
-    origin = {"config": dataclasses.asdict(config), "gguf": str(metadata.get("general.file_type"))}
+    origin = {"config": stored_fields(config), "gguf": str(metadata.get("general.file_type"))}
     checkpoint = Checkpoint(
         config,
         gguf.parse_stop_tokens(metadata),

@@ -15,7 +15,7 @@ from jaxslide.checkpoints.adapters import (
     with_tower_merged,
 )
 from jaxslide.checkpoints.checkpoint import Checkpoint
-from jaxslide.checkpoints.formats import hf, hf_config, peft
+from jaxslide.checkpoints.formats import hf, hf_config, hf_generation, peft
 from jaxslide.checkpoints.precision import expanded
 from jaxslide.checkpoints.reading import KIND, VERSION, Description, describe, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
@@ -68,7 +68,7 @@ def check_sources_are_outside(
 def is_checkpoint(folder: StoredPath) -> bool:
     has_weights = (folder / hf.SINGLE).exists() or (folder / hf.INDEX).exists()
     if has_weights and (folder / "config.json").exists():
-        return read_json(folder / "config.json").get("model_type") in ("gemma3", "gemma3_text")
+        return read_json(folder / "config.json").get("model_type") in tuple(hf_config.DECODERS)
     return holds(folder, KIND)
 
 
@@ -165,8 +165,8 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
         stop_tokens = _stop_tokens(checkpoint, tokenizer)
         ids = _special_ids(checkpoint, tokenizer)
 
-    generation = hf_config.generation_json(stop_tokens, checkpoint.sampler, source.generation)
-    write_json(folder / hf_config.GENERATION, generation | ids)
+    generation = hf_generation.generation_json(stop_tokens, checkpoint.sampler, source.generation)
+    write_json(folder / hf_generation.GENERATION, generation | ids)
     if format == "peft":
         return
     config = hf_config.config_json(checkpoint.config, checkpoint.dtype.name, stop_tokens) | ids

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -10,9 +11,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION
+from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, MEDIA, VISION
 from jaxslide.checkpoints.sources import Source, refuse_deepmind
-from jaxslide.core.config import Config
+from jaxslide.core.config import GEMMA_4, Config, layer_configs
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.folders import Destination
 from jaxslide.storage.paths import (
@@ -38,10 +39,30 @@ def bare_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def read_weights(source: Source) -> Tensors:
+def unused_modules(config: Config) -> tuple[str, ...]:
+    """How the names begin of tensors that a file may hold, and that this model has no use for.
+
+    Those are Gemma 4's parts for images and audio, and the keys and values of layers that share.
+    """
+    unread = [
+        f"layers.{index}.self_attn.{module}."
+        for index, layer in enumerate(layer_configs(config))
+        for module in ("k_proj", "v_proj", "k_norm")
+        if layer.keys_from is not None
+    ]
+    return (*unread, *MEDIA) if config.model_type == GEMMA_4 else ()
+
+
+def read_weights(source: Source, config: Config) -> Tensors:
+    """The tensors by their bare names, apart from the `unused_modules`."""
+    unused = unused_modules(config)
+
+    def is_wanted(name: str) -> bool:
+        return not bare_name(name).startswith(unused)
+
     tensors: Tensors = {}
-    for path in _weight_files(source):
-        for name, tensor in read_safetensors(path).items():
+    for path in _weight_files(source, is_wanted):
+        for name, tensor in read_safetensors(path, is_wanted).items():
             if bare_name(name) in tensors:
                 raise CheckpointError(
                     f"{source.name} stores {bare_name(name)} twice. Fetch it again."
@@ -66,7 +87,7 @@ def resolve_tying(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     return dataclasses.replace(config, tie_word_embeddings=False), tensors
 
 
-def _weight_files(source: Source) -> list[StoredPath]:
+def _weight_files(source: Source, is_wanted: Callable[[str], bool]) -> list[StoredPath]:
     if single := source.file(SINGLE):
         return [single]
     if not (index := source.file(INDEX)):
@@ -78,7 +99,7 @@ def _weight_files(source: Source) -> list[StoredPath]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map. Fetch it again.")
-    shards = sorted(set(map(str, weight_map.values())))
+    shards = sorted({str(shard) for name, shard in weight_map.items() if is_wanted(name)})
     for shard in shards:
         # Judged by name, because the Hub's cache rightly links to files outside the folder.
         if re.search(r"^/|[\\:]", shard) or ".." in PurePosixPath(shard).parts:
@@ -92,12 +113,14 @@ def _weight_files(source: Source) -> list[StoredPath]:
     return paths
 
 
-def read_safetensors(path: StoredPath) -> Tensors:
+def read_safetensors(
+    path: StoredPath, is_wanted: Callable[[str], bool] = lambda _: True
+) -> Tensors:
     local = local_copy(path)
     try:
         check_not_lfs_pointer(local)
         with safe_open(local, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            slices = {name: file.get_slice(name) for name in filter(is_wanted, file.offset_keys())}
             headers = {name: (part.get_shape(), part.get_dtype()) for name, part in slices.items()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(

@@ -1,27 +1,33 @@
-"""Hugging Face's settings files, in every spelling that transformers has had.
+"""Hugging Face's config.json, in every spelling that transformers has had.
 
-config.json has the architecture, generation_config.json the stop tokens and the sampler, and the
-preprocessor's file how images are prepared. `top` is always the whole of a config.json, which in a
-multimodal model has the decoder's settings in a section.
+It has the architecture, and the preprocessor's file says how images are prepared. `top` is always
+the whole of a config.json, which in a multimodal model has the decoder's settings in a section.
 """
 
 import dataclasses
 import math
 import re
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxslide.core.config import GLOBAL, LOCAL, Config, VisionConfig, interleave
+from jaxslide.core.config import GEMMA_3, GEMMA_4, GLOBAL, LOCAL, Config, VisionConfig, interleave
 from jaxslide.core.errors import CheckpointError
-from jaxslide.model.sampler import OPTIONS, Sampler
 
 Json = dict[str, Any]
 
-GENERATION = "generation_config.json"
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"
+
+# The decoder that each model_type has. Those without "_text" are multimodal.
+DECODERS = {
+    "gemma3": GEMMA_3,
+    "gemma3_text": GEMMA_3,
+    "gemma4": GEMMA_4,
+    "gemma4_text": GEMMA_4,
+    "gemma4_unified": GEMMA_4,
+    "gemma4_unified_text": GEMMA_4,
+}
 
 # name: (transformers' default, the most that is accepted). Sparse configs rely on the defaults.
 _SIZES = {
@@ -35,6 +41,21 @@ _SIZES = {
     "sliding_window": (4096, 2**24),
     "max_position_embeddings": (131072, 2**24),
 }
+# Where transformers' defaults for Gemma 4 are not those for Gemma 3.
+_GEMMA_4_DEFAULTS = {
+    "vocab_size": 262144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262144,
+    "rope_parameters": {
+        LOCAL: {"rope_type": "default"},
+        GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+}
+_UNIFIED_DEFAULTS = {"sliding_window": 1024, "max_position_embeddings": 262144}
+# The sizes that a Gemma 4's global layers may have of their own, with `Config`'s names for them.
+_GLOBAL_SIZES = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
 _TOWER_SIZES = {
     "hidden_size": (768, 2**16),
     "intermediate_size": (3072, 2**18),
@@ -46,53 +67,121 @@ _TOWER_SIZES = {
 _IMAGE_TOKENS = ("image_token", "boi_token", "eoi_token")
 _MUST_BE_OFF = {
     "use_bidirectional_attention": "it is an encoder, like EmbeddingGemma, and cannot generate",
-    "attention_bias": "Gemma 3 has no attention biases",
-    "attn_logit_softcapping": "Gemma 3 has no attention soft cap (set it to null to ignore it)",
+    "attention_bias": "Gemma has no attention biases",
+    "attn_logit_softcapping": "Gemma has no attention soft cap (set it to null to ignore it)",
+    "enable_moe_block": "it is a mixture of experts, like the 26B-A4B. Use E2B, E4B, 12B or 31B",
 }
-_OF_THE_TOWER = re.compile(r"(text|vision)_config|mm_tokens_per_image|(image|boi|eoi)_token_")
-_GELU_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
-
-_DEFAULT_TOP_K = 50
-# Keys that are honoured or change no token. Any other is reported, even one yet to be invented.
-_NO_NEED_TO_REPORT = re.compile(
-    r"do_sample|logit_bias|(bos|eos|pad|decoder_start)_token_id|transformers_version|_.*|output_.*"
-    r"|return_.*|.*cache.*|.*compile.*|.*assistant.*|.*lookup.*|.*lookbehind|prefill_chunk_size"
-    r"|low_memory|.*\.(penalty_last_n|mirostat_(tau|eta)|xtc_threshold)"
+_OF_THE_TOWER = re.compile(
+    r"(text|vision|audio)_config|.*_tokens_per_image|(image|video|audio|[be]o[ia])_token_"
 )
-_OFF_AT_ONE = re.compile(r"num_.*|.*_penalty|typical_p|guidance_scale|.*\.penalty_repeat")
+# One names code that is not copied, and the others describe the weights as they were.
+_NOT_KEPT = ("auto_map", "per_layer_config", "quantization_config")
+_GELU_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 
 
 def parse_config(top: Json) -> Config:
     _refuse_look_alikes(top)
-    text = section(top, "text_config") if top["model_type"] == "gemma3" else top
-    for key, reason in _MUST_BE_OFF.items():
-        if text.get(key):
-            raise CheckpointError(f"It sets {key}={text[key]}, which is not supported: {reason}.")
-    if (activation := text.get("hidden_activation")) not in (None, *_GELU_TANH):
-        raise CheckpointError(f"hidden_activation is {activation!r}; Gemma 3's is {_GELU_TANH[0]}.")
+    text = section(top, "text_config") if is_multimodal(top["model_type"]) else top
+    _refuse_unsupported(text)
+    is_tied = top.get("tie_word_embeddings") is not False
+    if DECODERS[top["model_type"]] == GEMMA_4:
+        fields = _gemma_4_fields(text, is_unified="unified" in top["model_type"])
+    else:
+        fields = _common_fields(text, ("default", "linear"))
+        fields["query_pre_attn_scalar"] = _number(text, "query_pre_attn_scalar", 256)
+    return Config(tie_word_embeddings=is_tied, **fields)
 
-    sizes: Json = {name: _size(text, name, *bounds) for name, bounds in _SIZES.items()}
-    global_base, global_factor = _rope(text, GLOBAL, _number(text, "rope_theta", 1e6))
-    local_base, local_factor = _rope(text, LOCAL, _number(text, "rope_local_base_freq", 1e4))
-    return Config(
-        layer_types=_layer_types(text, sizes.pop("num_hidden_layers")),
-        query_pre_attn_scalar=_number(text, "query_pre_attn_scalar", 256),
-        rope_theta=global_base,
-        rope_scaling_factor=global_factor,
-        rope_local_base_freq=local_base,
-        rope_local_scaling_factor=local_factor,
-        rms_norm_eps=_number(text, "rms_norm_eps", 1e-6),
-        final_logit_softcapping=_number(text, "final_logit_softcapping", 0) or None,
-        tie_word_embeddings=top.get("tie_word_embeddings") is not False,
-        **sizes,
-    )
+
+def is_multimodal(model_type: object) -> bool:
+    return model_type in tuple(DECODERS) and not str(model_type).endswith("_text")
+
+
+def _common_fields(text: Json, rope_types: tuple[str, ...]) -> Json:
+    """The fields of `Config` that both generations spell alike."""
+    sizes = {name: _size(text, name, *bounds) for name, bounds in _SIZES.items()}
+    num_layers = sizes.pop("num_hidden_layers")
+    global_rope = _rope(text, GLOBAL, _number(text, "rope_theta", 1e6), rope_types)
+    local_rope = _rope(text, LOCAL, _number(text, "rope_local_base_freq", 1e4), rope_types)
+    return sizes | {
+        "layer_types": _layer_types(text, num_layers),
+        "rope_theta": global_rope.base,
+        "rope_scaling_factor": global_rope.factor,
+        "partial_rotary_factor": global_rope.share,
+        "rope_local_base_freq": local_rope.base,
+        "rope_local_scaling_factor": local_rope.factor,
+        "rms_norm_eps": _number(text, "rms_norm_eps", 1e-6),
+        "final_logit_softcapping": _number(text, "final_logit_softcapping", 0) or None,
+    }
+
+
+def _gemma_4_fields(text: Json, is_unified: bool) -> Json:
+    defaults = _GEMMA_4_DEFAULTS | (_UNIFIED_DEFAULTS if is_unified else {})
+    text = text | {name: value for name, value in defaults.items() if text.get(name) is None}
+    fields = _common_fields(text, ("default", "linear", "proportional"))
+    fields["layer_types"] = (*fields["layer_types"][:-1], GLOBAL)  # as transformers forces it
+
+    # The 12B's class has no per-layer embeddings, whatever its config says.
+    per_layer_size = 0 if is_unified else _count(text, "hidden_size_per_layer_input", 2**16)
+    if per_layer_size and text["vocab_size_per_layer_input"] != fields["vocab_size"]:
+        raise CheckpointError(
+            f"vocab_size_per_layer_input is {text['vocab_size_per_layer_input']}, which is not "
+            f"supported: each of the {fields['vocab_size']} tokens needs a per-layer embedding."
+        )
+    return fields | {
+        "model_type": GEMMA_4,
+        "query_pre_attn_scalar": 1.0,
+        "attention_k_eq_v": bool(text.get("attention_k_eq_v")),
+        "num_kv_shared_layers": _count(text, "num_kv_shared_layers", 512),
+        "use_double_wide_mlp": bool(text.get("use_double_wide_mlp")),
+        "hidden_size_per_layer_input": per_layer_size,
+        **_global_sizes(text, fields),
+    }
+
+
+def _global_sizes(text: Json, fields: Json) -> Json:
+    """Google's files have a key for each size, and transformers now lists them for each layer."""
+    if "per_layer_config" in text:
+        given = _overrides_of_global_layers(section(text, "per_layer_config"), fields)
+    else:
+        given = {"global_head_dim": 512} | text
+        if not text.get("attention_k_eq_v"):
+            given["num_global_key_value_heads"] = None
+    return {
+        name: _size(given, name, *_SIZES[local_name])
+        for local_name, name in _GLOBAL_SIZES.items()
+        if given.get(name) is not None
+    }
+
+
+def _overrides_of_global_layers(listed: Json, fields: Json) -> Json:
+    """What `per_layer_config` changes, with `Config`'s names. It must treat global layers alike."""
+    layer_types = fields["layer_types"]
+    overrides = {int(key): section(listed, key) for key in listed}
+    of_last = overrides.get(len(layer_types) - 1, {})
+    global_sizes = {name: of_last[name] for name in _GLOBAL_SIZES if name in of_last}
+    for index, layer_type in enumerate(layer_types):
+        expected = fields | global_sizes if layer_type == GLOBAL else fields
+        for name, value in (fields | overrides.get(index, {})).items():
+            if value != expected.get(name):
+                raise CheckpointError(
+                    f"per_layer_config gives layer {index} {name}={value!r}, which is not "
+                    "supported: it may set only head_dim and num_key_value_heads, alike in all "
+                    "global layers."
+                )
+    return {_GLOBAL_SIZES[name]: value for name, value in global_sizes.items()}
 
 
 def _refuse_look_alikes(top: Json) -> None:
-    if (model_type := top.get("model_type")) not in ("gemma3", "gemma3_text"):
+    model_type = top.get("model_type")
+    if model_type in ("gemma4_assistant", "gemma4_unified_assistant"):
         raise CheckpointError(
-            f"Its model_type is {model_type!r}, and jaxslide runs only Gemma 3 ('gemma3' or "
-            "'gemma3_text'). Use a Gemma 3 checkpoint, or transformers for this one."
+            f"It is an assistant ({model_type}), a drafter that reads another model's cache, which "
+            'is not supported. Use the model that it drafts for: the name without "-assistant".'
+        )
+    if model_type not in tuple(DECODERS):
+        raise CheckpointError(
+            f"Its model_type is {model_type!r}, and jaxslide runs only Gemma 3 and Gemma 4 "
+            f"({', '.join(DECODERS)}). Use one of those, or transformers for this one."
         )
     for key in ("quantization", "quantization_config"):
         if settings := top.get(key) or section(top, "text_config").get(key):
@@ -105,6 +194,14 @@ def _refuse_look_alikes(top: Json) -> None:
             raise CheckpointError(
                 f"It is a {name}, which has no language head. Use its base model."
             )
+
+
+def _refuse_unsupported(text: Json) -> None:
+    for key, reason in _MUST_BE_OFF.items():
+        if text.get(key) and text[key] != "vision":  # only an image's tokens would look ahead
+            raise CheckpointError(f"It sets {key}={text[key]}, which is not supported: {reason}.")
+    if (activation := text.get("hidden_activation")) not in (None, *_GELU_TANH):
+        raise CheckpointError(f"hidden_activation is {activation!r}; Gemma's is {_GELU_TANH[0]}.")
 
 
 def section(parent: Json, key: str) -> Json:
@@ -131,6 +228,11 @@ def _size(parent: Json, key: str, default: int, limit: int) -> int:
     return int(value)
 
 
+def _count(parent: Json, key: str, limit: int) -> int:
+    """A size that may be 0, as it is by default."""
+    return _size(parent, key, 0, limit) if parent.get(key) else 0
+
+
 def _layer_types(text: Json, num_layers: int) -> tuple[str, ...]:
     if (layer_types := text.get("layer_types")) is None:
         period = _size(text, "_sliding_window_pattern", 6, 2**24)
@@ -140,8 +242,16 @@ def _layer_types(text: Json, num_layers: int) -> tuple[str, ...]:
     return tuple(map(str, layer_types))
 
 
-def _rope(text: Json, layer_type: str, base: float) -> tuple[float, float]:
-    """The base and the linear scaling factor for one type of layer."""
+class _Rope(NamedTuple):
+    """RoPE's base, the divisor of positions, and the share of a head's pairs that turn."""
+
+    base: float
+    factor: float
+    share: float
+
+
+def _rope(text: Json, layer_type: str, base: float, kinds: tuple[str, ...]) -> _Rope:
+    """The settings for one type of layer, whose rope_type must be one of `kinds`."""
     settings: Json = {}
     for key in ("rope_parameters", "rope_scaling"):
         given = section(text, key)
@@ -152,37 +262,43 @@ def _rope(text: Json, layer_type: str, base: float) -> tuple[float, float]:
         for name, value in given.items():
             settings["rope_type" if name == "type" else name] = value
     kind = settings.get("rope_type") or "default"
-    if kind not in ("default", "linear"):
-        raise CheckpointError(f"RoPE scaling of type {kind!r} is not supported, only 'linear'.")
+    if kind not in kinds:
+        supported = " and ".join(map(repr, kinds[1:]))
+        raise CheckpointError(f"RoPE scaling of type {kind!r} is not supported, only {supported}.")
     if kind == "linear" and "factor" not in settings:
         raise CheckpointError("Its linear RoPE scaling has no factor. Gemma 3's is 8.")
     if "factor" in settings and "rope_type" not in settings:
         raise CheckpointError("Its RoPE scaling has a factor and no rope_type. Add 'linear'.")
-    if _number(text | settings, "partial_rotary_factor", 1) != 1:
-        raise CheckpointError("partial_rotary_factor is not supported: Gemma 3 rotates everything.")
-    factor = _number(settings, "factor", 1) if kind == "linear" else 1.0
-    return _number(settings, "rope_theta", base), factor
+    share = _number(text | settings, "partial_rotary_factor", 1)
+    if share != 1 and (kind != "proportional" or layer_type == LOCAL):
+        raise CheckpointError(
+            "partial_rotary_factor is not supported, except in the 'proportional' RoPE of Gemma "
+            "4's global layers."
+        )
+    factor = 1.0 if kind == "default" else _number(settings, "factor", 1)
+    return _Rope(_number(settings, "rope_theta", base), factor, share)
 
 
 def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Json:
-    """The config in both of transformers' spellings, so that versions 4 and 5 read it alike."""
-
-    def scaling(factor: float) -> Json:
-        if factor == 1:
-            return {"rope_type": "default"}
-        return {"rope_type": "linear", "factor": factor}
-
-    scalar = config.query_pre_attn_scalar
-    global_scaling = scaling(config.rope_scaling_factor)
-    local_scaling = scaling(config.rope_local_scaling_factor)
+    """The config of a text decoder, in spellings that old and new transformers read alike."""
+    is_gemma_4 = config.model_type == GEMMA_4
     return {
-        "architectures": ["Gemma3ForCausalLM"],
-        "model_type": "gemma3_text",
+        "architectures": ["Gemma4ForCausalLM" if is_gemma_4 else "Gemma3ForCausalLM"],
+        "model_type": config.model_type,
         "dtype": dtype,
         "eos_token_id": list(stop_tokens),
         "tie_word_embeddings": config.tie_word_embeddings,
         **{name: getattr(config, name) for name in _SIZES},
         "layer_types": list(config.layer_types),
+        **(_gemma_4_json(config) if is_gemma_4 else _gemma_3_json(config)),
+    }
+
+
+def _gemma_3_json(config: Config) -> Json:
+    scalar = config.query_pre_attn_scalar
+    global_scaling = _scaling_json(config.rope_scaling_factor)
+    local_scaling = _scaling_json(config.rope_local_scaling_factor)
+    return {
         "query_pre_attn_scalar": int(scalar) if float(scalar).is_integer() else scalar,
         "rms_norm_eps": config.rms_norm_eps,
         "hidden_activation": _GELU_TANH[0],
@@ -197,85 +313,55 @@ def config_json(config: Config, dtype: str, stop_tokens: tuple[int, ...]) -> Jso
     }
 
 
+def _gemma_4_json(config: Config) -> Json:
+    cap = config.final_logit_softcapping
+    global_rope = _scaling_json(config.rope_scaling_factor) | {
+        "rope_type": "proportional",
+        "rope_theta": float(config.rope_theta),
+        "partial_rotary_factor": float(config.partial_rotary_factor),
+    }
+    local_rope = _scaling_json(config.rope_local_scaling_factor)
+    local_rope["rope_theta"] = float(config.rope_local_base_freq)
+    settings = {
+        "rms_norm_eps": config.rms_norm_eps,
+        "hidden_activation": _GELU_TANH[0],
+        "final_logit_softcapping": None if cap is None else float(cap),  # transformers checks types
+        "rope_parameters": {GLOBAL: global_rope, LOCAL: local_rope},
+        "global_head_dim": config.global_head_dim or config.head_dim,
+        "num_global_key_value_heads": config.num_global_key_value_heads,
+        "attention_k_eq_v": config.attention_k_eq_v,
+        "num_kv_shared_layers": config.num_kv_shared_layers,
+        "use_double_wide_mlp": config.use_double_wide_mlp,
+        "hidden_size_per_layer_input": config.hidden_size_per_layer_input,
+        "vocab_size_per_layer_input": config.vocab_size,
+    }
+    # Every reader knows Google's keys. Only the newer form can say that a size is not a global
+    # layer's own, or give it KV heads of its own without attention_k_eq_v.
+    sizes = {name: getattr(config, field) for name, field in _GLOBAL_SIZES.items()}
+    if not sizes["head_dim"] or (sizes["num_key_value_heads"] and not config.attention_k_eq_v):
+        own = {name: size for name, size in sizes.items() if size}
+        layers = enumerate(config.layer_types)
+        settings["per_layer_config"] = {str(i): own for i, kind in layers if kind == GLOBAL}
+    return settings
+
+
+def _scaling_json(factor: float) -> Json:
+    if factor == 1:
+        return {"rope_type": "default"}
+    return {"rope_type": "linear", "factor": factor}
+
+
 def with_source_keys(ours: Json, source: Json) -> Json:
     """Add to `ours` what else the source's config.json says, such as ids and others' notes."""
     if source.get("text_config") and "text_config" not in ours:  # the tower has been left behind
         outer = {key: value for key, value in source.items() if not _OF_THE_TOWER.match(key)}
         source = section(source, "text_config") | outer
-    # auto_map names code that is not copied.
-    merged = {key: value for key, value in source.items() if key != "auto_map"} | ours
+    merged = {key: value for key, value in source.items() if key not in _NOT_KEPT} | ours
     if "torch_dtype" in merged and "dtype" in ours:
         merged["torch_dtype"] = ours["dtype"]
     for key in ours.keys() & {"text_config", "vision_config"}:
         merged[key] = with_source_keys(ours[key], section(source, key))
     return merged
-
-
-def parse_stop_tokens(top: Json, generation: Json) -> tuple[int, ...]:
-    for place in (generation, top, section(top, "text_config")):
-        if (ids := place.get("eos_token_id")) is not None:
-            ids = ids if isinstance(ids, list) else [ids]
-            if not all(type(each) is int and 0 <= each < 2**30 for each in ids):
-                raise CheckpointError(f"eos_token_id must be token ids, not {ids}.")
-            return tuple(ids)
-    return (1,)
-
-
-def parse_sampler(generation: Json) -> Sampler:
-    """The file has `Sampler`'s names, and switches an option off with 0 or null."""
-    samples = bool(generation.get("do_sample"))
-    generation = {"top_k": _DEFAULT_TOP_K} | generation
-    options: Json = {
-        name: generation.get(name) or None
-        for name, option in OPTIONS.items()
-        if samples or option.affects_greedy
-    }
-    temperature = generation.get("temperature") if samples else 0.0
-    options["temperature"] = 1.0 if temperature is None else temperature
-    return Sampler(**options, logit_bias=generation.get("logit_bias") or None)
-
-
-def warn_of_unused(generation: Json, config: Config, where: str) -> None:
-    """Name the settings that would make another library's replies differ from jaxslide's."""
-
-    def is_off(key: str, value: object) -> bool:
-        if key == "max_length" and isinstance(value, int):  # 20 is the default, written out
-            return value == 20 or value >= config.max_position_embeddings
-        if key.endswith("_id"):  # which may be 0
-            return value is None
-        return not value or (value == 1 and _OFF_AT_ONE.match(key) is not None)
-
-    unused = [
-        f"{key}={value!r:.40}"
-        for key, value in generation.items()
-        if key not in OPTIONS and not _NO_NEED_TO_REPORT.fullmatch(key) and not is_off(key, value)
-    ]
-    if unused:
-        warnings.warn(
-            f"{where} has generation settings that jaxslide does not apply: {', '.join(unused)}. "
-            "Replies follow its sampler and stop tokens, and the options that you pass.",
-            stacklevel=3,
-        )
-
-
-def generation_json(stop_tokens: tuple[int, ...], sampler: Sampler, source: Json) -> Json:
-    """The source's settings, with these stop tokens and this sampler."""
-    # With that flag, transformers 4 may replace the file's settings by those of config.json.
-    settings = {key: value for key, value in source.items() if key != "_from_model_config"}
-    if parse_sampler(source) != sampler:
-        replaced = ("do_sample", "logit_bias", *OPTIONS)
-        kept = {key: value for key, value in settings.items() if key not in replaced}
-        settings = kept | _sampler_json(sampler)
-    return settings | {"eos_token_id": list(stop_tokens)}
-
-
-def _sampler_json(sampler: Sampler) -> Json:
-    settings = {name: getattr(sampler, name) for name in OPTIONS if OPTIONS[name].affects_greedy}
-    if sampler.temperature > 0:
-        settings |= {"do_sample": True, **vars(sampler), "top_k": sampler.top_k or 0}
-    biases = {str(token): bias for token, bias in (sampler.logit_bias or {}).items()}
-    settings["logit_bias"] = biases or None
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def parse_vision_config(top: Json, preprocessor: Json) -> VisionConfig:

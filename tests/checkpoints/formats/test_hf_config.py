@@ -87,7 +87,7 @@ def test_rare_settings_match_transformers_in_and_out(tmp_path):
     [
         *[
             ({"model_type": name}, name)
-            for name in ("gemma2", "gemma3n", "gemma3n_text", "gemma4", "t5gemma2")
+            for name in ("gemma2", "gemma3n", "gemma3n_text", "gemma5", "t5gemma2")
         ],
         ({"model_type": None}, "model_type"),
         ({"use_bidirectional_attention": True}, "EmbeddingGemma"),

@@ -1,0 +1,87 @@
+"""Hugging Face's generation_config.json: the stop tokens, the sampler, and suppressed tokens."""
+
+import re
+import warnings
+
+from jaxslide.checkpoints.formats.hf_config import Json, section
+from jaxslide.core.config import Config
+from jaxslide.core.errors import CheckpointError
+from jaxslide.model.sampler import OPTIONS, Sampler
+
+GENERATION = "generation_config.json"
+
+_DEFAULT_TOP_K = 50
+# Keys that are honoured or change no token. Any other is reported, even one yet to be invented.
+_NO_NEED_TO_REPORT = re.compile(
+    r"do_sample|logit_bias|(bos|eos|pad|decoder_start)_token_id|transformers_version|_.*|output_.*"
+    r"|return_.*|.*cache.*|.*compile.*|.*assistant.*|.*lookup.*|.*lookbehind|prefill_chunk_size"
+    r"|low_memory|.*\.(penalty_last_n|mirostat_(tau|eta)|xtc_threshold)"
+)
+_OFF_AT_ONE = re.compile(r"num_.*|.*_penalty|typical_p|guidance_scale|.*\.penalty_repeat")
+
+
+def parse_stop_tokens(top: Json, generation: Json) -> tuple[int, ...]:
+    for place in (generation, top, section(top, "text_config")):
+        if (ids := place.get("eos_token_id")) is not None:
+            ids = ids if isinstance(ids, list) else [ids]
+            if not all(type(each) is int and 0 <= each < 2**30 for each in ids):
+                raise CheckpointError(f"eos_token_id must be token ids, not {ids}.")
+            return tuple(ids)
+    return (1,)
+
+
+def parse_sampler(generation: Json) -> Sampler:
+    """The file has `Sampler`'s names, and switches an option off with 0 or null."""
+    samples = bool(generation.get("do_sample"))
+    generation = {"top_k": _DEFAULT_TOP_K} | generation
+    options: Json = {
+        name: generation.get(name) or None
+        for name, option in OPTIONS.items()
+        if samples or option.affects_greedy
+    }
+    temperature = generation.get("temperature") if samples else 0.0
+    options["temperature"] = 1.0 if temperature is None else temperature
+    return Sampler(**options, logit_bias=generation.get("logit_bias") or None)
+
+
+def warn_of_unused(generation: Json, config: Config, where: str) -> None:
+    """Name the settings that would make another library's replies differ from jaxslide's."""
+
+    def is_off(key: str, value: object) -> bool:
+        if key == "max_length" and isinstance(value, int):  # 20 is the default, written out
+            return value == 20 or value >= config.max_position_embeddings
+        if key.endswith("_id"):  # which may be 0
+            return value is None
+        return not value or (value == 1 and _OFF_AT_ONE.match(key) is not None)
+
+    unused = [
+        f"{key}={value!r:.40}"
+        for key, value in generation.items()
+        if key not in OPTIONS and not _NO_NEED_TO_REPORT.fullmatch(key) and not is_off(key, value)
+    ]
+    if unused:
+        warnings.warn(
+            f"{where} has generation settings that jaxslide does not apply: {', '.join(unused)}. "
+            "Replies follow its sampler and stop tokens, and the options that you pass.",
+            stacklevel=3,
+        )
+
+
+def generation_json(stop_tokens: tuple[int, ...], sampler: Sampler, source: Json) -> Json:
+    """The source's settings, with these stop tokens and this sampler."""
+    # With that flag, transformers 4 may replace the file's settings by those of config.json.
+    settings = {key: value for key, value in source.items() if key != "_from_model_config"}
+    if parse_sampler(source) != sampler:
+        replaced = ("do_sample", "logit_bias", *OPTIONS)
+        kept = {key: value for key, value in settings.items() if key not in replaced}
+        settings = kept | _sampler_json(sampler)
+    return settings | {"eos_token_id": list(stop_tokens)}
+
+
+def _sampler_json(sampler: Sampler) -> Json:
+    settings = {name: getattr(sampler, name) for name in OPTIONS if OPTIONS[name].affects_greedy}
+    if sampler.temperature > 0:
+        settings |= {"do_sample": True, **vars(sampler), "top_k": sampler.top_k or 0}
+    biases = {str(token): bias for token, bias in (sampler.logit_bias or {}).items()}
+    settings["logit_bias"] = biases or None
+    return {name: value for name, value in settings.items() if value is not None}
