@@ -22,7 +22,7 @@ from jaxslide.engine.prompts import (
     encode_for_sharing,
     encode_prompt,
 )
-from jaxslide.engine.request import Reply, Request
+from jaxslide.engine.request import Event, Reply, Request, check_answer, texts_of
 from jaxslide.engine.static_batch import StaticBatch
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, check_compatible
@@ -84,13 +84,15 @@ def complete(
             prompt is still the whole text, so the cache only saves time. It is left as it is, and
             need not have room for the rest. A prompt is read again from its first image on, and all
             prompts run as one batch.
-        details: Return a `Reply` for each prompt, which also has its tokens and why it ended. A row
-            that fails is then `INVALID`. Otherwise it raises.
+        details: Return a `Reply` for each prompt, which also has its thought, its tokens and why it
+            ended. A row that fails is then `INVALID`. Otherwise it raises.
         **options: Those of `generate`, such as `max_new_tokens`, `sampler`, `key` and `draft`, and
             five that concern text. `stop` is a string or a list of strings that end a reply and are
             left out of its text. `grammar` is a `Grammar` for all prompts, or a list with one for
             each. `tools` and `chat_template_kwargs` are as for `encode`, and `pan_and_scan` is as
-            for `encode_with_images`.
+            for `encode_with_images`. With `chat_template_kwargs={"enable_thinking": True}`, Gemma 4
+            thinks first: `stop` and `grammar` then apply to the answer alone, and the default of
+            `max_new_tokens` is 4,096.
 
     Raises:
         CacheError: A prompt is beyond the model's limit, or does not begin with the text in
@@ -112,10 +114,36 @@ def complete(
         return list(finished)
     texts = []
     for row, reply in enumerate(finished):
-        if reply.error:
-            raise ValueError(f"Prompt {row}: {reply.error}" if count > 1 else reply.error)
+        with _naming_the_prompt(row, count):
+            check_answer(reply)
         texts.append(reply.text)
     return texts
+
+
+@overload
+def stream(
+    model: Gemma,
+    tokenizer: Tokenizer,
+    prompt: AnyPrompt,
+    *,
+    images: Pictures = (),
+    cache: KVCache | None = None,
+    details: Literal[False] = False,
+    **options: Unpack[Keywords],
+) -> Iterator[str]: ...
+
+
+@overload
+def stream(
+    model: Gemma,
+    tokenizer: Tokenizer,
+    prompt: AnyPrompt,
+    *,
+    images: Pictures = (),
+    cache: KVCache | None = None,
+    details: Literal[True],
+    **options: Unpack[Keywords],
+) -> Iterator[Event]: ...
 
 
 def stream(
@@ -125,8 +153,9 @@ def stream(
     *,
     images: Pictures = (),
     cache: KVCache | None = None,
+    details: bool = False,
     **options: Unpack[Keywords],
-) -> Iterator[str]:
+) -> Iterator[str] | Iterator[Event]:
     """The text that `complete` gives for one prompt, piece by piece as it is generated.
 
     The prompt is checked and read at once, and the reply is decoded as you iterate.
@@ -137,10 +166,12 @@ def stream(
         prompt: Text to continue or a list of messages, as for `encode`, or ids.
         images: Its files or PIL images, placed as by `encode_with_images`.
         cache: A cache of one row that holds the start of the prompt, as for `complete`.
+        details: Yield an `Event` in place of each piece. It also has the new `reasoning` and
+            `tokens`, and the last one has the `reply`, which is `INVALID` if it failed.
         **options: As for `complete`.
     """
     batch = start_batch(model, tokenizer, [prompt], [images], read_keywords(options), cache)
-    return (piece for piece in batch.pieces() if piece)
+    return batch.events() if details else texts_of(batch.events())
 
 
 def start_batch(

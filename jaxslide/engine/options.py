@@ -15,10 +15,14 @@ from jaxslide.model.sampler import OPTIONS
 from jaxslide.text.detokenizer import check_stop_strings
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.rendering import read_template_arguments
+from jaxslide.text.thoughts import ENABLE_THINKING
 from jaxslide.text.tools import Tools, read_tools
 
 Grammars = Grammar | None | Sequence[Grammar | None]
 """One grammar for all prompts, or one for each."""
+
+MAX_NEW_TOKENS_WITH_THOUGHT = 4096
+"""The default limit of a reply that thinks. The usual one would end most of them in the thought."""
 
 _HINTS = {
     **dict.fromkeys(OPTIONS, " Sampling settings go in sampler=Sampler(...)."),
@@ -103,6 +107,8 @@ def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def split_keywords(keywords: Mapping[str, Any], num_prompts: int) -> list[dict[str, Any]]:
     """From `read_keywords`, the arguments of each prompt's `Options`."""
     shared = {name: keywords[name] for name in _FIELDS if name in keywords}
+    if keywords.get("chat_template_kwargs", {}).get(ENABLE_THINKING):
+        shared.setdefault("max_new_tokens", MAX_NEW_TOKENS_WITH_THOUGHT)
     rows = split_rows({name: keywords[name] for name in _PER_ROW if name in keywords}, num_prompts)
     noises = _noise_of_each(keywords.get("key"), num_prompts)
     return [shared | row | noise for row, noise in zip(rows, noises, strict=True)]

@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from jaxslide.engine.prefixes import Context
 from jaxslide.engine.prompts import EncodedPrompt
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import is_random, overridden, row_keys
-from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.grammar import Matcher
+from jaxslide.text.thoughts import ReplyReader, ThoughtState
 from jaxslide.text.tools import split_tool_calls
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 
@@ -39,15 +40,17 @@ class Reply:
     """One finished reply, in plain Python values.
 
     Attributes:
-        text: The new text, without a stop string or a marker such as `<end_of_turn>`.
-        tokens: The new ids, up to and including the one that stopped the reply.
-        logprobs: The model's own log-probability of each of them, before the sampler.
+        text: The answer, without a thought, a stop string or a marker such as `<end_of_turn>`.
+        reasoning: What the model thought, or None if it thought nothing.
+        tokens: All the new ids, up to and including the one that stopped the reply.
+        reasoning_tokens: How many of them are in a thought, counting its markers.
+        logprobs: The model's own log-probability of each id, before the sampler.
         finish_reason: Why it ended. A stop string counts as `FinishReason.STOP`.
         prompt_tokens: How many tokens came before the reply.
         cached_tokens: How many of those were in a cache already, and were not read again.
         drafted: How many tokens a draft guessed.
         accepted: How many of those were right.
-        tool_calls: The calls in `text`, if it has any in FunctionGemma's format. Each is like
+        tool_calls: The calls in `text`, in Gemma 4's or FunctionGemma's format. Each is like
             `{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}`.
         top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
         top_logprobs: Their log-probabilities.
@@ -55,7 +58,9 @@ class Reply:
     """
 
     text: str
+    reasoning: str | None = None
     tokens: list[int]
+    reasoning_tokens: int = 0
     logprobs: list[float]
     finish_reason: FinishReason
     prompt_tokens: int
@@ -84,19 +89,43 @@ def failed_reply(error: str, prompt_tokens: int = 0) -> Reply:
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """What one step of an `Engine` did for one request.
+    """What one step of an `Engine`, or of a stream with `details`, did for one request.
 
     Attributes:
         request: What `submit` returned.
         text: The new text. A request's pieces join to its reply's text, unless it fails.
         tokens: The new tokens, each with its `id`, its `logprob`, and the likeliest ids as `top`.
         reply: None until the request ends.
+        reasoning: The new text of a thought. These pieces join to the reply's `reasoning`.
     """
 
     request: "Request"
     text: str
     tokens: list[Token]
     reply: Reply | None
+    reasoning: str = ""
+
+
+def texts_of(events: Iterable[Event]) -> Iterator[str]:
+    """The pieces of one request's answer, for a caller who sees nothing else of the reply."""
+    for event in events:
+        if event.reply is not None:
+            check_answer(event.reply)
+        if event.text:
+            yield event.text
+
+
+def check_answer(reply: Reply) -> None:
+    """Raise if the reply failed, and warn if its text is empty because it is all thought."""
+    if reply.error:
+        raise ValueError(reply.error)
+    if reply.reasoning is not None and not reply.text:
+        advice = "Raise max_new_tokens. " if reply.finish_reason == FinishReason.LENGTH else ""
+        warnings.warn(
+            f"A reply ended with a thought and no answer, so its text is empty. {advice}To read "
+            "the thought, pass details=True.",
+            stacklevel=2,
+        )
 
 
 class Request:
@@ -116,12 +145,17 @@ class Request:
 
         self._vocabulary = vocabulary
         self._stop_tokens: list[int] = np.asarray(options.stop_tokens).tolist()
-        self._detokenizer = Detokenizer(vocabulary, options.stop, options.min_new_tokens)
+        self.thoughts = ThoughtState.after_prompt(vocabulary, prompt.ids)
+        self._reader = ReplyReader(
+            vocabulary, self.thoughts, self._stop_tokens, options.stop, options.min_new_tokens
+        )
         self.matcher = None
         if options.grammar is not None:
             if not self._stop_tokens:
                 raise ValueError("A grammar needs a stop token to end with. Give stop_tokens=.")
-            self.matcher = Matcher(options.grammar, vocabulary, self._stop_tokens, vocab_size)
+            self.matcher = Matcher(
+                options.grammar, vocabulary, self._stop_tokens, vocab_size, self.thoughts
+            )
 
         # Whoever prefills the prompt fills these in. A prompt that is scored reuses no prefix.
         self.cached_tokens = 0
@@ -129,11 +163,15 @@ class Request:
         self.prompt_scores: list[Token] = []  # each token of the prompt but the first
 
         self._tokens: list[Token] = []  # which may go on past a stop string
-        self._text = ""
         self.reply: Reply | None = None
 
     def __repr__(self) -> str:
         return f"<Request with a prompt of {len(self.prompt.ids)} tokens>"
+
+    @property
+    def answer_ids(self) -> list[int]:
+        """The ids of the reply so far that are outside its thoughts."""
+        return self._reader.answer_ids
 
     def add(self, progress: Progress, row: int) -> Event:
         """Take the new tokens of `row`. `progress` is on the host."""
@@ -143,18 +181,17 @@ class Request:
         first, count = len(self._tokens), progress.counts[row]
         new = self.as_tokens(progress.tokens[:, :count], progress.logprobs, progress.top, row)
         self._tokens += new
-        shown = [token.id for token in new if token.id not in self._stop_tokens]
-        text = self._detokenizer.add(shown, final=bool(progress.has_ended[row]))
-        self._text += text
+        ids = [token.id for token in new]
+        reasoning, text = self._reader.add(ids, final=bool(progress.has_ended[row]))
 
         length, reason = len(self._tokens), None
-        if self._detokenizer.stopped:  # the device may have been a few tokens ahead
-            length, reason = self._detokenizer.num_tokens, FinishReason.STOP
+        if self._reader.stopped:  # the device may have been a few tokens ahead
+            length, reason = self._reader.num_tokens, FinishReason.STOP
         elif progress.has_ended[row]:
             reason = FinishReason(int(progress.finish_reasons[row]))
         if reason is not None:
             self._end(self._reply(self._tokens[:length], reason, progress, row))
-        return Event(self, text, self._tokens[first:length], self.reply)
+        return Event(self, text, self._tokens[first:length], self.reply, reasoning)
 
     def fail(self, error: str) -> Event:
         self._end(failed_reply(error, prompt_tokens=len(self.prompt.ids)))
@@ -195,12 +232,16 @@ class Request:
     def _reply(
         self, tokens: list[Token], reason: FinishReason, progress: Progress, row: int
     ) -> Reply:
-        ids = [token.id for token in tokens]
-        _, calls = split_tool_calls(self._vocabulary, ids if self.options.may_call else [])
+        reader = self._reader
+        _, calls = split_tool_calls(
+            self._vocabulary, reader.answer_ids if self.options.may_call else []
+        )
         has_top = self.options.top_logprobs > 0
         return Reply(
-            text=self._text,
-            tokens=ids,
+            text=reader.answer,
+            reasoning=reader.reasoning or None,
+            tokens=[token.id for token in tokens],
+            reasoning_tokens=reader.num_thought_tokens,
             logprobs=[token.logprob for token in tokens],
             finish_reason=reason,
             prompt_tokens=len(self.prompt.ids),

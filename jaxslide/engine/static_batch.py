@@ -20,7 +20,7 @@ from jaxslide.ops import backend
 
 
 class StaticBatch:
-    """Prefills `requests` at once. Then read `replies` or `pieces`, and `finish` for the cache.
+    """Prefills `requests` at once. Then read `replies` or `events`, and `finish` for the cache.
 
     Args:
         model: The model.
@@ -70,15 +70,20 @@ class StaticBatch:
     def replies(self) -> list[Reply]:
         """Decode to the end, with no trip to the host unless it is to look for stop strings."""
         if any(request.options.stop for request in self.requests):
-            events = self._events_by_burst()
+            events = self.events()
         else:
             events = self._events(NO_LIMIT, reply_width(self.state, self._longest_reply))
         replies = {event.request: event.reply for event in events if event.reply is not None}
         return [replies[request] for request in self.requests]
 
+    def events(self) -> Iterator[Event]:
+        """Decode a few tokens at a time, with an event for each unfinished request after each."""
+        steps = backend.steps_per_burst()
+        return self._events(steps, steps * self.state.tokens_per_step)
+
     def pieces(self) -> Iterator[str]:
         """The text of the only request, piece by piece. If it fails, this raises."""
-        for event in self._events_by_burst():
+        for event in self.events():
             if event.reply is not None and event.reply.error:
                 raise ValueError(event.reply.error)
             yield event.text
@@ -89,10 +94,6 @@ class StaticBatch:
         width = min(self._longest_reply, self.state.cache.max_length)
         num_top = max(request.options.top_logprobs for request in self.requests)
         return to_generation(self.state, width, num_top)
-
-    def _events_by_burst(self) -> Iterator[Event]:
-        steps = backend.steps_per_burst()
-        return self._events(steps, steps * self.state.tokens_per_step)
 
     def _events(self, steps: int, width: int) -> Iterator[Event]:
         """An event for each unfinished request after every `steps`, which gain up to `width`."""

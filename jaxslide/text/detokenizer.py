@@ -104,6 +104,10 @@ class Detokenizer:
             text += self._release(final=True)
         return text.translate(_WITHOUT_SURROGATES)
 
+    def skip(self) -> None:
+        """Count an id that is no part of this text."""
+        self.num_tokens += 1
+
     def _ends_a_character(self, token: int) -> bool:
         # One bad byte turns its whole run into U+FFFD, so a run counts only once it has ended.
         is_byte = _BYTE_TOKEN.fullmatch(self._vocabulary.piece(token))

@@ -25,6 +25,7 @@ from jaxslide.core.limits import (
 )
 from jaxslide.decoding.constraints import Constraint
 from jaxslide.text import grammar_trial
+from jaxslide.text.thoughts import ThoughtState
 from jaxslide.text.values import check_json, from_json, to_plain
 from jaxslide.text.vocabulary import Vocabulary, check_text
 
@@ -195,12 +196,28 @@ def _cause(message: str) -> str:
 
 
 class Matcher(Constraint):
-    """Follows one reply through a grammar. A stop token is allowed only where the text is whole."""
+    """Follows one answer through a grammar. A stop token is allowed only where the text is whole.
+
+    If the prompt asks for a thought or ends inside one, that thought may come first. It can have
+    any token but a stop token.
+    """
 
     def __init__(
-        self, grammar: Grammar, vocabulary: Vocabulary, stop_tokens: Sequence[int], vocab_size: int
+        self,
+        grammar: Grammar,
+        vocabulary: Vocabulary,
+        stop_tokens: Sequence[int],
+        vocab_size: int,
+        thoughts: ThoughtState,
     ) -> None:
         super().__init__()
+        may_think = thoughts.is_due or thoughts.is_open
+        if may_think and (thoughts.start in stop_tokens or thoughts.end in stop_tokens):
+            raise ValueError(
+                "stop_tokens has a marker of a thought, so the reply could end before the answer "
+                "that the grammar is for. Leave that token out."
+            )
+        self._thoughts = thoughts
         self._matcher = _initial_matcher(grammar, vocabulary, vocab_size).deep_copy()
         if self.error:
             raise ValueError(f"The grammar cannot be used: {self.error}")
@@ -215,22 +232,33 @@ class Matcher(Constraint):
         return _cause(self._matcher.get_error())
 
     def take(self, tokens: list[int]) -> None:
-        if tokens:
-            self._matcher.consume_tokens(tokens)
+        for token in tokens:
+            if not self._thoughts.is_thought(token):
+                self._matcher.consume_token(token)
+            self._thoughts = self._thoughts.after(token)
 
     def masks(self, guesses: list[int]) -> list[UInt8[np.ndarray, " bytes"]]:
-        masks = [self._mask()]
+        thoughts = self._thoughts
+        masks = [self._mask(thoughts)]
+        num_consumed = 0
         for token in guesses:
             if not _is_set(masks[-1], token) or token in self._stop_tokens:
                 break
-            self._matcher.consume_token(token)
-            masks.append(self._mask())
-        if len(masks) > 1:
-            self._matcher.rollback(len(masks) - 1)
+            if not thoughts.is_thought(token):
+                self._matcher.consume_token(token)
+                num_consumed += 1
+            thoughts = thoughts.after(token)
+            masks.append(self._mask(thoughts))
+        if num_consumed:
+            self._matcher.rollback(num_consumed)
         return masks
 
-    def _mask(self) -> UInt8[np.ndarray, " bytes"]:
+    def _mask(self, thoughts: ThoughtState) -> UInt8[np.ndarray, " bytes"]:
+        if thoughts.is_open:
+            return ~self._stop_bits
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8) & self._text_bits
+        if thoughts.is_due and thoughts.start is not None:
+            mask |= _bits([thoughts.start], 8 * len(mask))
         return mask | self._stop_bits if self._matcher.is_accepting() else mask
 
 
