@@ -26,7 +26,9 @@ from jaxslide.storage.paths import read_json, write_json
 from jaxslide.text.encoding import as_list
 from jaxslide.text.images import bytes_of
 from jaxslide.text.messages import image_parts, read_messages
+from jaxslide.text.thoughts import can_think
 from jaxslide.text.values import check_json
+from jaxslide.text.vocabulary import vocabulary_of
 
 Record = dict[str, Any]
 
@@ -40,7 +42,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["n", "num_beams", "num_return_sequences", "length_penalty", "typical_p"], 1),
     **dict.fromkeys(["logprobs", "top_logprobs", "prompt_logprobs", "echo"], False),
     **{name: [] for name in ("functions", "stop_tokens", "stop_token_ids", "stop_sequences")},
-    **dict.fromkeys(["function_call", "reasoning_effort", "do_sample", "max_output_tokens"]),
+    **dict.fromkeys(["function_call", "do_sample", "max_output_tokens"]),
     **dict.fromkeys(["json_schema", "guided_json", "no_repeat_ngram_size", "system_prompt"]),
 }
 _TEXT_FIELDS = ("images", "image", "stop", "tool_choice")  # which may also hold a list or an object
@@ -129,7 +131,10 @@ class RequestMaker:
         """Record `row` has the noise of that row, wherever the run began. A bad one fails alone."""
         try:
             _check_fields(record)
-            options = options_from(read_fields(ReplyFields, record), {**self.defaults, "row": row})
+            fields = read_fields(ReplyFields, record)
+            defaults = {**self.defaults, "row": row}
+            thinks = not self.raw and can_think(vocabulary_of(self.engine.tokenizer))
+            options = options_from(fields, defaults, can_think=thinks)
             images = record.get("images") or record.get("image") or self.images
             return prepare_request(self.engine, self._prompt(record), images, options)
         except ValueError as error:
@@ -288,5 +293,5 @@ def _as_json(reply: Reply) -> Record:
         "prompt_tokens": reply.prompt_tokens,
         "new_tokens": len(reply.tokens),
     }
-    rare = {"tool_calls": reply.tool_calls, "error": reply.error}
+    rare = {"reasoning": reply.reasoning, "tool_calls": reply.tool_calls, "error": reply.error}
     return stored | {name: value for name, value in rare.items() if value}

@@ -16,6 +16,7 @@ from jaxslide.core.limits import MAX_ROWS, MAX_SCHEMA_CHARACTERS
 from jaxslide.engine.options import Options, read_keywords
 from jaxslide.model.sampler import GREEDY, OPTIONS, overridden, threefry_keys
 from jaxslide.text.grammar import Grammar
+from jaxslide.text.thoughts import ENABLE_THINKING
 from jaxslide.text.tools import read_tools, signature_of
 
 # These are not supported, but clients spell out the value that changes nothing.
@@ -29,6 +30,8 @@ _COUNTS = {
     "max_new_tokens": ("max_tokens", "max_completion_tokens", "max_new_tokens"),
     "min_new_tokens": ("min_tokens", "min_new_tokens"),
 }
+# A model either thinks or does not, so all but the first mean the same.
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # What each of pydantic's errors about a type asks for, in JSON's words.
 _KINDS = {
     "int_type": "an integer",
@@ -76,6 +79,7 @@ class ReplyFields(_SamplerFields):
     tools: list | None = None
     tool_choice: str | dict | None = None
     chat_template_kwargs: dict | None = None
+    reasoning_effort: str | None = None
 
     @pydantic.field_validator("logit_bias", mode="before")
     @classmethod
@@ -106,10 +110,17 @@ def read_fields(kind: type[Fields], record: Mapping[str, Any]) -> Fields:
     raise ValueError(f"`{name}` must be {expected}, not {value!r:.60}.")
 
 
-def options_from(fields: ReplyFields, defaults: Mapping[str, Any]) -> Options:
-    """`defaults`, which are arguments of `Options`, overridden by the fields that were given."""
+def options_from(
+    fields: ReplyFields, defaults: Mapping[str, Any], can_think: bool = False
+) -> Options:
+    """`defaults`, which are arguments of `Options`, overridden by the fields that were given.
+
+    `can_think` says whether the prompt goes through a chat template that can turn thinking on.
+    """
     given = {name: getattr(fields, name) for name in FIELDS if getattr(fields, name) is not None}
-    keywords = {name: given[name] for name in ("stop", "chat_template_kwargs") if name in given}
+    keywords: dict[str, Any] = {} if fields.stop is None else {"stop": fields.stop}
+    default_arguments = defaults.get("chat_template_kwargs", {})
+    keywords["chat_template_kwargs"] = default_arguments | _template_arguments(fields, can_think)
     keywords["sampler"] = overridden(defaults.get("sampler", GREEDY), given)
     for ours, names in _COUNTS.items():
         for name in filter(given.__contains__, names):
@@ -137,6 +148,25 @@ def key_of(seed: int) -> Key[Array, ""]:
     if not -(2**63) <= seed < 2**64:
         raise ValueError("`seed` must fit in 64 bits.")
     return threefry_keys(np.array(divmod(seed % 2**64, 2**32), np.uint32))
+
+
+def _template_arguments(fields: ReplyFields, can_think: bool) -> dict[str, Any]:
+    """`chat_template_kwargs`, with thinking turned on or off as `reasoning_effort` asks."""
+    arguments = dict(fields.chat_template_kwargs or {})
+    effort = fields.reasoning_effort
+    if effort is None:
+        return arguments
+    if effort not in _EFFORTS:
+        raise ValueError(f"`reasoning_effort` is one of {', '.join(_EFFORTS)}, not {effort!r:.60}.")
+    thinks = effort != "none"
+    if thinks and not can_think:
+        raise ValueError(
+            "`reasoning_effort` is not supported here, since it needs messages and a model that "
+            "can think, such as Gemma 4. Leave it out."
+        )
+    if can_think and arguments.setdefault(ENABLE_THINKING, thinks) != thinks:
+        raise ValueError(f"`reasoning_effort` contradicts `{ENABLE_THINKING}`. Give one.")
+    return arguments
 
 
 def _grammar(response_format: dict[str, Any]) -> Grammar | None:

@@ -27,7 +27,9 @@ from jaxslide.engine.request import Request
 from jaxslide.storage.identity import digest
 from jaxslide.text.images import check_sent_images
 from jaxslide.text.messages import image_parts, read_messages
+from jaxslide.text.thoughts import ENABLE_THINKING, can_think
 from jaxslide.text.values import TOO_DEEP, to_plain, without_nulls
+from jaxslide.text.vocabulary import vocabulary_of
 
 # These cannot change a reply.
 _IGNORED = {
@@ -117,9 +119,12 @@ class Call:
         return self.num_images > 0 or self.body.response_format is not None
 
     def requests(
-        self, engine: Engine, client: Sequence[str], pan_and_scan: bool
+        self, engine: Engine, client: Sequence[str], pan_and_scan: bool, think: bool
     ) -> Iterator[Request]:
-        """Choice i of each prompt has the noise of row i, so a prompt's place plays no part."""
+        """Choice i of each prompt has the noise of row i, so a prompt's place plays no part.
+
+        With `think`, a chat thinks unless the call turns that off.
+        """
         response = self.response
         defaults = {
             "max_new_tokens": engine.max_length if response.is_chat else _TEXT_TOKENS,
@@ -128,7 +133,10 @@ class Call:
             "top_logprobs": response.top_logprobs,
             "pan_and_scan": pan_and_scan,
         }
-        options = options_from(self.body, defaults)
+        may_think = response.is_chat and can_think(vocabulary_of(engine.tokenizer))
+        if think and may_think:
+            defaults["chat_template_kwargs"] = {ENABLE_THINKING: True}
+        options = options_from(self.body, defaults, can_think=may_think)
         scope = digest(json.dumps([*client, self.body.prompt_cache_key]))
         owner = Owner(scope, call=object())
 

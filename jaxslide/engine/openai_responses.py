@@ -1,6 +1,7 @@
 """An engine's events as OpenAI's choices. A whole reply is written as a stream's only chunk."""
 
 import functools
+import itertools
 import json
 import re
 import secrets
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 
 from jaxslide.decoding.state import FinishReason
 from jaxslide.engine.openai_requests import ResponseOptions
-from jaxslide.engine.request import Event, Reply, Token
+from jaxslide.engine.request import Event, Reply, Request, Token
 from jaxslide.text.detokenizer import Detokenizer
+from jaxslide.text.thoughts import ThoughtState
 from jaxslide.text.tools import text_around_calls
 from jaxslide.text.vocabulary import Vocabulary
 
@@ -38,17 +40,19 @@ def spelling_of(vocabulary: Vocabulary, token: int) -> Spelling:
 class Transcript:
     """Lists a reply's tokens so that they spell its text.
 
-    So a token waits while it may be part of a stop string, and a marker is listed as empty.
+    So a token waits while it may be part of a stop string, a marker is listed as empty, and a
+    thought is left out.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, thoughts: ThoughtState) -> None:
         self._vocabulary = vocabulary
+        self._thoughts = thoughts
         self._tokens: list[Token] = []
         self._text = ""
 
     def add(self, event: Event) -> Listed:
         """The tokens that are now known to be in the text."""
-        self._tokens += event.tokens
+        self._tokens += itertools.compress(event.tokens, self.mark_answer(event.tokens))
         self._text += event.text
         if event.reply is None and (not event.text or self._decoded(None) != self._text):
             return []
@@ -57,6 +61,14 @@ class Transcript:
             listed = self._without_the_stop(listed)
         self._tokens, self._text = [], ""
         return listed
+
+    def mark_answer(self, tokens: Sequence[Token]) -> list[bool]:
+        """For each of the reply's next tokens, whether it is outside a thought."""
+        marks = []
+        for token in tokens:
+            marks.append(not self._thoughts.is_thought(token.id))
+            self._thoughts = self._thoughts.after(token.id)
+        return marks
 
     def _without_the_stop(self, listed: Listed) -> Listed:
         """A token that a stop string cuts keeps its part before that."""
@@ -86,11 +98,13 @@ def _as_text(text: str) -> Spelling:
 class Choice:
     """Writes the chunks of one choice, in order."""
 
-    def __init__(self, options: ResponseOptions, vocabulary: Vocabulary, index: int) -> None:
+    def __init__(
+        self, options: ResponseOptions, vocabulary: Vocabulary, index: int, request: Request
+    ) -> None:
         self.options = options
         self.vocabulary = vocabulary
         self.index = index
-        self.transcript = Transcript(vocabulary)
+        self.transcript = Transcript(vocabulary, request.thoughts)
         self.is_first = True
 
     def chunk(self, events: Sequence[Event]) -> Json:
@@ -99,11 +113,14 @@ class Choice:
             reason = "stop" if last.reply.finish_reason == FinishReason.STOP else "length"
         logprobs = None if self.options.top_logprobs is None else self.logprobs(events)
         written = {"index": self.index, "logprobs": logprobs, "finish_reason": reason}
-        written |= self.content("".join(event.text for event in events), last)
+        reasoning = "".join(event.reasoning for event in events)
+        thought = {"reasoning_content": reasoning} if reasoning else {}
+        written |= self.content("".join(event.text for event in events), thought, last)
         self.is_first = False
         return written
 
-    def content(self, text: str, last: Event) -> Json:
+    def content(self, text: str, thought: Json, last: Event) -> Json:
+        """The fields that hold the new `text`, with those of `thought` beside them."""
         raise NotImplementedError
 
     def logprobs(self, events: Sequence[Event]) -> Json:
@@ -120,15 +137,16 @@ class ChatChoice(Choice):
     _text = ""
     _num_sent = 0  # of its characters
 
-    def content(self, text: str, last: Event) -> Json:
+    def content(self, text: str, thought: Json, last: Event) -> Json:
         message: Json = {"role": "assistant"} if self.is_first else {}
+        message |= thought
         written: Json = {"delta" if self.options.streams else "message": message}
         self._text += text
         shown, reply = self._text, last.reply
         if self.options.has_tools and reply is None:
             shown = _before_any_call(shown, self.vocabulary.chat_format.tools.start_of_call)
         elif self.options.has_tools and reply is not None and reply.tool_calls:
-            shown = text_around_calls(self.vocabulary, reply.tokens, reply.text)
+            shown = text_around_calls(self.vocabulary, last.request.answer_ids, reply.text)
             message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
             if reply.finish_reason == FinishReason.STOP:
                 written["finish_reason"] = "tool_calls"
@@ -150,8 +168,10 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
-    def __init__(self, options: ResponseOptions, vocabulary: Vocabulary, index: int) -> None:
-        super().__init__(options, vocabulary, index)
+    def __init__(
+        self, options: ResponseOptions, vocabulary: Vocabulary, index: int, request: Request
+    ) -> None:
+        super().__init__(options, vocabulary, index, request)
         self._detokenizer = Detokenizer(vocabulary)
         self._length = 0  # of the text so far
 
@@ -159,18 +179,26 @@ class TextChoice(Choice):
     def _echoes(self) -> bool:
         return self.is_first and self.options.echoes
 
-    def content(self, text: str, last: Event) -> Json:
+    def content(self, text: str, thought: Json, last: Event) -> Json:
         prompt = self.vocabulary.decode(last.request.prompt.ids) if self._echoes else ""
-        return {"text": prompt + text}
+        return {"text": prompt + text} | thought
 
     def logprobs(self, events: Sequence[Event]) -> Json:
         request = events[0].request
         if self.options.echoes and not self.options.has_stop_strings:
             # Every token, since lm-eval finds a prompt's end by dropping the one that follows.
-            listed = self._as_they_are([token for event in events for token in event.tokens])
+            new = [token for event in events for token in event.tokens]
+            listed = self._as_they_are(new)
+            in_text = self.transcript.mark_answer(new)
         else:
             listed = self.listed(events)
+            in_text = [True] * len(listed)
         unscored = request.prompt.ids[:1] if self._echoes else []  # nothing predicts a first token
+        echoed = [token.id for token in request.prompt_scores] if self._echoes else []
+        offsets = [self._offset(token) for token in (*unscored, *echoed)]
+        for (token, _), is_in_text in zip(listed, in_text, strict=True):
+            offsets.append(self._offset(token.id) if is_in_text else self._length)
+
         listed = self._as_they_are(request.prompt_scores if self._echoes else []) + listed
         tokens = [token for token, _ in listed]
         nulls = [None] * len(unscored)
@@ -179,7 +207,7 @@ class TextChoice(Choice):
             "tokens": [spelling.name for spelling in spellings],
             "token_logprobs": [*nulls, *(max(token.logprob, _LEAST_LOGPROB) for token in tokens)],
             "top_logprobs": [*nulls, *(self._top(*each) for each in listed)],
-            "text_offset": [self._offset(each) for each in (*unscored, *(t.id for t in tokens))],
+            "text_offset": offsets,
         }
 
     def _as_they_are(self, tokens: list[Token]) -> Listed:
@@ -203,11 +231,13 @@ def usage(replies: Sequence[Reply], n: int) -> Json:
     """A prompt counts once, however many choices it has."""
     prompt_tokens = sum(reply.prompt_tokens for reply in replies[::n])
     completion_tokens = sum(len(reply.tokens) for reply in replies)
+    reasoning_tokens = sum(reply.reasoning_tokens for reply in replies)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in replies[::n])},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }
 
 

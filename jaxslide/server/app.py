@@ -37,12 +37,13 @@ def create_app(
     is_on_loopback: bool = True,
     max_queue: int = 256,
     pan_and_scan: bool = False,
+    think: bool = False,
 ) -> FastAPI:
     """An ASGI app that serves `engine` as the model `name`. Nothing else may use the engine."""
     keys = [api_key] if isinstance(api_key, str) else api_key or ()
     access = Access(keys, allow_origins, allow_hosts, is_on_loopback)
     worker = Worker(engine, max_queue)
-    intake = _Intake(engine, worker, pan_and_scan)
+    intake = _Intake(engine, worker, pan_and_scan, think)
     vocabulary = vocabulary_of(engine.tokenizer)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxslide"}
     card["max_model_len"] = engine.max_length
@@ -106,8 +107,11 @@ def create_app(
 class _Intake:
     """Reads calls and makes their requests, in a few threads and a bounded amount of memory."""
 
-    def __init__(self, engine: Engine, worker: Worker, pan_and_scan: bool) -> None:
-        self._engine, self._worker, self._pan_and_scan = engine, worker, pan_and_scan
+    def __init__(self, engine: Engine, worker: Worker, pan_and_scan: bool, think: bool) -> None:
+        self._engine = engine
+        self._worker = worker
+        self._pan_and_scan = pan_and_scan
+        self._think = think
         # Images and grammars have their own threads, so that plain calls never wait for them.
         self._quick = ThreadPoolExecutor(2)
         self._slow = ThreadPoolExecutor(2)
@@ -119,7 +123,7 @@ class _Intake:
             call = await _run(self._quick, partial(Call.read, body, is_chat, self._engine))
             ticket = self._worker.reserve(call.num_choices, call.num_images)
             self._close_when_gone(http, ticket)
-            requests = call.requests(self._engine, client_of(http), self._pan_and_scan)
+            requests = call.requests(self._engine, client_of(http), self._pan_and_scan, self._think)
             try:
                 threads = self._slow if call.may_take_long else self._quick
                 self._worker.submit(ticket, await _run(threads, partial(ticket.collect, requests)))

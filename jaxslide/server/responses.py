@@ -29,7 +29,10 @@ class Writer:
     ) -> None:
         self._options, self._ticket = options, ticket
         kind = ChatChoice if options.is_chat else TextChoice
-        self._choices = [kind(options, vocabulary, index) for index in range(len(ticket.requests))]
+        self._choices = [
+            kind(options, vocabulary, index, request)
+            for index, request in enumerate(ticket.requests)
+        ]
         self._replies: dict[int, Reply] = {}
         chat = "chat.completion.chunk" if options.streams else "chat.completion"
         self._head = {
