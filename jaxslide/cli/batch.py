@@ -8,7 +8,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
-from jaxslide.cli.setup import make_engine, plain_options, prepare_decoding
+from jaxslide.cli.setup import check_raw, make_engine, plain_options, prepare_decoding
 from jaxslide.core.terminal import notice
 from jaxslide.engine.batch import (
     Record,
@@ -25,7 +25,9 @@ from jaxslide.storage.identity import Identity, digest
 from jaxslide.storage.paths import expand_path
 from jaxslide.text.files import PROMPTS, read_records
 from jaxslide.text.tables import Row
+from jaxslide.text.thoughts import can_think
 from jaxslide.text.values import list_names
+from jaxslide.text.vocabulary import vocabulary_of
 
 # With the plain options, those that can change a reply and say in themselves how. The others name
 # files, or have defaults that come from files.
@@ -37,8 +39,7 @@ def run(args: argparse.Namespace) -> None:
     records = _read(source)
     if target.exists() and target.samefile(source):
         raise ValueError("The output would replace the input. Name another file.")
-    if args.raw and args.system:
-        raise ValueError("--system needs the chat template, so it cannot go with --raw.")
+    check_raw(args)
 
     with open_output(target, records, args.overwrite) as output:
         flags = dict(vars(args))
@@ -85,6 +86,7 @@ def _identity(args: argparse.Namespace, engine: Engine, defaults: dict[str, Any]
         **identity_of(model, engine.batch_size, engine.max_length),
         **(identity_of_tower(model.vision) if model.vision else {}),
         **{name: getattr(args, name) for name in _FLAGS},
+        **({"think": args.think} if can_think(vocabulary_of(tokenizer)) else {}),
         **plain_options(args),
         **{f"{name} in the sampler": getattr(sampler, name) for name in OPTIONS},
         "logit_bias in the sampler": sorted((sampler.logit_bias or {}).items()),

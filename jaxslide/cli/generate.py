@@ -6,8 +6,8 @@ import os
 import sys
 from contextlib import nullcontext
 
-from jaxslide.cli.report import Report, summary
-from jaxslide.cli.setup import join_hosts, prepare_decoding
+from jaxslide.cli.report import Report, final_reply, printed, summary
+from jaxslide.cli.setup import check_raw, join_hosts, prepare_decoding
 from jaxslide.core.chat_format import ChatFormat
 from jaxslide.core.terminal import notice, show
 from jaxslide.engine.complete import start_batch
@@ -18,9 +18,9 @@ from jaxslide.text.messages import TextPrompt
 
 
 def run(args: argparse.Namespace) -> None:
-    text = join_hosts(args.hosts).on_first(lambda: _read_prompt(args))
-    if args.raw and args.system:
-        raise ValueError("--system needs the chat template, so it cannot go with --raw.")
+    hosts = join_hosts(args.hosts)
+    text = hosts.on_first(lambda: _read_prompt(args))
+    check_raw(args)
     model, tokenizer, options = prepare_decoding(args)
     prompt: TextPrompt = text
     if not (args.raw or args.system or tokenizer.chat_template):
@@ -34,14 +34,13 @@ def run(args: argparse.Namespace) -> None:
 
     report = Report()
     batch = start_batch(model, tokenizer, [prompt], [args.image], read_keywords(options))
-    for piece in report.timed(batch.pieces()):
-        if not args.json:
-            show(piece)
-    reply = batch.requests[0].reply
-    assert reply is not None
+    events = report.timed(batch.events())
+    reply = final_reply(printed(events) if hosts.is_first and not args.json else events)
     figures = report.figures(reply, batch.state.cache.nbytes, has_draft=args.draft is not None)
     if args.json:
         content = {"text": reply.text, "tokens": reply.tokens, "logprobs": reply.logprobs}
+        if reply.reasoning is not None:
+            content["reasoning"] = reply.reasoning
         show(json.dumps({**content, "seed": args.seed, **figures}))
     show("\n")
     notice(summary(figures))

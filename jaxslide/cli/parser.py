@@ -28,7 +28,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="jaxslide", description="Gemma 3 in JAX, exact at any length.")
+    description = "Gemma 3 and Gemma 4 in JAX, exact at any length."
+    parser = _Parser(prog="jaxslide", description=description)
     parser.add_argument("--version", action="version", version=f"jaxslide {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
@@ -95,6 +96,8 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--allow-host", action="append", default=[], metavar="NAME", help=host)
     add("--name", help="the model's name in the API (default: that of --model)")
     _count(add, "--max-queue", 256, "how many requests may wait for a slot")
+    think = "let Gemma 4 think before it answers, unless a call turns that off"
+    add("--think", action="store_true", help=think)
     _model(parser)
     _engine(parser)
     _speed(parser.add_argument_group("decoding").add_argument)
@@ -207,7 +210,9 @@ def _engine(parser: argparse.ArgumentParser) -> None:
 def _decoding(parser: argparse.ArgumentParser, seed: int | None = None) -> None:
     add = parser.add_argument_group("reply").add_argument
     add("--system", metavar="TEXT", help="the system prompt")
-    _count(add, "--max-new-tokens", 512, "the most tokens in a reply")
+    add("--think", action="store_true", help="let Gemma 4 think before it answers")
+    limit = "the most tokens in a reply (default: %(default)s, or 4096 if the model can think)"
+    add("--max-new-tokens", type=int, default=values.Default(512), metavar="N", help=limit)
     _count(add, "--min-new-tokens", 0, "rule out stop tokens until the reply has this many")
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; repeatable")
     add("--json-schema", metavar="SCHEMA", help="reply in JSON that fits a schema: a file, or JSON")

@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
         is_on_loopback = ipaddress.ip_address(host).is_loopback
         if not keys and not is_on_loopback:
             notice("Anyone who can reach this machine can use the server. Set --api-key.")
-        model, tokenizer = load_model(args, rows=args.batch_size, vision=args.vision)
+        model, tokenizer = load_model(
+            args, rows=args.batch_size, vision=args.vision, think=args.think
+        )
         engine = make_engine(args, model, tokenizer, load_draft(args, model, tokenizer))
         notice("Compiling, so that no request has to wait for that.")
         engine.warm_up()
@@ -50,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
             is_on_loopback=is_on_loopback,
             max_queue=args.max_queue,
             pan_and_scan=args.pan_and_scan,
+            think=args.think,
         )
         # While one thread reads a large call, the others wait for it at every turn, and a full
         # collection of JAX's objects would stop them all.

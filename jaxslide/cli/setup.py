@@ -20,6 +20,7 @@ from jaxslide.checkpoints.load import load
 from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import DEMO, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
+from jaxslide.cli import values
 from jaxslide.cli.compilations import remember_compilations
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import Config, layer_configs
@@ -28,7 +29,7 @@ from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.core.terminal import as_flag, notice
 from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
 from jaxslide.engine.engine import Engine
-from jaxslide.engine.options import Options
+from jaxslide.engine.options import MAX_NEW_TOKENS_WITH_THOUGHT, Options
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import Sampler, overridden
 from jaxslide.storage.hosts import Hosts
@@ -36,10 +37,12 @@ from jaxslide.storage.paths import PathLike, expand_path
 from jaxslide.text.files import read_text
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.images import read_image
+from jaxslide.text.thoughts import ENABLE_THINKING, can_think
+from jaxslide.text.vocabulary import vocabulary_of
 
 
 def load_model(
-    args: argparse.Namespace, rows: int = 1, vision: bool = False
+    args: argparse.Namespace, rows: int = 1, vision: bool = False, think: bool = False
 ) -> tuple[Gemma, Tokenizer]:
     remember_compilations()
     source = DEMO if args.model is None else args.model
@@ -55,6 +58,11 @@ def load_model(
     options = {name: getattr(args, name) for name in names}
     with ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(chosen_tokenizer, args, source)
+        if think and not can_think(vocabulary_of(tokenizer.result())):
+            raise ValueError(
+                "This model has no chat template that can turn thinking on. Leave out --think, or "
+                "use an instruction-tuned Gemma 4, such as --model google/gemma-4-E2B-it"
+            )
         model = load(source, mesh=mesh, vision=vision, **options)
     return model, tokenizer.result()
 
@@ -107,15 +115,27 @@ def prepare_decoding(
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
     args.image = [read_image(path) for path in args.image]
 
-    model, tokenizer = load_model(args, rows, vision=args.vision or bool(args.image))
-    keywords = plain | {
+    vision = args.vision or bool(args.image)
+    model, tokenizer = load_model(args, rows, vision=vision, think=args.think)
+    # Also without --think, since a record or a resumed conversation can turn thinking on.
+    if isinstance(args.max_new_tokens, values.Default) and can_think(vocabulary_of(tokenizer)):
+        args.max_new_tokens = MAX_NEW_TOKENS_WITH_THOUGHT
+    keywords = plain_options(args) | {
         "grammar": grammar,
         "sampler": _sampler(args, model.sampler),
         "key": jax.random.key(args.seed),
         "draft": load_draft(args, model, tokenizer),
         "quantize_cache": args.quantize_cache,
     }
+    if args.think:
+        keywords["chat_template_kwargs"] = {ENABLE_THINKING: True}
     return model, tokenizer, keywords
+
+
+def check_raw(args: argparse.Namespace) -> None:
+    for name in ("system", "think"):
+        if args.raw and getattr(args, name):
+            raise ValueError(f"--{name} needs the chat template, so it cannot go with --raw.")
 
 
 def plain_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -169,7 +189,7 @@ def load_draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> 
     if sum(ours.get(token) == index for token, index in theirs.items()) < 0.9 * len(theirs):
         raise ValueError(
             f"{args.draft} has another tokenizer than the model, so its guesses would be useless. "
-            "Use a smaller Gemma 3, or --draft lookup."
+            "Use a smaller Gemma of the same generation, or --draft lookup."
         )
     small = load(args.draft, dtype=args.dtype, mesh=model.mesh, quantize=args.quantize)
     return ModelDraft(small, args.draft_tokens)

@@ -4,6 +4,10 @@ import argparse
 import re
 
 
+class Default(int):
+    """A flag's default, which can be told from the same number given by the user."""
+
+
 def positive(text: str) -> int:
     if not re.fullmatch(r"[1-9]\d*", text):
         raise argparse.ArgumentTypeError(f"expected a count of at least 1, not {text}")
