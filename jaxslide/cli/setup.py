@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import math
 import os
 import re
 import secrets
@@ -78,7 +77,7 @@ def chosen_tokenizer(args: argparse.Namespace, model: PathLike) -> Tokenizer:
 
 def choose_mesh(shape: tuple[int, int] | None, config: Config, rows: int) -> Mesh | None:
     devices = jax.devices()
-    kv_heads = math.gcd(*(layer.num_key_value_heads for layer in layer_configs(config)))
+    kv_heads = max(layer.num_key_value_heads for layer in layer_configs(config))
     data, model = shape or suggested_shape(len(devices), kv_heads, rows)
     if data * model > len(devices):
         raise ValueError(
