@@ -15,6 +15,10 @@ def S(content):
     return {"role": "system", "content": content}
 
 
+def R(content, **fields):
+    return {"role": "tool", "content": content, **fields}
+
+
 def text(words, **fields):
     return {"type": "text", "text": words, **fields}
 

@@ -17,6 +17,7 @@ REAL_TEMPLATES = {
     "31B": "gemma-4-31B-it/chat_template.jinja",
     "older 31B": "gemma-4-31B-it/chat_template.older.jinja",
 }
+CURRENT_TEMPLATES = ["plain", "empty thought", "E2B", "31B"]
 
 _RENAMED = {
     "<start_of_turn>": "<|turn>",
@@ -46,7 +47,7 @@ MARKERS = ["<pad>", "<eos>", "<bos>", "<unk>", *_RENAMED.values(), *_ADDED]
 
 # One turn of the model's holds its thoughts, its calls and their results. Like Google's, this
 # template takes a result that is an object for a list of parts, and names a result by the last
-# call whose id equals its own, which two missing ids do.
+# call whose id equals its own, which two missing ids do. `tool_responses` has neither fault.
 TEMPLATE = r"""
 {%- macro fields(object) -%}
   {{ "{" }}
@@ -110,7 +111,12 @@ TEMPLATE = r"""
       <|tool_call>call:{{ c.function.name }}{{ fields(c.function.arguments) }}<tool_call|>
     {%- endfor -%}
     {%- set results = later[:roles.index(speakers[0])] if speakers else later -%}
-    {%- for r in results if m.tool_calls %}{{ result(r, m.tool_calls) }}{% endfor -%}
+    {%- for r in m.tool_responses -%}
+      {%- set object = r.response if r.response is mapping else {"value": r.response} -%}
+      <|tool_response>response:{{ r.name }}{{ fields(object) }}<tool_response|>
+    {%- else -%}
+      {%- for r in results if m.tool_calls %}{{ result(r, m.tool_calls) }}{% endfor -%}
+    {%- endfor -%}
     {{- body(m) -}}
     {%- set goes_on = m.role == "assistant" and speakers[:1] == ["assistant"] -%}
     {%- set state.in_turn = goes_on or (m.tool_calls and not speakers) -%}
@@ -151,15 +157,23 @@ def ids_of(tokenizer, *texts):
     return [token for text in texts for token in tokenizer.encode(text, add_special_tokens=False)]
 
 
+def template_named(name):
+    """One of `CURRENT_TEMPLATES` or `REAL_TEMPLATES`. Without a real one, the test is skipped."""
+    if name not in REAL_TEMPLATES:
+        return {"plain": TEMPLATE, "empty thought": EMPTY_THOUGHT}[name]
+    if not CONFIGS.exists():
+        pytest.skip("Gemma 4's vocabulary and templates are not here.")
+    return (CONFIGS / REAL_TEMPLATES[name]).read_text()
+
+
 def real_tokenizer(template="31B"):
     """The real vocabulary with one of `REAL_TEMPLATES`. The test is skipped without them.
 
     Loading takes seconds, so every call returns the same object, with its template replaced.
     """
-    if not CONFIGS.exists():
-        pytest.skip("Gemma 4's vocabulary and templates are not here.")
+    source = template_named(template)
     loaded = _load_real_tokenizer()
-    loaded.chat_template = (CONFIGS / REAL_TEMPLATES[template]).read_text()
+    loaded.chat_template = source
     return loaded
 
 
