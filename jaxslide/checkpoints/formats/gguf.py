@@ -1,4 +1,4 @@
-"""GGUF files from llama.cpp and Ollama: their weights, settings and tokenizer.
+"""GGUF files from llama.cpp and Ollama: their weights and settings.
 
 Weights are expanded as they are read, or kept as Q4_0.
 """
@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 from jaxslide.checkpoints.checkpoint import EMBEDDING
 from jaxslide.checkpoints.formats import hf_config
-from jaxslide.core.chat_format import ChatFormat, chat_format_of
-from jaxslide.core.config import GLOBAL, LOCAL, Config
+from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments as tokenizer_arguments
+from jaxslide.core.chat_format import chat_format_of
+from jaxslide.core.config import GEMMA_3, GEMMA_4, GLOBAL, LOCAL, Config, layer_configs
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
 from jaxslide.model.sampler import OPTIONS
@@ -42,8 +42,21 @@ _NAMES = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "per_layer_token_embd": "embed_tokens_per_layer",
+    "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
 }
-_REQUIRED = {
+_MEDIA = ("v.", "a.", "mm.")  # the towers for images and audio, which Ollama's files include
+_ROPE_FREQS = "rope_freqs.weight"
+_UNTURNED = 1e30  # what rope_freqs divides the frequency of a pair by, so that it does not turn
+_LOOK_ALIKES = {
+    "clip": "It is an mmproj file, which has only the parts for images and audio.",
+    "gemma4-assistant": "It is an assistant, a drafter that reads another model's cache.",
+}
+_GEMMA_3_SIZES = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
     "num_hidden_layers": "block_count",
@@ -53,19 +66,31 @@ _REQUIRED = {
 }
 _SCALED_SIZES = {(34, 2560), (48, 3840), (62, 5376)}  # layers and width of 4B, 12B and 27B
 _PUBLISHED_SIZES = {(18, 640), (26, 1152), *_SCALED_SIZES}
+_PER_LAYER_KEYS = (
+    "attention.sliding_window_pattern",
+    "attention.head_count_kv",
+    "feed_forward_length",
+)
+_GEMMA_4_KEYS = (  # those that have no default
+    "block_count",
+    "embedding_length",
+    "embedding_length_per_layer_input",
+    "attention.head_count",
+    "attention.key_length",
+    "attention.key_length_swa",
+    "attention.sliding_window",
+    "rope.freq_base",
+    "rope_freqs",
+    *_PER_LAYER_KEYS,
+)
 _ROWS_AT_ONCE = 4096
-
-# The types of tokens.
-_NORMAL = 1
-_CONTROL = 3
-_USER_DEFINED = 4
-_RESERVED = re.compile(r"<(mask|unused\d+)>")
-# Ollama types the user-defined tokens as normal. In Gemma's vocabulary, only they look like this.
-_ALWAYS_ADDED = re.compile(r"</?\w+>|\[\w+]|\n+|\t+|▁▁+")
 
 
 def read(stored: StoredPath) -> tuple[Metadata, Tensors]:
-    """The metadata, and the decoder's tensors under Hugging Face's names."""
+    """The metadata, and the decoder's tensors under Hugging Face's names.
+
+    Gemma 4's `rope_freqs` is a setting that is stored as a tensor, so it is among the metadata.
+    """
     path = local_copy(stored)
     check_not_lfs_pointer(path)
     return _parse(path, path.stat().st_mtime_ns, path.stat().st_size)
@@ -90,30 +115,54 @@ def _parse(path: Path, *version: int) -> tuple[Metadata, Tensors]:
         raise CheckpointError(
             f"{path} is truncated or not GGUF ({error}). Fetch it again."
         ) from None
-    if (architecture := metadata.get("general.architecture")) != "gemma3":
+    _check_is_gemma(path, metadata)
+    tensors = {
+        _hf_name(stored.name): _tensor(path, stored)
+        for stored in reader.tensors
+        if not stored.name.startswith(_MEDIA)
+    }
+    if not _is_gemma_4(metadata):
+        norms = [name for name in tensors if name.endswith("norm.weight")]
+        tensors |= {name: _zero_centered(tensors[name]) for name in norms}
+    elif _ROPE_FREQS in tensors:
+        metadata["gemma4.rope_freqs"] = tensors.pop(_ROPE_FREQS).read().tolist()
+    return metadata, tensors
+
+
+def _is_gemma_4(metadata: Metadata) -> bool:
+    return metadata.get("general.architecture") == "gemma4"
+
+
+def _check_is_gemma(path: Path, metadata: Metadata) -> None:
+    """Raise unless the file is the whole of a Gemma's decoder."""
+    architecture = metadata.get("general.architecture")
+    if architecture not in ("gemma3", "gemma4"):
+        advice = "Use a Gemma 3 or Gemma 4 file."
+        if look_alike := _LOOK_ALIKES.get(str(architecture)):
+            advice = f"{look_alike} Use the file of the model that it belongs to."
         raise CheckpointError(
-            f"{path} has the architecture {architecture!r}, and jaxslide runs only 'gemma3'. "
-            "Use a Gemma 3 file."
+            f"{path} has the architecture {architecture!r}, and jaxslide runs only 'gemma3' and "
+            f"'gemma4'. {advice}"
         )
     if metadata.get("split.count", 1) > 1:
         raise CheckpointError(
             f"{path} is one of several parts. Join them: llama-gguf-split --merge"
         )
-    tensors = {
-        _hf_name(stored.name): _tensor(path, stored)
-        for stored in reader.tensors
-        if not stored.name.startswith(("v.", "mm."))  # Ollama's vision tower
-    }
-    return metadata, tensors
 
 
 def _hf_name(name: str) -> str:
     match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", name)
-    if not match or match[2] not in _NAMES:
+    if not match:
         return name
-    layer = match[1]
-    module = _NAMES[match[2]]
-    return f"{module}.weight" if layer is None else f"layers.{layer}.{module}.weight"
+    layer = "" if match[1] is None else f"layers.{match[1]}."
+    if match[2] == "layer_output_scale":
+        return f"{layer}layer_scalar"
+    return f"{layer}{_NAMES[match[2]]}.weight" if match[2] in _NAMES else name
+
+
+def _zero_centered(norm: Tensor) -> Tensor:
+    """Gemma 3's norms multiply by 1 + weight, and that sum is what a file stores."""
+    return Tensor(norm.shape, norm.dtype, lambda: norm.read() - 1)
 
 
 def _tensor(path: Path, stored: Any) -> Tensor:
@@ -121,113 +170,226 @@ def _tensor(path: Path, stored: Any) -> Tensor:
 
     shape = tuple(int(size) for size in reversed(stored.shape))
     kind = stored.tensor_type
-    is_norm = stored.name.endswith("norm.weight")
     place = {
         "dtype": stored.data.dtype,
         "offset": int(stored.data_offset),
         "shape": stored.data.shape,
     }
 
-    def mapped() -> np.ndarray:
-        return np.asarray(np.memmap(path, mode="r", **place))
+    def stored_rows(rows: slice) -> np.ndarray:
+        # Mapped anew each time: the pages of a file that stays mapped would add up in memory.
+        return np.asarray(np.memmap(path, mode="r", **place))[rows]
 
-    def read() -> np.ndarray:
-        data = mapped()
-        values = np.empty(shape, np.float32)
+    def read_rows(rows: slice) -> np.ndarray:
         try:
-            if len(shape) == 1:
-                values[:] = dequantize(data, kind)
-            else:
-                for first in range(0, shape[0], _ROWS_AT_ONCE):
-                    rows = slice(first, first + _ROWS_AT_ONCE)
-                    values[rows] = dequantize(data[rows], kind)
+            return dequantize(stored_rows(rows), kind)
         except NotImplementedError:
             raise CheckpointError(
                 f"{path} uses {kind.name}, which the gguf package cannot expand. Use another "
                 "quantization of this model."
             ) from None
-        return values - 1 if is_norm else values  # GGUF stores a norm's 1 + w
 
-    as_int4 = _q4_0(shape, mapped) if kind.name == "Q4_0" and len(shape) == 2 else None
+    def read() -> np.ndarray:
+        values = np.empty(shape, np.float32)
+        for rows in _blocks_of_rows(shape):
+            values[rows] = read_rows(rows)
+        return values
+
+    as_int4 = _q4_0(shape, stored_rows) if kind.name == "Q4_0" and len(shape) == 2 else None
     return Tensor(shape, np.dtype(np.float32), read, as_int4=as_int4)
 
 
-def _q4_0(shape: tuple[int, ...], mapped: Callable[[], np.ndarray]) -> tuple[Tensor, Tensor]:
+def _blocks_of_rows(shape: tuple[int, ...]) -> list[slice]:
+    if len(shape) == 1:  # a vector is one row, which a quantized type cannot split anywhere
+        return [slice(None)]
+    return [slice(first, first + _ROWS_AT_ONCE) for first in range(0, shape[0], _ROWS_AT_ONCE)]
+
+
+def _q4_0(
+    shape: tuple[int, ...], stored_rows: Callable[[slice], np.ndarray]
+) -> tuple[Tensor, Tensor]:
     """A Q4_0 matrix as int4's integers and scales.
 
     Each of its blocks is a float16 scale and 16 bytes. The low halves of those are the first 16
     integers and the high halves the rest, and each is stored 8 too high.
     """
     layout = np.dtype([("scale", "<f2"), ("pairs", np.uint8, GROUP // 2)])
+    integers_shape, scales_shape = INT4.shapes(shape)
 
     def read_integers() -> np.ndarray:
-        pairs = np.ascontiguousarray(mapped().view(layout)["pairs"].transpose(1, 2, 0))
-        nibbles = np.concatenate([pairs & 15, pairs >> 4], axis=1)
-        nibbles ^= 8  # subtracts 8, in two's complement
-        return nibbles.view(INT4.dtype)
+        integers = np.empty(integers_shape, np.uint8)
+        for rows in _blocks_of_rows(shape):
+            pairs = np.ascontiguousarray(stored_rows(rows).view(layout)["pairs"].transpose(1, 2, 0))
+            nibbles = np.concatenate([pairs & 15, pairs >> 4], axis=1)
+            integers[..., rows] = nibbles ^ 8  # subtracts 8, in two's complement
+        return integers.view(INT4.dtype)
 
     def read_scales() -> np.ndarray:
-        return mapped().view(layout)["scale"].T.copy()
+        scales = np.empty(scales_shape, layout["scale"])
+        for rows in _blocks_of_rows(shape):
+            scales[:, rows] = stored_rows(rows).view(layout)["scale"].T
+        return scales
 
-    integers, scales = INT4.shapes(shape)
-    return Tensor(integers, INT4.dtype, read_integers), Tensor(scales, layout["scale"], read_scales)
+    return (
+        Tensor(integers_shape, INT4.dtype, read_integers),
+        Tensor(scales_shape, layout["scale"], read_scales),
+    )
 
 
 def parse_config(metadata: Metadata, tensors: Tensors) -> Config:
-    def get(*keys: str) -> Any:
-        found = (metadata[f"gemma3.{key}"] for key in keys if f"gemma3.{key}" in metadata)
-        return next(found, None)
+    prefix = "gemma4." if _is_gemma_4(metadata) else "gemma3."
+    own = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+    table = tensors.get(EMBEDDING)
+    common = {
+        "vocab_size": table.shape[0] if table else None,
+        "max_position_embeddings": own.get("context_length"),
+        "sliding_window": own.get("attention.sliding_window") or None,
+        "rms_norm_eps": own.get("attention.layer_norm_rms_epsilon"),
+        "attn_logit_softcapping": own.get("attn_logit_softcapping"),
+    }
+    if _is_gemma_4(metadata):
+        config = _gemma_4_config(own, common, tensors)
+    else:
+        config = _gemma_3_config(own, common)
+    # The file has float32's nearest value to 1e-6.
+    return dataclasses.replace(config, rms_norm_eps=float(f"{config.rms_norm_eps:.6g}"))
 
-    settings = {name: get(key) for name, key in _REQUIRED.items()}
-    for name, key in _REQUIRED.items():
+
+def _gemma_3_config(own: Metadata, common: hf_config.Json) -> Config:
+    """`own` has the architecture's keys without their prefix."""
+    settings: hf_config.Json = {name: own.get(key) for name, key in _GEMMA_3_SIZES.items()}
+    for name, key in _GEMMA_3_SIZES.items():
         if not isinstance(settings[name], int):
             raise CheckpointError(f"It lacks gemma3.{key}. Convert it again.")
     layers = settings["num_hidden_layers"]
     width = settings["hidden_size"]
 
     # Files leave out what llama.cpp and Ollama know about the published sizes.
-    factor = get("rope.scaling.factor")
-    kind = get("rope.scaling.type")
+    factor = own.get("rope.scaling.factor")
+    kind = own.get("rope.scaling.type")
     if factor is None and kind is None and (layers, width) in _SCALED_SIZES:
         factor = 8.0
     if kind != "none" and (factor or kind):
         settings["rope_scaling"] = {"rope_type": kind or "linear", "factor": factor}
     # Ollama's files name Gemma 2's cap, which Ollama then ignores: Gemma 3 was trained without.
     if (layers, width) not in _PUBLISHED_SIZES:
-        settings["final_logit_softcapping"] = get("final_logit_softcapping") or None
+        settings["final_logit_softcapping"] = own.get("final_logit_softcapping") or None
     heads = settings["num_attention_heads"]
     settings["query_pre_attn_scalar"] = width / heads if layers == 62 else settings["head_dim"]
 
-    pattern = get("attention.sliding_window_pattern") if get("attention.sliding_window") else 1
+    pattern = own.get("attention.sliding_window_pattern") if common["sliding_window"] else 1
     if isinstance(pattern, list):
         settings["layer_types"] = [LOCAL if is_local else GLOBAL for is_local in pattern]
     else:
         settings["sliding_window_pattern"] = pattern
-    table = tensors.get(EMBEDDING)
-    config = hf_config.parse_config(
-        {
-            "model_type": "gemma3_text",
-            "vocab_size": table.shape[0] if table else None,
-            "max_position_embeddings": get("context_length"),
-            "sliding_window": get("attention.sliding_window") or None,
-            "rope_theta": get("rope.freq_base", "rope.global.freq_base"),
-            "rope_local_base_freq": get("rope.freq_base_swa", "rope.local.freq_base"),
-            "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
-            "attn_logit_softcapping": get("attn_logit_softcapping"),
-            **settings,
-        }
-    )
-    # The file has float32's nearest value to 1e-6.
-    return dataclasses.replace(config, rms_norm_eps=float(f"{config.rms_norm_eps:.6g}"))
+    # The second spellings are Ollama's.
+    settings["rope_theta"] = own.get("rope.freq_base", own.get("rope.global.freq_base"))
+    local_base = own.get("rope.freq_base_swa", own.get("rope.local.freq_base"))
+    settings["rope_local_base_freq"] = local_base
+    return hf_config.parse_config({"model_type": GEMMA_3, **common, **settings})
+
+
+def _gemma_4_config(own: Metadata, common: hf_config.Json, tensors: Tensors) -> Config:
+    """`own` has the architecture's keys without their prefix."""
+    _refuse_unsupported(own, tensors)
+    own = own | {key: _per_layer(own, key) for key in _PER_LAYER_KEYS}
+    is_local = own["attention.sliding_window_pattern"]
+    kv_heads = own["attention.head_count_kv"]
+    widths = own["feed_forward_length"]
+    if is_local[-1]:
+        raise CheckpointError("Its last layer is local, which no Gemma 4's is. Convert it again.")
+    first_local = is_local.index(True) if any(is_local) else 0
+    first_global = is_local.index(False)
+
+    global_sizes = {"head_dim": own["attention.key_length"]}
+    if kv_heads[first_global] != kv_heads[first_local]:
+        global_sizes["num_key_value_heads"] = kv_heads[first_global]
+    turned_share = own["rope_freqs"].count(1) / len(own["rope_freqs"])
+    settings = {
+        "num_hidden_layers": own["block_count"],
+        "layer_types": [LOCAL if each else GLOBAL for each in is_local],
+        "hidden_size": own["embedding_length"],
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "num_attention_heads": own["attention.head_count"],
+        "num_key_value_heads": kv_heads[first_local],
+        "head_dim": own["attention.key_length_swa"],
+        "per_layer_config": {str(i): global_sizes for i, each in enumerate(is_local) if not each},
+        "attention_k_eq_v": f"layers.{first_global}.self_attn.v_proj.weight" not in tensors,
+        "num_kv_shared_layers": own.get("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": own["embedding_length_per_layer_input"],
+        "vocab_size_per_layer_input": common["vocab_size"],
+        "final_logit_softcapping": own.get("final_logit_softcapping") or None,
+        "rope_theta": own["rope.freq_base"],
+        "rope_local_base_freq": own.get("rope.freq_base_swa"),
+        "rope_parameters": {
+            GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": turned_share}
+        },
+    }
+    config = hf_config.parse_config({"model_type": GEMMA_4, **common, **settings})
+    _check_describes(config, own)
+    return config
+
+
+def _refuse_unsupported(own: Metadata, tensors: Tensors) -> None:
+    """Raise if a Gemma 4 file has a part that jaxslide does not run, or lacks a setting."""
+    if own.get("expert_count"):
+        raise CheckpointError(
+            f"It is a mixture of experts (gemma4.expert_count={own['expert_count']}), like the "
+            "26B-A4B, which is not supported. Use E2B, E4B, 12B or 31B."
+        )
+    if any(".attn_qkv." in name for name in tensors):
+        raise CheckpointError(
+            "Its attn_qkv tensors are not supported. Convert it again without --fuse-qkv."
+        )
+    for key in _GEMMA_4_KEYS:
+        if own.get(key) in (None, []):
+            raise CheckpointError(f"It lacks gemma4.{key}. Convert it again.")
+
+
+def _per_layer(own: Metadata, key: str) -> list[Any]:
+    """A setting for each layer. A file has a list only where the layers differ."""
+    count = own["block_count"]
+    values = own[key] if isinstance(own[key], list) else [own[key]] * count
+    if len(values) != count or not values:
+        raise CheckpointError(f"gemma4.{key} must have one entry for each of {count} layers.")
+    return values
+
+
+def _check_describes(config: Config, own: Metadata) -> None:
+    """A file can say more than a `Config` can. Raise unless all that it says holds of this one."""
+    layers = layer_configs(config)
+    global_width = layers[-1].head_dim
+    num_turned = int(config.partial_rotary_factor * global_width // 2)
+    num_unturned = global_width // 2 - num_turned
+    expected = {
+        "feed_forward_length": [layer.intermediate_size for layer in layers],
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "attention.value_length": global_width,
+        "attention.value_length_swa": config.head_dim,
+        "attention.causal": True,
+        "rope.dimension_count": global_width,
+        "rope.dimension_count_swa": config.head_dim,
+        "rope.scaling.factor": 1,
+        "rope_freqs": [1] * num_turned + [float(np.float32(_UNTURNED))] * num_unturned,
+    }
+    for key, value in expected.items():
+        if own.get(key, value) != value:
+            raise CheckpointError(
+                f"It has gemma4.{key}={own[key]!r:.80}, which is not supported: a Gemma 4 of its "
+                f"shape has {value!r:.80}. Use llama.cpp for this file."
+            )
 
 
 def parse_stop_tokens(metadata: Metadata) -> tuple[int, ...]:
-    """A file names one end token, so the other of Gemma's two is found by its spelling."""
+    """A file names one end token, so Gemma's others are found by their spelling."""
     tokens = metadata.get("tokenizer.ggml.tokens", [])
     chat_format = chat_format_of(tokens)
-    ends = (chat_format.eos, chat_format.end_of_turn)
-    ids = {tokens.index(token) for token in ends if token in tokens}
-    return tuple(sorted(ids | {metadata.get("tokenizer.ggml.eos_token_id", 1)}))
+    ends = [chat_format.eos, chat_format.end_of_turn]
+    if _is_gemma_4(metadata):
+        ends.append(chat_format.tools.start_of_result)
+    ids = [tokens.index(token) for token in ends if token in tokens]
+    return tuple(dict.fromkeys([*ids, metadata.get("tokenizer.ggml.eos_token_id", 1)]))
 
 
 def parse_generation(metadata: Metadata) -> hf_config.Json:
@@ -244,66 +406,6 @@ def parse_generation(metadata: Metadata) -> hf_config.Json:
             generation[name if name in OPTIONS else key] = value
     if generation.keys() & OPTIONS.keys():
         generation |= {"do_sample": True, "top_k": max(generation.get("top_k", 0), 0)}
+    if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
+        generation["suppress_tokens"] = suppressed
     return generation
-
-
-def tokenizer_arguments(metadata: dict[str, Any]) -> dict[str, Any]:
-    """The arguments from which transformers makes Gemma's byte-fallback BPE of a vocabulary."""
-    stored = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if stored.get("model") != "llama" or not {"tokens", "token_type"} <= stored.keys():
-        raise CheckpointError(
-            "This GGUF file has no Gemma tokenizer. Load the base model's (--tokenizer SRC)."
-        )
-    tokens = [token.replace(" ", "▁") for token in stored["tokens"]]
-    kinds = {
-        token: _USER_DEFINED if kind == _NORMAL and _ALWAYS_ADDED.fullmatch(token) else kind
-        for token, kind in zip(tokens, stored["token_type"], strict=True)
-    }
-    vocab = {token: index for index, token in enumerate(tokens)}
-
-    merges = _merges(vocab, kinds)
-    chat_format = chat_format_of(vocab)
-    backend = Tokenizer(
-        models.BPE(vocab, merges, unk_token=chat_format.unk, fuse_unk=True, byte_fallback=True)
-    )
-    backend.normalizer = normalizers.Replace(" ", "▁")
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
-    backend.add_tokens(_added_tokens(kinds, chat_format))
-
-    named = {
-        "pad_token": tokens[stored.get("padding_token_id", 0)],
-        "eos_token": tokens[stored.get("eos_token_id", 1)],
-        "bos_token": tokens[stored.get("bos_token_id", 2)],
-        "unk_token": tokens[stored.get("unknown_token_id", 3)],
-    }
-    bos = named["bos_token"]
-    backend.post_processor = processors.TemplateProcessing([bos, "$A"], None, [(bos, vocab[bos])])
-    template = metadata.get("tokenizer.chat_template")
-    return {"tokenizer_object": backend, "chat_template": template, "padding_side": "left", **named}
-
-
-def _merges(vocab: dict[str, int], kinds: dict[str, int]) -> list[tuple[str, str]]:
-    """The scores are no guide. Runs of spaces merge first, longest first, then tokens by id."""
-    runs = sorted((token for token in vocab if set(token) == {"▁"}), key=len, reverse=True)
-    words = [token for token in vocab if kinds[token] == _NORMAL and token.strip("▁")]
-    merges = []
-    for token in runs + words:
-        halves = [(token[:cut], token[cut:]) for cut in range(len(token) - 1, 0, -1)]
-        merges += [(left, right) for left, right in halves if left in vocab and right in vocab]
-    return merges
-
-
-def _added_tokens(kinds: dict[str, int], chat_format: ChatFormat) -> list[AddedToken]:
-    """The tokens that are matched whole, before any merge."""
-    always_special = set(chat_format.special_tokens)
-    tool_markers = {*chat_format.tools.in_prompts, *chat_format.tools.in_replies}
-    added = []
-    for token, kind in kinds.items():
-        special = token in always_special or (
-            kind == _CONTROL and token not in tool_markers and not _RESERVED.fullmatch(token)
-        )
-        if special or kind in (_CONTROL, _USER_DEFINED):
-            added.append(AddedToken(token, special=special, normalized=False))
-    return added

@@ -4,7 +4,8 @@ import pytest
 import jaxslide
 from jaxslide import CheckpointError
 from jaxslide.checkpoints.convert import convert
-from jaxslide.checkpoints.formats.gguf import parse_config, tokenizer_arguments
+from jaxslide.checkpoints.formats.gguf import parse_config
+from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.cli.main import main
 from jaxslide.ops import cpu_kernel
 from tests.support import tiny
