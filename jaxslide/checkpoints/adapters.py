@@ -9,7 +9,9 @@ matrices count by their scales, since integers may round either way.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -34,9 +36,9 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import matrix_shape, scale_name
 from jaxslide.model.lora import merge, projections
 from jaxslide.model.weights import abstract_params
-from jaxslide.storage.checksums import checksum
+from jaxslide.storage import checksums
 from jaxslide.storage.identity import Identity, first_difference
-from jaxslide.storage.tensors import Tensor, Tensors, same_bits
+from jaxslide.storage.tensors import Blocks, Tensor, Tensors, blocks_of, same_bits
 from jaxslide.storage.trees import tensor_name
 
 # The first two follow from an adapter's own weights, and the last changes no result.
@@ -200,12 +202,12 @@ def _with_rows(weight: Tensor | None, trained: TrainedRows, label: str) -> Tenso
 
 def identity_of_base(checkpoint: Checkpoint) -> Identity:
     """What an adapter records of its base. This reads all of the decoder's weights."""
-    checksums = {
-        _identity_key(name, tensor): _checksum(tensor.read())
+    sums = {
+        _identity_key(name, tensor): _total(starmap(_checksum, tensor.blocks()))
         for name, tensor in checkpoint.tensors.items()
         if tensor.dtype.name in FLOATS
     }
-    return {"gguf": checkpoint.source_settings.origin.get("gguf")} | checksums
+    return {"gguf": checkpoint.source_settings.origin.get("gguf")} | sums
 
 
 def checking_base(checkpoint: Checkpoint, where: str) -> Checkpoint:
@@ -215,17 +217,31 @@ def checking_base(checkpoint: Checkpoint, where: str) -> Checkpoint:
     if not base or base.get("gguf") != checkpoint.source_settings.origin.get("gguf"):
         return checkpoint
 
-    def read(name: str, tensor: Tensor) -> np.ndarray:
-        array = tensor.read()
-        if first_difference(base, {_identity_key(name, tensor): _checksum(array)}):
+    def check(name: str, tensor: Tensor, shares: Iterable[int]) -> None:
+        if first_difference(base, {_identity_key(name, tensor): _total(shares)}):
             raise CheckpointError(
                 f"The adapter was trained on other weights than those of {where}: {name} differs. "
                 f"Load it on its own base. {_TO_FORCE}"
             )
+
+    def read(name: str, tensor: Tensor) -> np.ndarray:
+        array = tensor.read()
+        check(name, tensor, starmap(_checksum, blocks_of(array)))
         return array
 
+    def read_blocks(name: str, tensor: Tensor) -> Blocks:
+        shares = []
+        for rows, block in tensor.blocks():
+            shares.append(_checksum(rows, block))
+            yield rows, block
+        check(name, tensor, shares)
+
     checking = {
-        name: tensor._replace(read=partial(read, name, tensor), read_shards=None)
+        name: tensor._replace(
+            read=partial(read, name, tensor),
+            read_blocks=partial(read_blocks, name, tensor),
+            read_shards=None,
+        )
         for name, tensor in checkpoint.tensors.items()
         if tensor.dtype.name in FLOATS and _identity_key(name, tensor) in base
     }
@@ -274,5 +290,11 @@ def _identity_key(name: str, tensor: Tensor) -> str:
     return f"{name}{list(tensor.shape)}"  # the shape tells int8's scales from int4's
 
 
-def _checksum(array: np.ndarray) -> str:
-    return f"{checksum(array.astype(jnp.bfloat16, copy=False)):016x}"
+def _checksum(rows: slice, block: np.ndarray) -> int:
+    """A block's share of its tensor's checksum."""
+    corner = [rows.start] + [0] * (block.ndim - 1)
+    return checksums.checksum(block.astype(jnp.bfloat16, copy=False), corner)
+
+
+def _total(shares: Iterable[int]) -> str:
+    return f"{checksums.add(shares):016x}"

@@ -1,6 +1,5 @@
 """Saved caches, which open only beside the weights that filled them."""
 
-import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
 from jaxslide.checkpoints.formats import hf_config
+from jaxslide.core.config import GEMMA_3, stored_fields
 from jaxslide.core.errors import CacheError, CheckpointError
 from jaxslide.core.quantization import CACHE_SCHEMES
 from jaxslide.model.cache import KVCache, with_spare_slots, without_spare_slots
@@ -132,6 +132,8 @@ def _mismatch(model: Gemma, manifest: dict[str, Any]) -> str | None:
             saved = _identity_from_version_2(saved, model, rows)
     except (KeyError, TypeError, AttributeError):
         raise CheckpointError(f"{MANIFEST} is damaged: it does not describe a model.") from None
+    if (model_type := saved.get("model_type", GEMMA_3)) != model.config.model_type:
+        return f"its model_type was {model_type}, not {model.config.model_type}"
     ours = _identity(model, rows, manifest["max_length"], "vision tower" in saved)
     name = first_difference(saved, ours)
     if name is None:
@@ -149,7 +151,7 @@ def _identity_from_version_2(saved: dict[str, Any], model: Gemma, batch_size: in
 
     They knew hooks by a hash of their jaxprs. If `model`'s have that hash, they need no other test.
     """
-    config = dataclasses.asdict(hf_config.parse_config(saved["config"]))
+    config = stored_fields(hf_config.parse_config(saved["config"]))
     identity = config | {"dtype": saved["config"]["dtype"], "model": saved["fingerprint"]}
     if saved.get("hooks") != _hash_of_hooks(model, batch_size):
         identity["hooks"] = "others"

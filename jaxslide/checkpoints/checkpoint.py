@@ -24,7 +24,7 @@ from jaxslide.model.sampler import Sampler
 from jaxslide.model.vision import abstract_vision
 from jaxslide.model.weights import abstract_params
 from jaxslide.storage.identity import Identity
-from jaxslide.storage.tensors import Tensor, Tensors, blocks
+from jaxslide.storage.tensors import Tensor, Tensors, blocks_of
 from jaxslide.storage.trees import named_leaves
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -82,6 +82,7 @@ class Checkpoint:
         adapter: LoRA weights, if it has any.
         vision: The tower and the projector, if it has them and they are wanted.
         source_settings: The settings files that it came with.
+        suppress_tokens: The ids that it never lets a reply have.
     """
 
     config: Config
@@ -92,6 +93,7 @@ class Checkpoint:
     adapter: StoredAdapter | None = None
     vision: StoredVision | None = None
     source_settings: SourceSettings = dataclasses.field(default_factory=SourceSettings)
+    suppress_tokens: tuple[int, ...] = ()
 
     @property
     def dtype(self) -> np.dtype:
@@ -242,7 +244,8 @@ def _is_finite_on_host(array: np.ndarray) -> bool:
     unsigned = np.dtype(f"u{array.itemsize}")
     infinity = np.array(np.inf, array.dtype).view(unsigned)
     magnitude = np.iinfo(unsigned).max >> 1
-    return all((block & magnitude).max() < infinity for block in blocks(array.view(unsigned)))
+    blocks = blocks_of(array.view(unsigned), 1 << 20)  # which stay in the processor's cache
+    return all((block & magnitude).max() < infinity for _, block in blocks)
 
 
 @jax.jit

@@ -5,8 +5,8 @@ import dataclasses
 import platform
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
@@ -32,7 +32,7 @@ from jaxslide.model.weights import resolve_dtype
 from jaxslide.storage.folders import claim
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike
-from jaxslide.storage.tensors import Tensor, Tensors, same_bits
+from jaxslide.storage.tensors import Tensors, same_bits
 
 
 def convert(
@@ -106,13 +106,12 @@ def _progress(tensors: Tensors, verb: str) -> tqdm:
 def _counted(tensors: Tensors, bar: tqdm) -> Tensors:
     """The same tensors, each of which advances `bar` when it is read."""
 
-    def read(tensor: Tensor) -> np.ndarray:
-        array = tensor.read()
+    def count(values: Any) -> Any:
         _return_freed_memory()
-        bar.update(tensor.nbytes)
-        return array
+        bar.update(values.nbytes)
+        return values
 
-    return {name: tensor._replace(read=partial(read, tensor)) for name, tensor in tensors.items()}
+    return {name: tensor.then(count, count) for name, tensor in tensors.items()}
 
 
 def _return_freed_memory() -> None:

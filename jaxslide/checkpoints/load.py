@@ -98,6 +98,7 @@ def _read_model(checkpoint: Checkpoint, mesh: Mesh | None) -> Gemma:
         checkpoint.sampler,
         mesh=mesh,
         source_settings=checkpoint.source_settings,
+        suppress_tokens=checkpoint.suppress_tokens,
     )
     if adapter := checkpoint.adapter:
         factors = {name: each.astype(np.dtype("float32")) for name, each in adapter.tensors.items()}

@@ -5,6 +5,7 @@ import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from jaxslide.core.quantization import (
     scheme_of,
 )
 from jaxslide.core.roles import Role, roles_of
-from jaxslide.storage.tensors import Tensor, Tensors
+from jaxslide.storage.tensors import Blocks, Tensor, Tensors, aligned_empty, row_slices
 
 _VALUES_AT_ONCE = 1 << 18
 _MAX_THREADS = 16
@@ -78,24 +79,22 @@ def warn_of_int8(checkpoint: Checkpoint, quantize: str | None, where: str) -> No
 
 def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The integers and the scales of a matrix. One read of the floats serves both."""
-    rows, width = tensor.shape
     shape, scale_shape = scheme.shapes(tensor.shape)
     scale_dtype = scheme.scale_dtype or np.dtype(np.float32)
     unread_scales: list[np.ndarray] = []
 
     def read_integers() -> np.ndarray:
-        floats = tensor.read()
-        integers = np.empty(shape, scheme.dtype)
+        integers = aligned_empty(shape, scheme.dtype)
         scales = np.empty(scale_shape, scale_dtype)
-        rows_at_once = max(_VALUES_AT_ONCE // width, 1)
 
-        def round_block(first: int) -> None:
-            block = slice(first, first + rows_at_once)
-            place = (block,) if scheme.output_axis == 0 else (..., block)
-            integers[place], scales[place] = scheme.quantize(floats[block])
+        def round_part(rows: slice, block: np.ndarray, part: slice) -> None:
+            within, place = _outputs(scheme, rows), _outputs(scheme, part)
+            integers[within][place], scales[within][place] = scheme.quantize(block[part])
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-            list(pool.map(round_block, range(0, rows, rows_at_once)))
+            for rows, block in tensor.blocks():
+                parts = row_slices(block.shape, _VALUES_AT_ONCE)
+                list(pool.map(partial(round_part, rows, block), parts))
         unread_scales[:] = [scales]
         return integers
 
@@ -107,17 +106,27 @@ def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     return Tensor(shape, scheme.dtype, read_integers), Tensor(scale_shape, scale_dtype, read_scales)
 
 
+def _outputs(scheme: Scheme, rows: slice) -> tuple[Any, ...]:
+    """The index of some of a matrix's rows, in its integers and in its scales."""
+    return (rows,) if scheme.output_axis == 0 else (..., rows)
+
+
 def expanded(checkpoint: Checkpoint, dtype: np.dtype | None = None) -> Checkpoint:
     """Turn each quantized weight into floats of `dtype`, or else of the other weights' dtype."""
     tensors = dict(checkpoint.tensors)
     dtype = dtype or checkpoint.dtype
 
-    def read(integers: Tensor, scales: Tensor) -> np.ndarray:
-        floats = scheme_of(integers).expand(integers.read(), scales.read())
-        return floats.astype(dtype, order="C", copy=False)
+    def read_blocks(integers: Tensor, scales: Tensor) -> Blocks:
+        scheme = scheme_of(integers)
+        all_integers = integers.read()
+        all_scales = scales.read()
+        for rows in row_slices(matrix_shape(integers)):
+            place = _outputs(scheme, rows)
+            yield rows, scheme.expand(all_integers[place], all_scales[place]).astype(dtype)
 
     for name, tensor in checkpoint.tensors.items():
         if scale_name(name) in checkpoint.tensors:
             scales = tensors.pop(scale_name(name))
-            tensors[name] = Tensor(matrix_shape(tensor), dtype, partial(read, tensor, scales))
+            floats = partial(read_blocks, tensor, scales)
+            tensors[name] = Tensor.from_blocks(matrix_shape(tensor), dtype, floats)
     return dataclasses.replace(checkpoint, tensors=tensors)

@@ -27,7 +27,7 @@ from jaxslide.checkpoints.checkpoint import (
 from jaxslide.checkpoints.formats import gguf, hf, hf_config, hf_generation, peft
 from jaxslide.checkpoints.sources import Source, locate, refuse_deepmind
 from jaxslide.checkpoints.tokenizer import read_tokenizer
-from jaxslide.core.config import Config, SourceSettings, stored_fields
+from jaxslide.core.config import GEMMA_4, Config, SourceSettings, stored_fields
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.storage import orbax
@@ -52,9 +52,10 @@ def open_checkpoint(
     base = peft.base_of(source)
     checkpoint = _open_gguf(base) if base.gguf else _open_folder(base, vision)
     if vision and not checkpoint.vision:
+        _refuse_gemma_4_images(checkpoint.config, base.gguf or base.name)
         raise CheckpointError(
             f"{base.gguf or base.name} has no vision tower that jaxslide reads, so it cannot take "
-            "images. Use a 4B, 12B or 27B checkpoint in the Hugging Face or Orbax format."
+            "images. Use Gemma 3's 4B, 12B or 27B in the Hugging Face or Orbax format."
         )
     adapters = [] if adapter is None else [locate(adapter)]
     if not source.gguf and source.file(peft.CONFIG):
@@ -62,6 +63,14 @@ def open_checkpoint(
     for location in adapters:
         checkpoint = _adapted(checkpoint, base, location, force_adapter)
     return checking_base(checkpoint, base.name)
+
+
+def _refuse_gemma_4_images(config: Config, where: str) -> None:
+    if config.model_type == GEMMA_4:
+        raise CheckpointError(
+            f"{where} is a Gemma 4, of which jaxslide runs only the text: images and audio are not "
+            "supported. Leave out vision=True (--vision), or use Gemma 3's 4B, 12B or 27B."
+        )
 
 
 def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool) -> Checkpoint:
@@ -73,13 +82,17 @@ def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool
     checkpoint = with_adapter(checkpoint, adapter, location.name)
 
     if path := location.file(hf_generation.GENERATION):
-        generation = {"eos_token_id": list(checkpoint.stop_tokens)} | read_json(path)
+        inherited = {"eos_token_id": list(checkpoint.stop_tokens)}
+        if checkpoint.suppress_tokens:
+            inherited["suppress_tokens"] = list(checkpoint.suppress_tokens)
+        generation = inherited | read_json(path)
         settings = dataclasses.replace(checkpoint.source_settings, generation=generation)
         with _errors_naming(location.name):
             checkpoint = dataclasses.replace(
                 checkpoint,
                 stop_tokens=hf_generation.parse_stop_tokens({}, generation),
                 sampler=hf_generation.parse_sampler(generation),
+                suppress_tokens=hf_generation.parse_suppress_tokens(generation, checkpoint.config),
                 source_settings=settings,
             )
     if location.file("tokenizer.json"):
@@ -165,6 +178,9 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         config = hf_config.parse_config(config_json)
         stop_tokens = hf_generation.parse_stop_tokens(config_json, generation)
         sampler = hf_generation.parse_sampler(generation)
+        suppress_tokens = hf_generation.parse_suppress_tokens(generation, config)
+    if vision:  # before any weight is downloaded
+        _refuse_gemma_4_images(config, source.name)
 
     adapter = None
     origin = None
@@ -182,6 +198,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         decoder,
         write_extras=partial(tokenizer_files.copy_files, source, tokenizer_files.FILES),
         source_settings=SourceSettings(config_json, generation, origin),
+        suppress_tokens=suppress_tokens,
     )
     checkpoint = validated(checkpoint, source.name)
     if tower and vision is not False:
@@ -225,6 +242,9 @@ def _open_gguf(source: Source) -> Checkpoint:
         config, tensors = hf.resolve_tying(gguf.parse_config(metadata, tensors), tensors)
         generation = gguf.parse_generation(metadata)
         sampler = hf_generation.parse_sampler(generation)
+        suppress_tokens = hf_generation.parse_suppress_tokens(generation, config)
+    unused = hf.unused_modules(config)
+    tensors = {name: each for name, each in tensors.items() if not name.startswith(unused)}
 
     def write_tokenizer(folder: Path) -> None:
         if "tokenizer.ggml.tokens" in metadata:
@@ -238,6 +258,7 @@ def _open_gguf(source: Source) -> Checkpoint:
         tensors,
         write_extras=write_tokenizer,
         source_settings=SourceSettings({}, generation, origin),
+        suppress_tokens=suppress_tokens,
     )
     return validated(checkpoint, str(path))
 

@@ -81,6 +81,7 @@ def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | N
         tensors_of(model.params),
         write_extras=(lambda _: None) if tokenizer is None else partial(write_tokenizer, tokenizer),
         source_settings=model.source_settings,
+        suppress_tokens=tuple(map(int, model.suppress_tokens)),
     )
     checkpoint = validated(checkpoint, "The model")
     if model.vision is not None:

@@ -165,7 +165,7 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
         stop_tokens = _stop_tokens(checkpoint, tokenizer)
         ids = _special_ids(checkpoint, tokenizer)
 
-    generation = hf_generation.generation_json(stop_tokens, checkpoint.sampler, source.generation)
+    generation = hf_generation.generation_json(checkpoint, stop_tokens)
     write_json(folder / hf_generation.GENERATION, generation | ids)
     if format == "peft":
         return

@@ -62,7 +62,8 @@ def _layout_text(tensor: Tensor) -> str:
 
 def _write_whole(destination: Destination, path: StoredPath, part: Tensors) -> dict[str, int]:
     arrays = {name: tensor.read() for name, tensor in part.items()}
-    destination.on_first_host(partial(_save, path, arrays, together=False))
+    uncopied = {name: np.asarray(array).view(_Uncopied) for name, array in arrays.items()}
+    destination.on_first_host(partial(_save, path, uncopied, together=False))
     return {name: checksums.checksum(array) for name, array in arrays.items()}
 
 
@@ -200,6 +201,13 @@ def _damaged(path: StoredPath, name: str) -> CheckpointError:
 
 
 # The calls into Orbax, which is slow to import and which Hugging Face folders do without
+
+
+class _Uncopied(np.ndarray):
+    """Orbax copies what it saves, in case that changes meanwhile. These arrays do not."""
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return np.asarray(self)
 
 
 def _save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:

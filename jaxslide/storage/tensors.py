@@ -1,4 +1,8 @@
-"""Lazy tensors: the shape and dtype are known, and the values are read on demand."""
+"""Lazy tensors: the shape and dtype are known, and the values are read on demand.
+
+One tensor can be half of a model, as Gemma 4's per-layer embedding is. So whatever changes or
+checks values works on blocks of rows, and only the final result is ever in memory whole.
+"""
 
 import hashlib
 import math
@@ -10,6 +14,11 @@ import numpy as np
 from jaxtyping import Array
 
 Sized = TypeVar("Sized", bound=Any)
+Blocks = Iterator[tuple[slice, np.ndarray]]
+"""All of an array from top to bottom: some of its rows at a time, and their values."""
+
+BLOCK_VALUES = 1 << 23
+MAX_COPY_BYTES = 1 << 30
 
 
 class Tensor(NamedTuple):
@@ -23,6 +32,7 @@ class Tensor(NamedTuple):
             It takes that mesh, unless the array is on one already. None if the source cannot.
         has_checksum: Whether reading it raises unless it is exactly what jaxslide saved.
         as_int4: The integers and scales that give exactly these values, if its source has them.
+        read_blocks: Gives what `read` does, without holding all of it. None if the source cannot.
     """
 
     shape: tuple[int, ...]
@@ -31,37 +41,84 @@ class Tensor(NamedTuple):
     read_shards: Callable[..., Array] | None = None
     has_checksum: bool = False
     as_int4: "tuple[Tensor, Tensor] | None" = None
+    read_blocks: Callable[[], Blocks] | None = None
+
+    @classmethod
+    def from_blocks(
+        cls, shape: tuple[int, ...], dtype: np.dtype, read_blocks: Callable[[], Blocks]
+    ) -> "Tensor":
+        def read() -> np.ndarray:
+            array = aligned_empty(shape, dtype)
+            for rows, block in read_blocks():
+                array[rows] = block
+            return array
+
+        return cls(shape, dtype, read, read_blocks=read_blocks)
+
+    @classmethod
+    def from_rows(
+        cls, shape: tuple[int, ...], dtype: np.dtype, read_rows: Callable[[slice], np.ndarray]
+    ) -> "Tensor":
+        """The tensor of a source that can read any run of rows alone."""
+
+        def read_blocks() -> Blocks:
+            return ((rows, read_rows(rows)) for rows in row_slices(shape))
+
+        return cls.from_blocks(shape, dtype, read_blocks)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def blocks(self) -> Blocks:
+        """Its values, read in blocks if the source can, and otherwise whole."""
+        return self.read_blocks() if self.read_blocks else blocks_of(self.read())
+
     def then(
         self, on_host: Callable[[np.ndarray], np.ndarray], on_mesh: Callable[[Array], Array]
     ) -> "Tensor":
-        """The tensor whose `read` is followed by `on_host`, and its `read_shards` by `on_mesh`."""
+        """The tensor whose `read_shards` is followed by `on_mesh`, and other reads by `on_host`.
+
+        `on_host` may get all of the values, or one block at a time.
+        """
         followed = self._replace(read=lambda: on_host(self.read()))
-        read_shards = self.read_shards
-        if read_shards is None:
-            return followed
-        return followed._replace(read_shards=lambda *mesh: on_mesh(read_shards(*mesh)))
+        if self.read_blocks:
+            followed = followed._replace(
+                read_blocks=lambda: ((rows, on_host(block)) for rows, block in self.blocks())
+            )
+        if read_shards := self.read_shards:
+            followed = followed._replace(read_shards=lambda *mesh: on_mesh(read_shards(*mesh)))
+        return followed
 
     def astype(self, dtype: np.dtype) -> "Tensor":
-        cast = self.then(lambda array: _cast(array, dtype), lambda array: array.astype(dtype))
-        return cast._replace(dtype=dtype)
+        if dtype == self.dtype:
+            return self
+
+        def cast(array: Any) -> Any:
+            return array.astype(dtype)
+
+        in_blocks = self._replace(read_blocks=self.blocks).then(cast, cast)
+        whole = Tensor.from_blocks(self.shape, dtype, in_blocks.blocks)
+        return in_blocks._replace(dtype=dtype, read=whole.read)
 
 
 Tensors = dict[str, Tensor]
 
 
-def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Cast into memory aligned to 64 bytes, which a CPU device takes over without a copy."""
-    if array.dtype == dtype:
-        return array
-    spare = np.empty(array.size * dtype.itemsize + 63, np.uint8)
-    cast = np.ndarray(array.shape, dtype, spare, offset=-spare.ctypes.data % 64)
-    cast[...] = array
-    return cast
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory that is aligned to 64 bytes, which a CPU device takes over without a copy."""
+    spare = np.empty(math.prod(shape) * dtype.itemsize + 63, np.uint8)
+    return np.ndarray(shape, dtype, spare, offset=-spare.ctypes.data % 64)
+
+
+def row_slices(shape: tuple[int, ...], max_values: int | None = None) -> Iterator[slice]:
+    """Consecutive runs of rows, each with at most `max_values` values, or else with one row."""
+    step = max((max_values or BLOCK_VALUES) // math.prod(shape[1:]), 1)
+    return (slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step))
+
+
+def blocks_of(array: np.ndarray, max_values: int | None = None) -> Blocks:
+    return ((rows, array[rows]) for rows in row_slices(array.shape, max_values))
 
 
 def split_by_size(tensors: Mapping[str, Sized], max_bytes: int) -> list[dict[str, Sized]]:
@@ -78,24 +135,31 @@ def split_by_size(tensors: Mapping[str, Sized], max_bytes: int) -> list[dict[str
     return groups
 
 
-def blocks(array: np.ndarray, size: int = 1 << 20) -> Iterator[np.ndarray]:
-    """Flat slices of `array`, so that working on them takes little memory."""
-    flat = array.reshape(-1)
-    return (flat[start : start + size] for start in range(0, flat.size, size))
-
-
 def same_bits(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    return _digest(a.read()) == _digest(b.read())
+    return _digest(a) == _digest(b)
 
 
-def _digest(array: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+def _digest(tensor: Tensor) -> bytes:
+    digest = hashlib.sha256()
+    for _, block in tensor.blocks():
+        digest.update(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+    return digest.digest()
 
 
 def on_host(array: Array | np.ndarray) -> np.ndarray:
-    """`array` in NumPy. A JAX array is copied first, or it would keep the host's copy alive."""
-    if isinstance(array, Array):
-        array = jax.device_put(array, may_alias=False)
-    return np.asarray(array)
+    """`array` in NumPy. It is read through a copy, since it would keep the host's copy alive.
+
+    A large array is copied in blocks, as its device may have no room for a second one.
+    """
+    if not isinstance(array, Array):
+        return np.asarray(array)
+    if array.nbytes <= MAX_COPY_BYTES:
+        return np.asarray(jax.device_put(array, may_alias=False))
+    values = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            for rows in row_slices(shard.data.shape):
+                values[shard.index][rows] = jax.device_put(shard.data[rows], may_alias=False)
+    return values

@@ -17,7 +17,7 @@ from jaxslide.storage import orbax
 from jaxslide.storage.folders import MANIFEST, check_replaceable, claim, holds, write_manifest
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike, StoredPath
-from jaxslide.storage.tensors import Tensor, Tensors, on_host
+from jaxslide.storage.tensors import Tensor, Tensors, aligned_empty, on_host
 
 # The names of leaves
 
@@ -75,10 +75,16 @@ def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
 
     def place(name: str, array: np.ndarray) -> Array:
         sharding = shardings({name: array}, mesh)[name]
-        # Copies, since a CPU device would keep the whole tensor alive through a view of it.
-        return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
+        return jax.make_array_from_callback(array.shape, sharding, partial(_copy_of_shard, array))
 
     return {name: place(name, tensor.read()) for name, tensor in tensors.items()}
+
+
+def _copy_of_shard(array: np.ndarray, index: tuple[slice, ...]) -> np.ndarray:
+    """A CPU device would keep the whole tensor alive through a view of it."""
+    shard = aligned_empty(array[index].shape, array.dtype)
+    shard[...] = array[index]
+    return shard
 
 
 # A pytree in a folder of its own

@@ -133,15 +133,15 @@ def read_safetensors(
                 f"{path} is already quantized: {name} is {dtype}. Use the unquantized checkpoint."
             )
         if dtype in _DTYPES:
-            read = partial(_read_tensor, local, name)
-            tensors[name] = Tensor(tuple(shape), jnp.dtype(_DTYPES[dtype]), read)
+            read_rows = partial(_read_rows, local, name)
+            tensors[name] = Tensor.from_rows(tuple(shape), jnp.dtype(_DTYPES[dtype]), read_rows)
     return tensors
 
 
-def _read_tensor(path: Path, name: str) -> np.ndarray:
+def _read_rows(path: Path, name: str, rows: slice) -> np.ndarray:
     # Opened anew each time: the pages of a file that stays mapped would add up in memory.
     with safe_open(path, "numpy") as file:
-        return file.get_tensor(name)
+        return file.get_slice(name)[rows]
 
 
 def read_metadata(path: StoredPath) -> dict[str, str]:

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"
+GEMMA_4_VOCAB_SIZE = 262144
 
 # The decoder that each model_type has. Those without "_text" are multimodal.
 DECODERS = {
@@ -43,11 +44,11 @@ _SIZES = {
 }
 # Where transformers' defaults for Gemma 4 are not those for Gemma 3.
 _GEMMA_4_DEFAULTS = {
-    "vocab_size": 262144,
+    "vocab_size": GEMMA_4_VOCAB_SIZE,
     "num_hidden_layers": 30,
     "sliding_window": 512,
     "hidden_size_per_layer_input": 256,
-    "vocab_size_per_layer_input": 262144,
+    "vocab_size_per_layer_input": GEMMA_4_VOCAB_SIZE,
     "rope_parameters": {
         LOCAL: {"rope_type": "default"},
         GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
