@@ -45,6 +45,11 @@ class ThoughtMarkers:
     end: str
     switch: str
 
+    @property
+    def opening(self) -> str:
+        """All that comes before a thought."""
+        return self.start + self.label
+
 
 @dataclass(frozen=True, kw_only=True)
 class ChatFormat:
@@ -52,6 +57,7 @@ class ChatFormat:
 
     Attributes:
         image_token: The one that an image's features fill.
+        reads_images: Whether jaxslide can show an image to a model of this family.
         audio_and_video: The markers of those, which jaxslide does not read.
         thoughts: None for a family whose models do not think.
     """
@@ -61,6 +67,7 @@ class ChatFormat:
     start_of_image: str
     end_of_image: str
     image_token: str
+    reads_images: bool = True
     audio_and_video: tuple[str, ...] = ()
     tools: ToolMarkers
     thoughts: ThoughtMarkers | None = None
@@ -70,9 +77,22 @@ class ChatFormat:
     unk: str = "<unk>"
 
     @property
+    def image_markers(self) -> tuple[str, ...]:
+        return (self.start_of_image, self.end_of_image, self.image_token)
+
+    @property
     def turn_and_image_markers(self) -> tuple[str, ...]:
-        image = (self.start_of_image, self.end_of_image, self.image_token)
-        return (self.start_of_turn, self.end_of_turn, *image)
+        return (self.start_of_turn, self.end_of_turn, *self.image_markers)
+
+    @property
+    def thought_markers(self) -> tuple[str, ...]:
+        return (self.thoughts.start, self.thoughts.end) if self.thoughts else ()
+
+    @property
+    def unread_media(self) -> tuple[str, ...]:
+        """Those that stand for something that jaxslide cannot give to the model."""
+        images = () if self.reads_images else self.image_markers
+        return (*images, *self.audio_and_video)
 
     @property
     def special_tokens(self) -> tuple[str, ...]:
@@ -88,8 +108,7 @@ class ChatFormat:
     @property
     def in_replies(self) -> tuple[str, ...]:
         """Those that the model writes around its thought and its calls."""
-        around_thought = (self.thoughts.start, self.thoughts.end) if self.thoughts else ()
-        return (*self.tools.in_replies, *around_thought)
+        return (*self.tools.in_replies, *self.thought_markers)
 
 
 GEMMA_3 = ChatFormat(
@@ -114,6 +133,7 @@ GEMMA_4 = ChatFormat(
     start_of_image="<|image>",
     end_of_image="<image|>",
     image_token="<|image|>",
+    reads_images=False,
     audio_and_video=("<|audio>", "<audio|>", "<|audio|>", "<|video|>"),
     tools=ToolMarkers(
         start_of_declaration="<|tool>",

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import numpy as np
@@ -23,15 +23,16 @@ from jaxslide.engine.conversation import (
     images_of,
     read_chat,
     read_turns,
+    reply_message,
     reply_turn,
     write_chat,
 )
 from jaxslide.engine.options import Keywords, Options, read_keywords, split_keywords
 from jaxslide.engine.prefixes import Context, PrefixStore, RowState, Snapshot, copy_row
 from jaxslide.engine.prompts import check_prompt_length
-from jaxslide.engine.request import Reply, Request
+from jaxslide.engine.request import Event, Reply, Request, texts_of
 from jaxslide.engine.static_batch import StaticBatch
-from jaxslide.model.cache import KVCache
+from jaxslide.model.cache import KVCache, earliest_length
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision import is_same_vision
 from jaxslide.storage.paths import PathLike
@@ -41,8 +42,9 @@ from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import vocabulary_of
 
 # One from after the latest reply, and one from before it: a reply's text can encode to other ids
-# than were generated, further back than a rewind goes.
-_NUM_SNAPSHOTS = 2
+# than were generated, further back than a rewind goes. A model that thinks may have a third, from
+# before its loop of tool calls, whose thoughts the template drops at the user's next message.
+_NUM_SNAPSHOTS = 3
 _IF_TOO_LONG = (
     "The conversation is kept as it was: shorten the message, undo some turns or start a new one."
 )
@@ -85,11 +87,11 @@ class Chat:
 
         turns: tuple[Turn, ...] = ()
         if messages:
-            turns = read_turns(model, messages, (), options.get("pan_and_scan", False))
+            turns = self._read_turns(messages, (), options.get("pan_and_scan", False))
         if system:
             if turns and turns[0].role in ("system", "developer"):
                 raise ValueError("These messages have a system prompt already. Leave out system=.")
-            turns = read_turns(model, [{"role": "system", "content": system}], (), False) + turns
+            turns = self._read_turns([{"role": "system", "content": system}], (), False) + turns
         self._history = History(turns)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,7 +125,10 @@ class Chat:
 
     @property
     def messages(self) -> list[Message]:
-        """A copy of the conversation so far, system prompt included. Images are bare parts."""
+        """A copy of the conversation so far, system prompt included.
+
+        Images are bare parts, and a reply has its thought as `reasoning`.
+        """
         return [to_plain(turn.message) for turn in self._history.turns]
 
     @property
@@ -159,9 +164,34 @@ class Chat:
         with self._lock:
             return self._read_all_or_nothing(self._answer(message, images, options))
 
+    @overload
     def stream(
-        self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Keywords]
-    ) -> Iterator[str]:
+        self,
+        message: NewMessages,
+        *,
+        images: Pictures = (),
+        details: Literal[False] = False,
+        **options: Unpack[Keywords],
+    ) -> Iterator[str]: ...
+
+    @overload
+    def stream(
+        self,
+        message: NewMessages,
+        *,
+        images: Pictures = (),
+        details: Literal[True],
+        **options: Unpack[Keywords],
+    ) -> Iterator[Event]: ...
+
+    def stream(
+        self,
+        message: NewMessages,
+        *,
+        images: Pictures = (),
+        details: bool = False,
+        **options: Unpack[Keywords],
+    ) -> Iterator[str] | Iterator[Event]:
         """What `send` gives, piece by piece.
 
         If you stop early, the conversation keeps what you have read. If it changes in another way
@@ -172,10 +202,12 @@ class Chat:
                 results of tools.
             images: Files or PIL images, which come before the text unless the message has image
                 parts for them.
+            details: Yield an `Event` in place of each piece, which also has the new `reasoning`.
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
         with self._lock:
-            return self._locked(self._answer(message, images, options))
+            events = self._locked(self._answer(message, images, options))
+        return events if details else texts_of(events)
 
     def regenerate(self, **options: Unpack[Keywords]) -> str:
         """Replace the latest reply with a new sample, and return it.
@@ -188,14 +220,28 @@ class Chat:
         with self._lock:
             return self._read_all_or_nothing(self._answer_again(options))
 
-    def stream_again(self, **options: Unpack[Keywords]) -> Iterator[str]:
+    @overload
+    def stream_again(
+        self, *, details: Literal[False] = False, **options: Unpack[Keywords]
+    ) -> Iterator[str]: ...
+
+    @overload
+    def stream_again(
+        self, *, details: Literal[True], **options: Unpack[Keywords]
+    ) -> Iterator[Event]: ...
+
+    def stream_again(
+        self, *, details: bool = False, **options: Unpack[Keywords]
+    ) -> Iterator[str] | Iterator[Event]:
         """What `regenerate` gives, piece by piece.
 
         Args:
+            details: As for `stream`.
             **options: The `**options` of `complete`. They override the chat's own for this reply.
         """
         with self._lock:
-            return self._locked(self._answer_again(options))
+            events = self._locked(self._answer_again(options))
+        return events if details else texts_of(events)
 
     def undo(self, turns: int = 1) -> None:
         """Forget the latest messages of the user, and all that followed them.
@@ -227,7 +273,7 @@ class Chat:
             "chat_template_kwargs": self._keywords.get("chat_template_kwargs", {}),
         }
         with self._lock:
-            row, prefix = self._live_snapshots()[-1]
+            row, prefix = self._snapshot_to_save()
             saved = SavedChat(self._history, row.cache, prefix.context, keywords)
             write_chat(self._model, saved, path, overwrite)
 
@@ -254,15 +300,23 @@ class Chat:
         chat._keep_only(Snapshot.of(RowState(saved.cache), saved.context))
         return chat
 
-    def _answer(self, message: NewMessages, images: Pictures, overrides: Keywords) -> Iterator[str]:
+    def _read_turns(
+        self, messages: Sequence[Message], images: Pictures, pan_and_scan: bool
+    ) -> tuple[Turn, ...]:
+        vocabulary = vocabulary_of(self.tokenizer)
+        return read_turns(self._model, vocabulary, messages, images, pan_and_scan)
+
+    def _answer(
+        self, message: NewMessages, images: Pictures, overrides: Keywords
+    ) -> Iterator[Event]:
         keywords = self._keywords | read_keywords(overrides)
         pan_and_scan = keywords.get("pan_and_scan", False)
-        new = read_turns(self._model, as_messages(message), images, pan_and_scan)
+        new = self._read_turns(as_messages(message), images, pan_and_scan)
         if new[-1].role == "assistant":
             raise ValueError("A Chat does not continue an assistant message. Use `complete`.")
         return self._reply_to(self._history.followed_by(*new), keywords)
 
-    def _answer_again(self, overrides: Keywords) -> Iterator[str]:
+    def _answer_again(self, overrides: Keywords) -> Iterator[Event]:
         history = self._history
         if not any(turn.role == "user" for turn in history.turns):
             raise ValueError("There is no reply to regenerate yet.")
@@ -270,60 +324,51 @@ class Chat:
             history = History(history.turns[:-1], history.regenerations + 1)
         return self._reply_to(history, self._keywords | read_keywords(overrides))
 
-    def _read_all_or_nothing(self, pieces: Iterator[str]) -> str:
+    def _read_all_or_nothing(self, events: Iterator[Event]) -> str:
         before = self._history
         try:
-            return "".join(pieces)
+            return "".join(texts_of(events))
         except BaseException:
             self._history = before
             raise
 
-    def _locked(self, pieces: Iterator[str]) -> Iterator[str]:
-        """The lock is never held between two pieces, so an abandoned stream holds nobody up."""
+    def _locked(self, events: Iterator[Event]) -> Iterator[Event]:
+        """The lock is never held between two events, so an abandoned stream holds nobody up."""
         while True:
             with self._lock:
-                piece = next(pieces, None)
-            if piece is None:
+                event = next(events, None)
+            if event is None:
                 return
-            yield piece
+            yield event
 
-    def _reply_to(self, history: History, keywords: dict[str, Any]) -> Iterator[str]:
-        """Prefill `history` now. The conversation changes only as the pieces are read."""
+    def _reply_to(self, history: History, keywords: dict[str, Any]) -> Iterator[Event]:
+        """Prefill `history` now. The conversation changes only as the events are read."""
         model, vocabulary = self._model, vocabulary_of(self.tokenizer)
         request = self._request_for(history, keywords)
-        # Another draft's state would be of no use to the chat's own.
-        has_own_draft = keywords.get("draft") is self._keywords.get("draft")
-        batch = self._prefill(request, keywords, has_own_draft)
+        batch = self._prefill(request, keywords)
+        before_reply = self._prefixes.snapshots
 
-        def current_row() -> RowState:
-            return RowState(batch.state.cache, batch.state.draft_state if has_own_draft else None)
-
-        # The loop's own row stands in while the copy is made, so that there are never three.
-        self._keep_only(Snapshot.of(current_row(), request.context))
-        before_reply = Snapshot.of(copy_row(current_row()), request.context)
-        self._keep_only(before_reply)
-
-        def pieces(expected: History) -> Iterator[str]:
-            def check_still_current() -> None:
+        def events(expected: History) -> Iterator[Event]:
+            text = ""
+            reasoning = ""
+            for event in batch.events():
+                if event.reply is not None and event.reply.error:
+                    raise ValueError(event.reply.error)
                 if self._history is not expected or self._model is not model:
                     raise ValueError("The conversation has moved on since this reply began.")
-
-            text = ""
-            for piece in batch.pieces():
-                check_still_current()
-                if piece:
-                    text += piece
-                    so_far = Turn({"role": "assistant", "content": text})
+                text += event.text
+                reasoning += event.reasoning
+                if event.reply is not None:
+                    self._keep_only(*before_reply)  # an unread stream may have left its own
+                    self._last = batch.finish()
+                    self._prefixes.add(self._row_of(batch, keywords), request.context_with_reply())
+                    self._history = history.followed_by(reply_turn(vocabulary, request))
+                elif event.text or event.reasoning:
+                    so_far = Turn(reply_message(vocabulary, text, reasoning))
                     self._history = expected = history.followed_by(so_far)
-                    yield piece
-            check_still_current()
-            assert request.reply is not None
-            self._keep_only(before_reply)  # a stream that was never read may have left its own
-            self._last = batch.finish()
-            self._prefixes.add(current_row(), request.context_with_reply())
-            self._history = history.followed_by(reply_turn(vocabulary, request.reply))
+                yield event
 
-        return pieces(self._history)
+        return events(self._history)
 
     def _request_for(self, history: History, keywords: dict[str, Any]) -> Request:
         (own_keywords,) = split_keywords(keywords, 1)
@@ -336,24 +381,69 @@ class Chat:
         check_prompt_length(len(prompt.ids), limit, _IF_TOO_LONG)
         return Request(self._model, self.tokenizer, prompt, options)
 
-    def _prefill(
-        self, request: Request, keywords: dict[str, Any], has_own_draft: bool
-    ) -> StaticBatch:
-        """Read the prompt, from the snapshot that holds the most of it."""
+    def _prefill(self, request: Request, keywords: dict[str, Any]) -> StaticBatch:
+        """Read the prompt, with a stop for a snapshot if the next turn could not rewind so far."""
+        prompt = request.prompt
         self._prefixes = PrefixStore(_NUM_SNAPSHOTS, self._live_snapshots())
+        num_reused = self._prefixes.find(request.context)[1]
+        if num_reused < prompt.lasting_length < earliest_length(self.cache, len(prompt.ids) - 1):
+            start = prompt.up_to(prompt.lasting_length + 1)  # whose last token stays unread
+            self._read(Request(self._model, self.tokenizer, start, request.options), keywords)
+        batch = self._read(request, keywords)
+        request.cached_tokens = num_reused
+        return batch
+
+    def _read(self, request: Request, keywords: dict[str, Any]) -> StaticBatch:
+        """Read a prompt from the snapshot that holds the most of it, and keep one of its end."""
+        batch = self._start_batch(request, keywords)
+        row = self._row_of(batch, keywords)
+        # The loop's own row stands in while the copy is made, so that the source is freed first.
+        self._keep_for(request, Snapshot.of(row, request.context))
+        self._keep_for(request, Snapshot.of(copy_row(row), request.context))
+        return batch
+
+    def _start_batch(self, request: Request, keywords: dict[str, Any]) -> StaticBatch:
         found, request.cached_tokens = self._prefixes.find(request.context)
         source = found or self._prefixes.snapshots[-1]
-        self._keep_only(source)  # frees the other, so that there is room for a copy
+        self._keep_for(request, source)  # frees another, so that there is room for a copy
 
         draft = keywords.get("draft")
-        if draft is not None and has_own_draft and source.row.draft_state is not None:
+        has_state = self._has_own_draft(keywords) and source.row.draft_state is not None
+        if draft is not None and has_state:
             draft = draft.finish(source.row.draft_state)
         quantize_cache = keywords.get("quantize_cache")
         return StaticBatch(self._model, [request], draft, quantize_cache, source.row.cache)
 
-    def _keep_only(self, snapshot: Snapshot) -> None:
-        self._prefixes = PrefixStore(_NUM_SNAPSHOTS, [snapshot])
+    def _has_own_draft(self, keywords: dict[str, Any]) -> bool:
+        """Another draft's state would be of no use to the chat's own."""
+        return keywords.get("draft") is self._keywords.get("draft")
+
+    def _row_of(self, batch: StaticBatch, keywords: dict[str, Any]) -> RowState:
+        draft_state = batch.state.draft_state if self._has_own_draft(keywords) else None
+        return RowState(batch.state.cache, draft_state)
+
+    def _keep_for(self, request: Request, snapshot: Snapshot) -> None:
+        """Keep `snapshot`, and the one that will serve the user's next message, if that differs."""
+        candidates = PrefixStore(_NUM_SNAPSHOTS, [*self._prefixes.snapshots, snapshot])
+        lasting = candidates.find_start(request.context, request.prompt.lasting_length)
+        if lasting is None or lasting is snapshot:
+            self._keep_only(snapshot)
+        else:
+            self._keep_only(lasting, snapshot)
+
+    def _keep_only(self, *snapshots: Snapshot) -> None:
+        self._prefixes = PrefixStore(_NUM_SNAPSHOTS, snapshots)
         self._last = None  # which holds a cache too
+
+    def _snapshot_to_save(self) -> Snapshot:
+        """The latest, unless the next turn will drop a thought in it. Then it is the earliest."""
+        snapshots = self._live_snapshots()
+        vocabulary = vocabulary_of(self.tokenizer)
+        markers = [vocabulary.controls[each] for each in vocabulary.chat_format.thought_markers]
+        has_thought = np.isin(snapshots[-1].prefix.context.keys, markers).any()
+        turns = self._history.turns
+        awaits_results = bool(turns) and "tool_calls" in turns[-1].message
+        return snapshots[0] if has_thought and not awaits_results else snapshots[-1]
 
     def _live_snapshots(self) -> list[Snapshot]:
         """Those whose cache the caller has not donated, or else an empty one."""

@@ -12,7 +12,7 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.engine.options import Options
 from jaxslide.engine.prefixes import Context, shared_length
 from jaxslide.engine.prompts import EncodedPrompt, ImageInput, keys_of
-from jaxslide.engine.request import Reply
+from jaxslide.engine.request import Reply, Request
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import image_starts
@@ -26,7 +26,7 @@ from jaxslide.text.encoding import (
     views_of,
     with_pictures,
 )
-from jaxslide.text.messages import Message, image_parts, read_messages
+from jaxslide.text.messages import THOUGHT_FIELDS, Message, image_parts, read_messages
 from jaxslide.text.tools import text_around_calls
 from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import Vocabulary
@@ -74,10 +74,17 @@ def as_messages(given: NewMessages) -> list[Any]:
 
 
 def read_turns(
-    model: Gemma, given: Sequence[Message], pictures: Pictures, pan_and_scan: bool
+    model: Gemma,
+    vocabulary: Vocabulary,
+    given: Sequence[Message],
+    pictures: Pictures = (),
+    pan_and_scan: bool = False,
 ) -> tuple[Turn, ...]:
+    messages = with_pictures(read_messages(given), as_list(pictures))
+    if image_parts(messages):
+        vocabulary.check_reads_images()
     turns = []
-    for message in with_pictures(read_messages(given), as_list(pictures)):
+    for message in messages:
         own_pictures = [part.pop("image") for part in image_parts([message])]
         images = []
         for views in views_of(model, own_pictures, pan_and_scan):
@@ -87,13 +94,23 @@ def read_turns(
     return tuple(turns)
 
 
-def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
+def reply_message(vocabulary: Vocabulary, text: str, reasoning: str | None) -> dict[str, Any]:
+    """What the model has written, with its thought if the template takes one back."""
+    message = {"role": "assistant", "content": text}
+    if reasoning and not vocabulary.template.words.isdisjoint(THOUGHT_FIELDS):
+        message["reasoning"] = reasoning
+    return message
+
+
+def reply_turn(vocabulary: Vocabulary, request: Request) -> Turn:
     """A finished reply, with its calls in the form in which the template takes them back."""
-    if not reply.tool_calls or "tool_calls" not in vocabulary.template.words:
-        return Turn({"role": "assistant", "content": reply.text}, reply=reply)
-    text = text_around_calls(vocabulary, reply.tokens, reply.text)
-    calls = to_plain(reply.tool_calls)
-    return Turn({"role": "assistant", "content": text, "tool_calls": calls}, reply=reply)
+    reply = request.reply
+    assert reply is not None
+    message = reply_message(vocabulary, reply.text, reply.reasoning)
+    if reply.tool_calls and "tool_calls" in vocabulary.template.words:
+        message["content"] = text_around_calls(vocabulary, request.answer_ids, reply.text)
+        message["tool_calls"] = to_plain(reply.tool_calls)
+    return Turn(message, reply=reply)
 
 
 def encode_turns(
@@ -106,7 +123,8 @@ def encode_turns(
     )
     views = [len(image) for turn in turns for image in turn.images]
     ids = encode_with_views(model, vocabulary, rendered, views)
-    return EncodedPrompt.create(model, ids, images_of(turns), is_turn=True)
+    prompt = EncodedPrompt.create(model, ids, images_of(turns), is_turn=True)
+    return prompt.with_lasting_length(vocabulary)
 
 
 def images_of(turns: Sequence[Turn]) -> list[ImageInput]:
@@ -119,7 +137,7 @@ class SavedChat(NamedTuple):
 
     Attributes:
         history: Its messages and their encoded images.
-        cache: Its latest cache.
+        cache: The cache from which it will go on.
         context: The text of that cache.
         keywords: Those that shape the prompt, which are `tools` and `chat_template_kwargs`.
     """

@@ -181,3 +181,8 @@ class PrefixStore:
             return None, 0
         self.snapshots = (*(each for each in self.snapshots if each is not best), best)
         return best, longest
+
+    def find_start(self, prompt: Context, length: int) -> Snapshot | None:
+        """The best snapshot for a later prompt that shares only the first `length` of `prompt`."""
+        snapshot, _ = self.find(prompt.up_to(length + 1))  # a prompt's last token is never reused
+        return snapshot

@@ -18,7 +18,7 @@ from jaxslide.model.prompt import check_sequence, image_starts
 from jaxslide.model.vision import Features, encode_images
 from jaxslide.text.encoding import Pictures, as_list, encode, encode_with_images
 from jaxslide.text.messages import TextPrompt, image_parts, read_messages
-from jaxslide.text.vocabulary import vocabulary_of
+from jaxslide.text.vocabulary import EscapedText, Vocabulary, vocabulary_of
 
 AnyPrompt = TextPrompt | Sequence[int] | Int[np.ndarray | Array, " length"]
 """Text, messages or ids."""
@@ -53,7 +53,9 @@ class EncodedPrompt:
         is_turn: Whether it came as messages.
         owner: Whose it is. One with the default owner shares prefixes to the token.
         message_ends: Its lengths that end with a whole message, if it has an owner.
-        shared_length: How much of it later prompts are likely to share.
+        shared_length: How much of it other conversations are likely to share.
+        lasting_length: How much of it the conversation keeps after the user's next message, if the
+            template may rewrite the rest then. Otherwise 0.
     """
 
     ids: list[int]
@@ -62,6 +64,7 @@ class EncodedPrompt:
     owner: Owner = dataclasses.field(default_factory=Owner)
     message_ends: frozenset[int] = frozenset()
     shared_length: int = 0
+    lasting_length: int = 0
 
     @classmethod
     def create(
@@ -75,6 +78,20 @@ class EncodedPrompt:
     @functools.cached_property
     def context(self) -> Context:
         return Context(keys_of(self.ids, self.images), self.owner, self.message_ends)
+
+    def up_to(self, length: int) -> "EncodedPrompt":
+        images = {start: image for start, image in self.images.items() if start < length}
+        return EncodedPrompt(self.ids[:length], images, self.is_turn)
+
+    def with_lasting_length(self, vocabulary: Vocabulary) -> "EncodedPrompt":
+        """A template drops thoughts, so of the model's last turn only the header will last."""
+        start_of_turn = vocabulary.controls.get(vocabulary.chat_format.start_of_turn)
+        if vocabulary.chat_format.thoughts is None or start_of_turn not in self.ids:
+            return self
+        header = vocabulary.encode(EscapedText.trusted(vocabulary.header_of_reply)).ids
+        start = max(index for index, token in enumerate(self.ids) if token == start_of_turn)
+        length = start + shared_length(self.ids[start:], header)
+        return dataclasses.replace(self, lasting_length=length)
 
 
 def keys_of(ids: list[int], images: dict[int, ImageInput]) -> Int[np.ndarray, " length"]:
@@ -124,13 +141,16 @@ def encode_for_sharing(
     owner: Owner | None = None,
 ) -> EncodedPrompt:
     """`encode_prompt`, with the places at which other prompts may reuse it."""
+    vocabulary = vocabulary_of(tokenizer)
     encoded = encode_prompt(model, tokenizer, prompt, images, options)
+    encoded = encoded.with_lasting_length(vocabulary)
     ids = encoded.ids
     shared = _length_of_instructions(tokenizer, prompt, options, ids) if encoded.is_turn else 0
     if owner is None:
         return dataclasses.replace(encoded, shared_length=shared)
-    is_end = np.isin(ids, list(vocabulary_of(tokenizer).stop_tokens))
-    ends = frozenset({shared, len(ids), *(np.flatnonzero(is_end) + 1).tolist()})
+    is_end = np.isin(ids, list(vocabulary.stop_tokens))
+    after_stops = (np.flatnonzero(is_end) + 1).tolist()
+    ends = frozenset({shared, encoded.lasting_length, len(ids), *after_stops})
     return dataclasses.replace(encoded, owner=owner, message_ends=ends, shared_length=shared)
 
 

@@ -74,7 +74,7 @@ class Scheduler:
         self.use(model)
         self._waiting: collections.deque[Request] = collections.deque()
         self._prefilling: RowPrefill | None = None
-        self._branch = 0  # where in the prompt that is being read to take a snapshot, if anywhere
+        self._branches: set[int] = set()  # where to take snapshots of the prompt that is being read
         self._running: list[Request | None] = [None] * config.batch_size
         self._totals: collections.Counter[str] = collections.Counter()
 
@@ -162,12 +162,11 @@ class Scheduler:
                 self._prefilling = self._begin(self._waiting.popleft())
             prefilling, request = self._prefilling, self._prefilling.request
             while not prefilling.is_done and budget > 0:
-                is_before_branch = prefilling.position < self._branch
-                limit = self._branch if is_before_branch else len(request.prompt.ids) - 1
-                num_read = prefilling.read_chunk(limit)
+                ahead = [branch for branch in self._branches if branch > prefilling.position]
+                num_read = prefilling.read_chunk(min(ahead, default=len(request.prompt.ids) - 1))
                 # The logits of a scored chunk cost more than a whole chunk does without them.
                 budget = 0 if request.scores_prompt else budget - max(num_read, FREE_TOKENS)
-                if prefilling.position == self._branch:
+                if prefilling.position in self._branches:
                     self._prefixes.add(copy_row(prefilling.row), request.context)
             if not prefilling.is_done or None not in self._running:
                 return
@@ -183,6 +182,8 @@ class Scheduler:
         found = None
         if not request.scores_prompt:
             found, request.cached_tokens = self._prefixes.find(request.context)
+        # This counts as a use, so that a loop of tool calls keeps the snapshot from before it.
+        self._prefixes.find_start(request.context, request.prompt.lasting_length)
         self._totals.update(
             prompt_tokens=len(request.prompt.ids), cached_tokens=request.cached_tokens
         )
@@ -194,19 +195,24 @@ class Scheduler:
         ends = {end for context in repeated for end in context.message_ends}
         request.context = request.context.with_ends(ends)
 
-        self._branch = self._find_branch(request, lengths) if self._prefixes.capacity else 0
+        self._branches = self._find_branches(request, lengths) if self._prefixes.capacity else set()
         num_top = min(self.config.limits.top_logprobs, self.model.config.vocab_size)
         source = self._empty if found is None else found.row
         return RowPrefill(self.model, self.config.draft, request, source, num_top)
 
-    def _find_branch(self, request: Request, stored_lengths: list[int]) -> int:
-        """The longest prefix that other prompts share, and that no other snapshot would reach."""
+    def _find_branches(self, request: Request, stored_lengths: list[int]) -> set[int]:
+        """Where later prompts will part from this one, if no other snapshot would reach there.
+
+        That is the end of the longest prefix that others share, and of the one that its own
+        conversation keeps.
+        """
         upcoming = itertools.islice(self._waiting, LOOK_AHEAD)
         lengths = [*stored_lengths, request.prompt.shared_length]
         lengths += [usable_length(request.context, other.context) for other in upcoming]
         first = request.cached_tokens + FREE_TOKENS
         last = earliest_length(self._empty.cache, len(request.prompt.ids) - 1)
-        return max((length for length in lengths if first <= length < last), default=0)
+        shared = max((length for length in lengths if first <= length < last), default=0)
+        return {each for each in (shared, request.prompt.lasting_length) if first <= each < last}
 
     def _release(self, slot: int) -> None:
         request, slots = self._running[slot], self._slots

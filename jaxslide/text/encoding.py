@@ -54,6 +54,7 @@ def encode(
         return encode_text(vocabulary, render(vocabulary, prompt, tools, chat_template_kwargs))
     messages = read_messages(prompt)
     if any("image" in part for part in image_parts(messages)):
+        vocabulary.check_reads_images()
         raise ValueError(
             "A message has an image, and `encode` has no model to make its tokens and pixels. Use "
             "encode_with_images."
@@ -88,6 +89,8 @@ def encode_with_images(
     """
     vocabulary = vocabulary_of(tokenizer)
     pictures = as_list(images)
+    if pictures:
+        vocabulary.check_reads_images()
     if isinstance(prompt, str):
         text = render(vocabulary, prompt, tools, chat_template_kwargs)
         if pictures and not is_rendered(vocabulary, prompt):
@@ -156,6 +159,7 @@ def is_rendered(vocabulary: Vocabulary, text: str) -> bool:
 
 def encode_text(vocabulary: Vocabulary, text: EscapedText) -> list[int]:
     """The ids of `text`, with exactly one BOS."""
+    vocabulary.check_no_unread_media(text)
     ids = vocabulary.encode(text).ids
     bos, num_given = leading_bos(vocabulary, ids)
     return bos + ids[num_given:]

@@ -20,6 +20,8 @@ TextPrompt = str | Sequence[Message]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # These fields of a message say whether to train on it, so they change nothing in a prompt.
 LEARNING_FLAGS = ("weight", "train", "loss")
+# Each of these holds a reply's thought, in one dialect or another.
+THOUGHT_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _ROLE_ALIASES = {"model": "assistant", "gpt": "assistant", "human": "user", "function": "tool"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -38,10 +40,10 @@ def read_messages(messages: Any) -> list[dict[str, Any]]:
         raise ValueError(
             "A prompt is a string or a list of messages like {'role': 'user', 'content': 'Hi'}."
         )
-    read = []
+    read: list[dict[str, Any]] = []
     for number, message in enumerate(given, 1):
         try:
-            read.append(_read_message(without_nulls(message)))
+            read += map(_read_message, _with_results_apart(without_nulls(message)))
         except ValueError as error:
             raise ValueError(f"Cannot read message {number}. {error}") from None
     _name_tool_results(read)
@@ -56,6 +58,42 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
 
 def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return [part for message in messages for part in parts_of(message) if part["type"] == "image"]
+
+
+def thought_of(message: Message) -> str:
+    """What the model thought before it wrote this message, or ""."""
+    if message["role"] != "assistant":
+        return ""
+    values = [message.get(name) for name in THOUGHT_FIELDS]
+    return next((value for value in values if isinstance(value, str) and value), "")
+
+
+def start_of_last_turn(messages: Sequence[Message]) -> int:
+    """The index that follows the user's last message."""
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    return questions[-1] + 1 if questions else 0
+
+
+def _with_results_apart(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Google gives calls, their `tool_responses` and the answer to those as one message."""
+    responses = message.pop("tool_responses", None)
+    if not responses:
+        return [message]
+    is_valid = isinstance(responses, list) and all(
+        isinstance(each, dict) and "response" in each for each in responses
+    )
+    if not is_valid:
+        raise ValueError("`tool_responses` is a list like [{'name': ..., 'response': ...}].")
+    answer = message.pop("content", None)
+    messages = [message] if message.get("tool_calls") else []
+    for each in responses:
+        result = {"role": "tool", "name": each.get("name"), "content": each["response"]}
+        messages.append(without_nulls(result))
+    if answer:
+        shared = ("role", *LEARNING_FLAGS) if message.get("tool_calls") else message
+        fields = {name: value for name, value in message.items() if name in shared}
+        messages.append(fields | {"content": answer})
+    return messages
 
 
 def _read_message(message: dict[str, Any]) -> dict[str, Any]:
@@ -78,6 +116,8 @@ def _read_message(message: dict[str, Any]) -> dict[str, Any]:
         message["content"] = _read_result(content)
     elif content is not None and not is_empty_list:
         message["content"] = _read_content(content)
+    elif not calls and thought_of(message):  # a reply that ended inside its thought
+        message["content"] = ""
     elif not calls:
         raise ValueError(f"It has no `content`, only {', '.join(map(str, message))}.")
     return message
@@ -116,7 +156,10 @@ def _read_part(given: Any) -> dict[str, Any]:
             raise ValueError(f"A text part needs a string as `text`, and this is {given!r:.60}.")
         return {"type": "text", **part}
     if kind not in _IMAGE_TYPES:
-        raise ValueError(f"A part has the type {kind!r:.40}, and jaxslide reads text and images.")
+        raise ValueError(
+            f"A part has the type {kind!r:.40}, and jaxslide reads only text, and images with "
+            "Gemma 3."
+        )
     if part.pop("text", "") or len(pictures) > 1:
         raise ValueError("An image part has text or a second picture. Give each a part of its own.")
     for name in pictures:

@@ -9,9 +9,16 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from jaxslide.text.messages import LEARNING_FLAGS, parts_of
-from jaxslide.text.sentinels import MessagePositions, locate_messages
-from jaxslide.text.templates import ChatTemplate, Conversation, Ending
+from jaxslide.text.messages import (
+    LEARNING_FLAGS,
+    THOUGHT_FIELDS,
+    image_parts,
+    parts_of,
+    start_of_last_turn,
+    thought_of,
+)
+from jaxslide.text.sentinels import MessagePositions, dropped_thoughts, locate_messages
+from jaxslide.text.templates import TEXT_FIRST, ChatTemplate, Conversation, Ending
 from jaxslide.text.tool_schemas import with_tools_preserved
 from jaxslide.text.tools import Tools, read_tools
 from jaxslide.text.values import check_json, meaningful_fields, to_plain
@@ -37,7 +44,6 @@ _CONTENT_FIELDS = re.compile(
     r"tool_\w+|function_\w+|reasoning\w*|thinking|refusal|text|value|parts|context|documents|tools"
     r"|(image|audio|video|file|attachment)(s|_url|_ids?)?|\w+_lang_code"
 )
-_FIELDS_THE_MODEL_WRITES = ("content", "reasoning_content", "reasoning", "thinking")
 
 
 class RenderedConversation(NamedTuple):
@@ -72,6 +78,8 @@ def render_messages(
             'load_tokenizer(..., chat_template="gemma3") or --chat-template gemma3, or another '
             "model's tokenizer, with --tokenizer."
         )
+    if image_parts(messages):
+        vocabulary.check_reads_images()
     conversation = Conversation(
         [_for_template(template, message) for message in messages],
         read_tools(tools),
@@ -79,12 +87,15 @@ def render_messages(
     )
     _check_arguments_are_used(template, conversation)
     unused_fields = _unused_fields(template, conversation.messages)
+    conversation = _with_text_before_calls(template, conversation, ending)
     conversation = with_tools_preserved(template, conversation, ending)
     try:
         text = check_text(template.render(conversation, ending))
     except ValueError as error:
         raise ValueError(f"{error}{_hint_about_roles(template, messages)}") from None
     positions = locate_messages(template, conversation, ending, text)
+    if vocabulary.chat_format.thoughts and ending != "prompted":
+        _check_last_thought_is_kept(template, conversation, ending)
     escaped = _escape_messages(vocabulary, conversation, ending, text)
     return RenderedConversation(conversation, escaped, positions, unused_fields)
 
@@ -105,6 +116,7 @@ def read_template_arguments(arguments: Mapping[str, Any] | None) -> dict[str, An
 
 def _for_template(template: ChatTemplate, message: dict[str, Any]) -> dict[str, Any]:
     """The message without its pictures, and with its parts joined if the template needs that."""
+    message = _with_thought_renamed(template, message)
     parts = [dict(part) for part in parts_of(message)]
     if not parts:
         return message
@@ -113,6 +125,46 @@ def _for_template(template: ChatTemplate, message: dict[str, Any]) -> dict[str, 
     if all(map(_is_only_text, parts)) and not template.takes_parts(message["role"]):
         return message | {"content": "\n".join(part["text"] for part in parts)}
     return message | {"content": parts}
+
+
+def _with_thought_renamed(template: ChatTemplate, message: dict[str, Any]) -> dict[str, Any]:
+    """A thought in a field that the template does not know moves to one that it does."""
+    known = [name for name in THOUGHT_FIELDS if name in template.words]
+    thought = thought_of(message)
+    if not thought or not known:
+        return message
+    renamed = {}
+    for name, value in message.items():
+        is_unknown_copy = name in THOUGHT_FIELDS and name not in known and value == thought
+        if not is_unknown_copy:
+            renamed[name] = value
+    return renamed if thought_of(renamed) else renamed | {known[0]: thought}
+
+
+def _with_text_before_calls(
+    template: ChatTemplate, conversation: Conversation, ending: Ending
+) -> Conversation:
+    """Keep a reply's text before its calls, in the turn that is under way and in one to learn."""
+    messages = list(conversation.messages)
+    first = 0 if ending == "closed" else start_of_last_turn(messages)
+    for index, message in enumerate(messages[first:], first):
+        has_both = "tool_calls" in message and message.get("content")
+        if has_both and template.moves_text_after_results:
+            messages[index] = message | {TEXT_FIRST: True}
+    return conversation._replace(messages=messages)
+
+
+def _check_last_thought_is_kept(
+    template: ChatTemplate, conversation: Conversation, ending: Ending
+) -> None:
+    """Old thoughts are dropped by design, but not that of a reply to continue or to learn."""
+    count = len(conversation.messages)
+    has_thought = thought_of(conversation.messages[-1])
+    if has_thought and count - 1 in dropped_thoughts(template, conversation, ending):
+        raise ValueError(
+            f"The chat template leaves out the thought of message {count}, as Gemma 4's older "
+            "ones do for a reply without calls. Take the thought out, or use a newer template."
+        )
 
 
 def _is_only_text(part: dict[str, Any]) -> bool:
@@ -217,11 +269,16 @@ class _Escaper:
 
     def _escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
         escaped = {}
+        in_reply = self._vocabulary.reply_tokens
+        # Where thoughts have markers of their own, nothing inside one is a call or ends it.
+        in_thought = () if self._vocabulary.chat_format.thoughts else in_reply
         for field, value in message.items():
             if field == "role":
                 escaped[field] = value
-            elif message["role"] == "assistant" and field in _FIELDS_THE_MODEL_WRITES:
-                escaped[field] = self._escape(value, allowed=self._vocabulary.reply_tokens)
+            elif message["role"] == "assistant" and field == "content":
+                escaped[field] = self._escape(value, allowed=in_reply)
+            elif message["role"] == "assistant" and field in THOUGHT_FIELDS:
+                escaped[field] = self._escape(value, allowed=in_thought)
             else:
                 escaped[field] = self._escape(value)
         return escaped

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxslide.text.messages import parts_of
+from jaxslide.text.messages import THOUGHT_FIELDS, parts_of, thought_of
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending
 from jaxslide.text.tools import signature_of
 
@@ -80,6 +80,22 @@ def locate_messages(
             if message is not None:
                 anchors[message] = Anchor(_sentinel(number), position)
     return MessagePositions(trial, anchors)
+
+
+def dropped_thoughts(
+    template: ChatTemplate, conversation: Conversation, ending: Ending
+) -> set[int]:
+    """The indices of the messages that have a thought, which the template leaves out."""
+    trial = conversation.copy()
+    thinkers = {index for index, message in enumerate(trial.messages) if thought_of(message)}
+    if not thinkers:
+        return set()
+    for index in thinkers:
+        message = trial.messages[index]
+        for name in message.keys() & THOUGHT_FIELDS:
+            message[name] = _sentinel(index)
+    rendered = template.try_render(trial, ending) or ""
+    return thinkers - set(map(int, _SENTINEL.findall(rendered)))
 
 
 def without_sentinels(text: str) -> str:

@@ -5,6 +5,7 @@ parts, is never assumed: it is read off the rendering of a short trial conversat
 """
 
 import functools
+import itertools
 import os
 import re
 from typing import Any, Literal, NamedTuple
@@ -17,6 +18,9 @@ from jaxslide.text.values import to_plain
 Ending = Literal["prompted", "continued", "closed"]
 """What follows the text of the last message. "prompted" ends its turn and begins a reply, "closed"
 only ends its turn, and "continued" adds nothing, so that the model goes on with it."""
+
+TEXT_FIRST = "text_before_calls"
+"""A field for a reply with text and calls. If it is true, `render` keeps the two in that order."""
 
 # The texts of the trials' messages, which no template writes by itself.
 _FIRST, _SECOND, _THIRD, _UNREAD = (f"739104826{n}" for n in range(4))
@@ -71,6 +75,12 @@ class ChatTemplate:
         self.takes_parts = functools.cache(self._takes_parts)
 
     def render(self, conversation: Conversation, ending: Ending) -> str:
+        messages = [each for message in conversation.messages for each in _in_order(message)]
+        if self.takes_tool_responses:
+            messages = _with_tool_responses(messages)
+        return self._apply(conversation._replace(messages=messages), ending)
+
+    def _apply(self, conversation: Conversation, ending: Ending) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 conversation.messages,
@@ -131,6 +141,34 @@ class ChatTemplate:
         with_empty_object = self._trial([*messages, _RESULT | {"content": {}}])
         return bool(without_it) and without_it in (with_empty_text, with_empty_object)
 
+    @functools.cached_property
+    def takes_tool_responses(self) -> bool:
+        """Whether it reads results from a call's `tool_responses`, in place of their messages.
+
+        Gemma 4's does, and only there is it right. In a message, it fails on a result that is an
+        object, and names every result that has no id after the last of the calls.
+        """
+        if "tool_responses" not in self.words:
+            return False
+        call = _CALL | {"tool_responses": [{"name": "f", "response": _THIRD}]}
+        try:
+            rendered = self._apply(Conversation([_QUESTION, call, _RESULT], [], {}), "closed")
+        except ValueError:
+            return False
+        return _THIRD in rendered and _SECOND not in rendered
+
+    @functools.cached_property
+    def moves_text_after_results(self) -> bool:
+        """Whether it writes the text of a reply with calls after their results, and need not.
+
+        Gemma 4's does, and ends the turn there, although the model has yet to answer. But it joins
+        two replies in a row, so the text can be given as a reply of its own.
+        """
+        together = self._trial([_QUESTION, _CALL | {"content": _THIRD}, _RESULT])
+        is_moved = _THIRD in together.partition(_SECOND)[2]
+        in_a_row = self._trial([_QUESTION, _REPLY, _REPLY | {"content": _THIRD}])
+        return is_moved and _SECOND + _THIRD in in_a_row
+
     def _takes_parts(self, role: str) -> bool:
         """True if it writes the text of every part, and does not just print the list."""
         parts = [{"type": "text", "text": text, "id": _UNREAD} for text in (_SECOND, _THIRD)]
@@ -148,6 +186,40 @@ class ChatTemplate:
     def _trial(self, messages: list[Any], ending: Ending = "closed") -> str:
         """The text of `messages`, or "" if the template refuses them."""
         return self.try_render(Conversation(messages, [], {}), ending) or ""
+
+
+def _in_order(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """A reply that is marked with `TEXT_FIRST` as two: its thought and text, and then its calls."""
+    if not message.get(TEXT_FIRST):
+        return [message]
+    before_calls = dict(message)
+    calls = before_calls.pop("tool_calls")
+    return [before_calls, {"role": message["role"], "tool_calls": calls}]
+
+
+def _with_tool_responses(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Copy each tool's result into the message that called it."""
+    copied = []
+    for index, message in enumerate(messages):
+        responses = []
+        if "tool_calls" in message:
+            responses = list(map(_as_tool_response, results_after(messages, index)))
+        copied.append(message | {"tool_responses": responses} if responses else message)
+    return copied
+
+
+def _as_tool_response(result: dict[str, Any]) -> dict[str, Any]:
+    content = result["content"]
+    is_list = isinstance(content, list)
+    if is_list and all(part.get("type") == "text" and "text" in part for part in content):
+        content = "".join(str(part["text"]) for part in content)
+    return {"name": result["name"], "response": content}
+
+
+def results_after(messages: list[dict[str, Any]], index: int) -> list[dict[str, Any]]:
+    """The tools' results that directly follow a message."""
+    later = (messages[each] for each in range(index + 1, len(messages)))
+    return list(itertools.takewhile(lambda message: message["role"] == "tool", later))
 
 
 def shared_start(first: str, second: str) -> str:

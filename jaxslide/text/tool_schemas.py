@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jaxslide.core.limits import MAX_INLINED_VALUES, MAX_NESTING
 from jaxslide.text.messages import parts_of
 from jaxslide.text.sentinels import Sentinels
-from jaxslide.text.templates import ChatTemplate, Conversation, Ending
+from jaxslide.text.templates import ChatTemplate, Conversation, Ending, results_after
 from jaxslide.text.tools import signature_of
 from jaxslide.text.values import TOO_DEEP, to_plain
 
@@ -104,10 +104,30 @@ def with_tools_preserved(
     if not conversation.tools and not _payloads(conversation):
         return conversation
     conversation = conversation.copy()
+    if template.takes_tool_responses:
+        _name_results(conversation.messages)
     _preserve_payloads(template, conversation, ending)
     if conversation.tools:
         _preserve_schemas(template, conversation, ending)
     return conversation
+
+
+def _name_results(messages: list[dict[str, Any]]) -> None:
+    """Give each result the name of its tool, by the order of the calls if need be."""
+    for index, message in enumerate(messages):
+        names = [signature_of(call)["name"] for call in message.get("tool_calls", ())]
+        results = results_after(messages, index) if names else []
+        is_in_order = len(results) == len(names) and all(
+            result.get("name", name) == name for result, name in zip(results, names, strict=True)
+        )
+        for position, result in enumerate(results):
+            if is_in_order:
+                result["name"] = names[position]
+            if "name" not in result:
+                raise ValueError(
+                    f"Message {index + position + 2} does not say which tool's result it is. Give "
+                    "it the tool's `name`, or the call's id as `tool_call_id`."
+                )
 
 
 def _payloads(conversation: Conversation) -> list[_Payload]:

@@ -20,6 +20,7 @@ _TAG = re.compile(r"<.+>|\[.+]")
 _REASONING_TAGS = {"<think>", "</think>"}  # templates write them between turns, but so do replies
 _LONG_TEXT = 2**15  # characters, which take about 10 ms
 _ESCAPE = ";"  # no template rewrites it, and it sorts like "<"
+_ONLY_TEXT = "and jaxslide gives Gemma 4 only text, with no images, audio or video. Leave it out."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,9 @@ class EscapedText:
 
     def __add__(self, other: "EscapedText") -> "EscapedText":
         return EscapedText(self.text + other.text, self.escaped + other.escaped)
+
+    def __getitem__(self, span: slice) -> "EscapedText":
+        return EscapedText(self.text[span], self.escaped[span])
 
     def split(self, control: str) -> list["EscapedText"]:
         """Like `str.split`, but only where the control token is real."""
@@ -128,6 +132,22 @@ class Vocabulary:
     def _find_stop_strings(self) -> list[str]:
         end = self.template.end_of_reply or self.template.between_turns.rstrip()
         return [end] if end and not self.control_pattern.search(end) else []
+
+    @property
+    def header_of_reply(self) -> str:
+        """What the template writes to prompt for a reply, without any empty thought after it."""
+        prompted = self.template.start_of_reply
+        thoughts = self.chat_format.thoughts
+        return prompted.partition(thoughts.start)[0] if thoughts else prompted
+
+    def check_reads_images(self) -> None:
+        if not self.chat_format.reads_images:
+            raise ValueError(f"The prompt has an image, {_ONLY_TEXT}")
+
+    def check_no_unread_media(self, text: EscapedText) -> None:
+        """Raise if `text` has a real marker of an image, audio or video that nothing would fill."""
+        if marker := any_of(self.chat_format.unread_media).search(text.escaped):
+            raise ValueError(f"The prompt has {marker[0]}, {_ONLY_TEXT}")
 
     def escape(self, text: str, allowed: Collection[str] = ()) -> EscapedText:
         """`text`, in which only the `allowed` control tokens are real."""

@@ -43,11 +43,13 @@ def read_dialogue(
     messages: list[dict[str, Any]] = []
     learned = []
     has_reply = False
-    for number, message in enumerate(read_messages(context + turns), 1):
+    read = read_messages(context + turns)
+    num_context = len(read_messages(context)) if context else 0  # a message may become several
+    for number, message in enumerate(read, 1):
         if message["role"] == "system" and message["content"] == "":
             continue
         _check_message(message, number)
-        if message["role"] == "assistant" and number > len(context):
+        if message["role"] == "assistant" and number > num_context:
             has_reply = True
             if _is_to_be_learned(message, number):
                 learned.append(len(messages))

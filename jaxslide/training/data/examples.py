@@ -13,7 +13,18 @@ from jaxslide.text.sentinels import without_sentinels
 from jaxslide.text.templates import ChatTemplate, Ending, shared_start
 from jaxslide.text.vocabulary import EscapedText, Vocabulary, any_of
 from jaxslide.training.data.dialogues import Dialogue, LeftOut
-from jaxslide.training.data.records import Ids, Record, Text, read_record, split_pair
+from jaxslide.training.data.records import Content, Ids, Record, Text, read_record, split_pair
+from jaxslide.training.data.thinking import (
+    ReplySpan,
+    replies_to_learn,
+    with_prompted_thoughts,
+    with_thinking,
+)
+
+_NOTE_ON_DROPPED_THOUGHTS = (
+    "with thoughts before a later user message, which the chat template drops, so those turns are "
+    "only context; to learn one, end another record with it"
+)
 
 
 class Example(NamedTuple):
@@ -42,10 +53,13 @@ class EncodedRecord(NamedTuple):
 def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -> EncodedRecord:
     """With `pairs`, `chosen` and `rejected` count even in a record that has another format too."""
     pair = split_pair(record, always=pairs)
+    sides = [record] if pair is None else [pair.chosen, pair.rejected]
+    contents, unused = zip(*(read_record(side, vocabulary) for side in sides), strict=True)
+    contents = with_thinking(vocabulary, contents)
     if pair is None:
-        return _encode_single(vocabulary, record)
-    chosen = _encode_single(vocabulary, pair.chosen)
-    rejected = _encode_single(vocabulary, pair.rejected)
+        return _encode_single(vocabulary, contents[0], unused[0])
+    chosen = _encode_single(vocabulary, contents[0], unused[0])
+    rejected = _encode_single(vocabulary, contents[1], unused[1])
     notes = list(dict.fromkeys(chosen.notes + rejected.notes))
     notes += map(_note_on_unused, pair.unused)
     if not chosen.example or not rejected.example:
@@ -56,8 +70,7 @@ def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -
     return EncodedRecord(chosen.example, notes, spells_control, rejected.example)
 
 
-def _encode_single(vocabulary: Vocabulary, record: Record) -> EncodedRecord:
-    content, unused = read_record(record, vocabulary)
+def _encode_single(vocabulary: Vocabulary, content: Content, unused: list[str]) -> EncodedRecord:
     match content:
         case LeftOut(reason):
             return EncodedRecord(None, [f"{reason}, left out"])
@@ -83,7 +96,7 @@ def _note_on_unused(name: str) -> str:
 
 def _check_no_image(vocabulary: Vocabulary, encoded: EncodedRecord, is_ids: bool) -> None:
     """In ids an image is its own tokens. In rendered text, its first marker alone stands for it."""
-    markers = [vocabulary.chat_format.image_token]
+    markers = [vocabulary.chat_format.image_token, *vocabulary.chat_format.unread_media]
     if not is_ids:
         markers.append(vocabulary.chat_format.start_of_image)
     for marker in markers:
@@ -117,7 +130,7 @@ def _encode_text(vocabulary: Vocabulary, context: str | None, text: str) -> Enco
 
 def _encode_reply_to_rendered(vocabulary: Vocabulary, prompt: str, reply: str) -> EncodedRecord:
     """The markers that begin and end the reply are real, whichever of the two fields has them."""
-    header = vocabulary.template.start_of_reply
+    header = vocabulary.header_of_reply
     if reply.startswith(header):
         prompt += header
         reply = reply.removeprefix(header)
@@ -169,9 +182,11 @@ def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecor
     rendered = render_messages(
         vocabulary, dialogue.messages, "closed", dialogue.tools, dialogue.arguments
     )
-    replies = list(_reply_spans(vocabulary, rendered, dialogue.learned))
+    learned = replies_to_learn(vocabulary, rendered.conversation, dialogue.learned)
+    found = list(_reply_spans(vocabulary, rendered, learned))
+    text, replies = with_prompted_thoughts(vocabulary, rendered.text, found)
     # A reply begins with a new token, as in generation, where its prompt is encoded alone.
-    ids, spans = vocabulary.encode(rendered.text, cuts=[start for start, _ in replies])
+    ids, spans = vocabulary.encode(text, cuts=[start for start, _ in replies])
     targets = [False] * len(ids)
     for start, end in replies:
         first = bisect.bisect_right(spans, start, key=lambda span: span[1])
@@ -184,12 +199,14 @@ def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecor
         f"with a field `{name}` in a message, which is not used"
         for name in sorted(rendered.unused_fields)
     ]
-    return EncodedRecord(example, notes, _spells_control(vocabulary, rendered.text))
+    if learned != dialogue.learned:
+        notes.append(_NOTE_ON_DROPPED_THOUGHTS)
+    return EncodedRecord(example, notes, _spells_control(vocabulary, text))
 
 
 def _reply_spans(
     vocabulary: Vocabulary, rendered: RenderedConversation, replies: list[int]
-) -> Iterator[tuple[int, int]]:
+) -> Iterator[ReplySpan]:
     """The span of characters of each message in `replies`, under any template.
 
     A reply begins where the prompt for it would end. It ends where generation would stop, which is
@@ -210,26 +227,34 @@ def _reply_spans(
             raise ValueError(
                 "Message 1 is a reply to nothing. Remove it, or give it a weight of 0."
             )
-        start = _prefix_length(template, rendered, excerpts[index - 1], "prompted")
+        start, rest_of_prompt = _shared_prefix(template, rendered, excerpts[index - 1], "prompted")
         # The marker is between the end of this message's text and the end of the next one's.
         earliest = anchors[index].position if index in anchors else start
         latest = anchors[index + 1].position if index + 1 in anchors else len(text)
         if marker := end_pattern.search(text, earliest, latest):
             end = marker.end()
         else:
-            end = _prefix_length(template, rendered, excerpts[index], "closed")
+            end, _ = _shared_prefix(template, rendered, excerpts[index], "closed")
+        has_result = vocabulary.chat_format.tools.end_of_result in text[start:end]
+        if has_result and vocabulary.chat_format.thoughts:
+            raise ValueError(
+                f"The chat template puts the text of message {index + 1} after the results of its "
+                "calls. Take that text out, or use a newer template."
+            )
         if not previous_end <= start < end:
             raise ValueError(
                 f"The chat template's text does not show where message {index + 1} is."
             )
-        yield start, end
+        yield ReplySpan(start, end, rest_of_prompt)
         previous_end = end
 
 
-def _prefix_length(
+def _shared_prefix(
     template: ChatTemplate, rendered: RenderedConversation, excerpt: list[int], ending: Ending
-) -> int:
+) -> tuple[int, str]:
     """How much of the text is also there if the conversation ends with the excerpt's last message.
+
+    Beside that length, it returns what the shorter conversation's text has in place of the rest.
 
     Rendering every prefix of a conversation would take quadratic time. But what a template writes
     after a message's anchor depends only on the messages near it, so the excerpt is usually enough.
@@ -244,9 +269,12 @@ def _prefix_length(
         _, found, tail = trial.partition(sentinel)
         if found:
             tail = without_sentinels(tail)
-            return position + len(shared_start(tail, text[position : position + len(tail) + 1]))
+            shared = shared_start(tail, text[position : position + len(tail) + 1])
+            return position + len(shared), tail.removeprefix(shared)
     prefix = rendered.conversation._replace(messages=rendered.conversation.messages[: last + 1])
-    return len(shared_start(template.render(prefix, ending), text))
+    shorter = template.render(prefix, ending)
+    shared = shared_start(shorter, text)
+    return len(shared), shorter.removeprefix(shared)
 
 
 def _excerpts(roles: list[str]) -> list[list[int]]:
