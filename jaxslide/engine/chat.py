@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Unpack, overload
 
 import jax
-import numpy as np
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_assignment, check_count, check_key, is_deleted
+from jaxslide.core.checks import check_assignment, check_count, check_key
 from jaxslide.decoding.generate import Generation
-from jaxslide.decoding.loop import capacity_for
+from jaxslide.engine.chat_caches import ChatCaches
 from jaxslide.engine.conversation import (
     History,
     NewMessages,
@@ -28,11 +27,10 @@ from jaxslide.engine.conversation import (
     write_chat,
 )
 from jaxslide.engine.options import Keywords, Options, read_keywords, split_keywords
-from jaxslide.engine.prefixes import Context, PrefixStore, RowState, Snapshot, copy_row
+from jaxslide.engine.prefixes import RowState, Snapshot
 from jaxslide.engine.prompts import check_prompt_length
 from jaxslide.engine.request import Event, Reply, Request, texts_of
-from jaxslide.engine.static_batch import StaticBatch
-from jaxslide.model.cache import KVCache, earliest_length
+from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision import is_same_vision
 from jaxslide.storage.paths import PathLike
@@ -41,10 +39,6 @@ from jaxslide.text.messages import Message
 from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import vocabulary_of
 
-# One from after the latest reply, and one from before it: a reply's text can encode to other ids
-# than were generated, further back than a rewind goes. A model that thinks may have a third, from
-# before its loop of tool calls, whose thoughts the template drops at the user's next message.
-_NUM_SNAPSHOTS = 3
 _IF_TOO_LONG = (
     "The conversation is kept as it was: shorten the message, undo some turns or start a new one."
 )
@@ -78,11 +72,10 @@ class Chat:
         max_rewind: int = 64,
         **options: Unpack[Keywords],
     ) -> None:
-        self._model, self.tokenizer = model, tokenizer
+        self.tokenizer = tokenizer
         self._keywords = read_keywords(options)
-        self._max_rewind = max_rewind
-        self._last: Generation | None = None
-        self._keep_only(self._empty_snapshot(model, options.get("quantize_cache")))
+        quantize = options.get("quantize_cache")
+        self._caches = ChatCaches(model, max_rewind, quantize, self._keywords.get("draft"))
         self._lock = threading.RLock()  # which a signal's handler can enter, to save the chat
 
         turns: tuple[Turn, ...] = ()
@@ -95,9 +88,9 @@ class Chat:
         self._history = History(turns)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has a lock and a store of its own."""
+        """A copy has a lock and snapshots of its own."""
         with self._lock:
-            return vars(self) | {"_lock": None, "_prefixes": copy.copy(self._prefixes)}
+            return vars(self) | {"_lock": None, "_caches": copy.copy(self._caches)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -109,19 +102,18 @@ class Chat:
     @property
     def model(self) -> Gemma:
         """The model. Assign another one, and it reads the conversation afresh."""
-        return self._model
+        return self._caches.model
 
     @model.setter
     def model(self, model: Gemma) -> None:
         with self._lock:
             has_images = bool(images_of(self._history.turns))
-            if has_images and not is_same_vision(model.vision, self._model.vision):
+            if has_images and not is_same_vision(model.vision, self.model.vision):
                 raise ValueError(
                     "The conversation's images were encoded by another vision tower. Start a "
                     "new one with Chat(model, tokenizer, messages=...), and give the images again."
                 )
-            self._keep_only(self._empty_snapshot(model, self.cache.quantize))
-            self._model = model
+            self._caches = self._caches.for_model(model)
 
     @property
     def messages(self) -> list[Message]:
@@ -140,12 +132,12 @@ class Chat:
     @property
     def last(self) -> Generation | None:
         """The `Generation` behind the latest finished reply. `reply` is easier to read."""
-        return self._last
+        return self._caches.last
 
     @property
     def cache(self) -> KVCache:
         """The latest cache. If you donate it, the conversation is read again."""
-        return self._live_snapshots()[-1].row.cache
+        return self._caches.snapshots[-1].row.cache
 
     def send(
         self, message: NewMessages, *, images: Pictures = (), **options: Unpack[Keywords]
@@ -275,7 +267,7 @@ class Chat:
         with self._lock:
             row, prefix = self._snapshot_to_save()
             saved = SavedChat(self._history, row.cache, prefix.context, keywords)
-            write_chat(self._model, saved, path, overwrite)
+            write_chat(self.model, saved, path, overwrite)
 
     @classmethod
     def load(
@@ -297,14 +289,14 @@ class Chat:
         keywords: dict[str, Any] = {**saved.keywords, **options}
         chat = cls(model, tokenizer, **keywords)
         chat._history = saved.history
-        chat._keep_only(Snapshot.of(RowState(saved.cache), saved.context))
+        chat._caches.keep_only(Snapshot.of(RowState(saved.cache), saved.context))
         return chat
 
     def _read_turns(
         self, messages: Sequence[Message], images: Pictures, pan_and_scan: bool
     ) -> tuple[Turn, ...]:
         vocabulary = vocabulary_of(self.tokenizer)
-        return read_turns(self._model, vocabulary, messages, images, pan_and_scan)
+        return read_turns(self.model, vocabulary, messages, images, pan_and_scan)
 
     def _answer(
         self, message: NewMessages, images: Pictures, overrides: Keywords
@@ -343,10 +335,11 @@ class Chat:
 
     def _reply_to(self, history: History, keywords: dict[str, Any]) -> Iterator[Event]:
         """Prefill `history` now. The conversation changes only as the events are read."""
-        model, vocabulary = self._model, vocabulary_of(self.tokenizer)
+        model, vocabulary = self.model, vocabulary_of(self.tokenizer)
         request = self._request_for(history, keywords)
-        batch = self._prefill(request, keywords)
-        before_reply = self._prefixes.snapshots
+        draft = keywords.get("draft")
+        batch = self._caches.prefill(self.tokenizer, request, draft, keywords.get("quantize_cache"))
+        before_reply = self._caches.snapshots
 
         def events(expected: History) -> Iterator[Event]:
             text = ""
@@ -354,14 +347,12 @@ class Chat:
             for event in batch.events():
                 if event.reply is not None and event.reply.error:
                     raise ValueError(event.reply.error)
-                if self._history is not expected or self._model is not model:
+                if self._history is not expected or self.model is not model:
                     raise ValueError("The conversation has moved on since this reply began.")
                 text += event.text
                 reasoning += event.reasoning
                 if event.reply is not None:
-                    self._keep_only(*before_reply)  # an unread stream may have left its own
-                    self._last = batch.finish()
-                    self._prefixes.add(self._row_of(batch, keywords), request.context_with_reply())
+                    self._caches.finish(batch, draft, before_reply)
                     self._history = history.followed_by(reply_turn(vocabulary, request))
                 elif event.text or event.reasoning:
                     so_far = Turn(reply_message(vocabulary, text, reasoning))
@@ -376,82 +367,17 @@ class Chat:
         if history.regenerations:
             key = jax.random.fold_in(check_key(options.key), history.regenerations)
             options = dataclasses.replace(options, key=key)
-        prompt = encode_turns(self._model, vocabulary_of(self.tokenizer), history.turns, options)
-        limit = self._model.config.max_position_embeddings
+        prompt = encode_turns(self.model, vocabulary_of(self.tokenizer), history.turns, options)
+        limit = self.model.config.max_position_embeddings
         check_prompt_length(len(prompt.ids), limit, _IF_TOO_LONG)
-        return Request(self._model, self.tokenizer, prompt, options)
-
-    def _prefill(self, request: Request, keywords: dict[str, Any]) -> StaticBatch:
-        """Read the prompt, with a stop for a snapshot if the next turn could not rewind so far."""
-        prompt = request.prompt
-        self._prefixes = PrefixStore(_NUM_SNAPSHOTS, self._live_snapshots())
-        num_reused = self._prefixes.find(request.context)[1]
-        if num_reused < prompt.lasting_length < earliest_length(self.cache, len(prompt.ids) - 1):
-            start = prompt.up_to(prompt.lasting_length + 1)  # whose last token stays unread
-            self._read(Request(self._model, self.tokenizer, start, request.options), keywords)
-        batch = self._read(request, keywords)
-        request.cached_tokens = num_reused
-        return batch
-
-    def _read(self, request: Request, keywords: dict[str, Any]) -> StaticBatch:
-        """Read a prompt from the snapshot that holds the most of it, and keep one of its end."""
-        batch = self._start_batch(request, keywords)
-        row = self._row_of(batch, keywords)
-        # The loop's own row stands in while the copy is made, so that the source is freed first.
-        self._keep_for(request, Snapshot.of(row, request.context))
-        self._keep_for(request, Snapshot.of(copy_row(row), request.context))
-        return batch
-
-    def _start_batch(self, request: Request, keywords: dict[str, Any]) -> StaticBatch:
-        found, request.cached_tokens = self._prefixes.find(request.context)
-        source = found or self._prefixes.snapshots[-1]
-        self._keep_for(request, source)  # frees another, so that there is room for a copy
-
-        draft = keywords.get("draft")
-        has_state = self._has_own_draft(keywords) and source.row.draft_state is not None
-        if draft is not None and has_state:
-            draft = draft.finish(source.row.draft_state)
-        quantize_cache = keywords.get("quantize_cache")
-        return StaticBatch(self._model, [request], draft, quantize_cache, source.row.cache)
-
-    def _has_own_draft(self, keywords: dict[str, Any]) -> bool:
-        """Another draft's state would be of no use to the chat's own."""
-        return keywords.get("draft") is self._keywords.get("draft")
-
-    def _row_of(self, batch: StaticBatch, keywords: dict[str, Any]) -> RowState:
-        draft_state = batch.state.draft_state if self._has_own_draft(keywords) else None
-        return RowState(batch.state.cache, draft_state)
-
-    def _keep_for(self, request: Request, snapshot: Snapshot) -> None:
-        """Keep `snapshot`, and the one that will serve the user's next message, if that differs."""
-        candidates = PrefixStore(_NUM_SNAPSHOTS, [*self._prefixes.snapshots, snapshot])
-        lasting = candidates.find_start(request.context, request.prompt.lasting_length)
-        if lasting is None or lasting is snapshot:
-            self._keep_only(snapshot)
-        else:
-            self._keep_only(lasting, snapshot)
-
-    def _keep_only(self, *snapshots: Snapshot) -> None:
-        self._prefixes = PrefixStore(_NUM_SNAPSHOTS, snapshots)
-        self._last = None  # which holds a cache too
+        return Request(self.model, self.tokenizer, prompt, options)
 
     def _snapshot_to_save(self) -> Snapshot:
         """The latest, unless the next turn will drop a thought in it. Then it is the earliest."""
-        snapshots = self._live_snapshots()
+        snapshots = self._caches.snapshots
         vocabulary = vocabulary_of(self.tokenizer)
-        markers = [vocabulary.controls[each] for each in vocabulary.chat_format.thought_markers]
-        has_thought = np.isin(snapshots[-1].prefix.context.keys, markers).any()
+        markers = {vocabulary.controls.get(each) for each in vocabulary.chat_format.thought_markers}
+        has_thought = not markers.isdisjoint(snapshots[-1].prefix.context.keys.tolist())
         turns = self._history.turns
         awaits_results = bool(turns) and "tool_calls" in turns[-1].message
         return snapshots[0] if has_thought and not awaits_results else snapshots[-1]
-
-    def _live_snapshots(self) -> list[Snapshot]:
-        """Those whose cache the caller has not donated, or else an empty one."""
-        snapshots = self._prefixes.snapshots
-        live = [each for each in snapshots if not is_deleted(each.row.cache)]
-        return live or [self._empty_snapshot(self._model, snapshots[-1].row.cache.quantize)]
-
-    def _empty_snapshot(self, model: Gemma, quantize: str | None) -> Snapshot:
-        capacity = capacity_for(model, 0)
-        cache = model.init_cache(1, capacity, max_rewind=self._max_rewind, quantize=quantize)
-        return Snapshot.of(RowState(cache), Context(np.zeros(0, np.int64)))

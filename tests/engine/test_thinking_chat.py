@@ -80,7 +80,7 @@ def test_a_next_turn_reuses_all_that_is_before_a_dropped_thought(thinker, spec):
     second = reply_to(thinker, spec, U("And?"), THINKS + ANSWERS)
     assert second.cached_tokens == first.prompt_tokens - 1
     assert THOUGHT not in PLAIN.decode(thinker.cache.tokens[0, : second.prompt_tokens].tolist())
-    assert len(thinker._prefixes.snapshots) == 2
+    assert len(thinker._caches.snapshots) == 2
 
 
 def test_a_next_turn_reuses_all_that_is_before_an_empty_thought(model, spec):
