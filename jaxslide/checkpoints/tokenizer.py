@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxslide.checkpoints.formats import gguf, peft
-from jaxslide.checkpoints.formats.gguf import tokenizer_arguments
+from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import HubSource, Source, locate, refuse_deepmind
 from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.errors import CheckpointError
