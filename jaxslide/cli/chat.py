@@ -7,11 +7,12 @@ import sys
 from collections.abc import Iterator
 
 from jaxslide.cli.main import explain
-from jaxslide.cli.report import Report, summary
+from jaxslide.cli.report import Report, final_reply, printed, summary
 from jaxslide.cli.setup import prepare_decoding
 from jaxslide.core.terminal import notice, show
 from jaxslide.engine import conversation
 from jaxslide.engine.chat import Chat
+from jaxslide.engine.request import Event
 from jaxslide.model.vision import require_vision
 from jaxslide.storage.folders import holds
 from jaxslide.storage.paths import StoredPath, full_path, stored_path
@@ -59,15 +60,15 @@ def _handle_entry(
     argument = argument.strip()
     report = Report()
     if not line.startswith("/") or line.startswith("//"):
-        pieces = chat.stream(line.removeprefix("/"), images=images)
+        events = chat.stream(line.removeprefix("/"), images=images, details=True)
         images.clear()
-        _show_reply(chat, pieces, report, has_draft)
+        _show_reply(chat, events, report, has_draft)
     elif command == "/image" and argument:
         require_vision(chat.model.vision)
         images.append(read_image(_unquoted(argument)))
         notice("The image goes with your next message.")
     elif command == "/regenerate":
-        _show_reply(chat, chat.stream_again(), report, has_draft)
+        _show_reply(chat, chat.stream_again(details=True), report, has_draft)
     elif command == "/undo" and (argument or "1").isdecimal():
         chat.undo(int(argument or 1))
         notice(f"Turns left: {_count_turns(chat)}.")
@@ -97,12 +98,10 @@ def _count_turns(chat: Chat) -> int:
     return sum(message["role"] == "user" for message in chat.messages)
 
 
-def _show_reply(chat: Chat, pieces: Iterator[str], report: Report, has_draft: bool) -> None:
-    for piece in report.timed(pieces):
-        show(piece)
+def _show_reply(chat: Chat, events: Iterator[Event], report: Report, has_draft: bool) -> None:
+    reply = final_reply(printed(report.timed(events)))
     show("\n")
-    assert chat.reply is not None
-    notice(summary(report.figures(chat.reply, chat.cache.nbytes, has_draft)))
+    notice(summary(report.figures(reply, chat.cache.nbytes, has_draft)))
 
 
 def _entries() -> Iterator[str]:

@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> None:
     if not (args.raw or args.system or tokenizer.chat_template):
         notice(
             "This model has no chat template, so it continues the text, as with --raw. If it is "
-            "instruction-tuned, as most of Ollama's are, add --chat-template gemma3"
+            "instruction-tuned, as most of Ollama's are, add --chat-template gemma3 for Gemma 3, "
+            "or --tokenizer with its hub id for Gemma 4."
         )
     elif not args.raw:
         system = [{"role": "system", "content": args.system}] if args.system else []

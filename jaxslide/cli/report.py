@@ -44,7 +44,7 @@ class Report:
         self.began = time.perf_counter()
         self.arrivals: list[float] = []
 
-    def timed(self, events: Iterable[Any]) -> Iterator[Any]:
+    def timed(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
             self.arrivals.append(time.perf_counter())
             yield event

@@ -122,8 +122,8 @@ def check_answer(reply: Reply) -> None:
     if reply.reasoning is not None and not reply.text:
         advice = "Raise max_new_tokens. " if reply.finish_reason == FinishReason.LENGTH else ""
         warnings.warn(
-            f"A reply ended with a thought and no answer, so its text is empty. {advice}To read "
-            "the thought, pass details=True.",
+            f"A reply ended with a thought and no answer, so its text is empty. {advice}The "
+            "thought is in the Reply, which details=True and chat.reply give.",
             stacklevel=2,
         )
 

@@ -81,13 +81,6 @@ class StaticBatch:
         steps = backend.steps_per_burst()
         return self._events(steps, steps * self.state.tokens_per_step)
 
-    def pieces(self) -> Iterator[str]:
-        """The text of the only request, piece by piece. If it fails, this raises."""
-        for event in self.events():
-            if event.reply is not None and event.reply.error:
-                raise ValueError(event.reply.error)
-            yield event.text
-
     def finish(self) -> Generation:
         """The outcome, with a cache that has read the last token of each reply too."""
         self.state = advance(self._model, self.state)

@@ -46,6 +46,7 @@ class ThoughtState:
 
     @classmethod
     def after_prompt(cls, vocabulary: Vocabulary, ids: Sequence[int]) -> "ThoughtState":
+        """The state in which the reply to these ids begins."""
         chat_format = vocabulary.chat_format
         if chat_format.thoughts is None:
             return cls()
@@ -56,10 +57,9 @@ class ThoughtState:
 
         markers = (start, end, end_of_turn)
         last = next((i for i in reversed(range(len(ids))) if ids[i] in markers), None)
-        if last is None or ids[last] == end_of_turn:
-            return cls(*markers, is_due=switch in ids)
-        if ids[last] == end:  # a tool's result may follow, and then another thought
-            return cls(*markers, is_due=switch in ids and last + 1 < len(ids))
+        if last is None or ids[last] != start:
+            # A prompt that ends with a whole thought is ready for the answer.
+            return cls(*markers, is_due=switch in ids and ids[-1] != end)
         label = chat_format.thoughts.label
         written = vocabulary.decode(ids[last + 1 :])
         missing_label = label.removeprefix(written) if label.startswith(written) else ""
@@ -70,6 +70,7 @@ class ThoughtState:
         return self.is_open or token in (self.start, self.end)
 
     def after(self, token: int) -> "ThoughtState":
+        """The state once a reply has gained this token."""
         stays_open = self.is_open and token not in (self.end, self.end_of_turn)
         is_open = stays_open or token == self.start
         return ThoughtState(self.start, self.end, self.end_of_turn, is_open)

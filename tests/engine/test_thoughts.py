@@ -282,6 +282,20 @@ def test_masks_follow_guesses_across_the_end_of_a_thought(tokenizer, kind):
         np.testing.assert_equal(masks_after(count, matcher), allowed[count:])
 
 
+@pytest.mark.parametrize(
+    "prompt, is_due",
+    [
+        ("<|think|><turn|>", True),
+        (f"<|think|>{OPEN}Hm{END}{CALL}<|tool_response><tool_response|>", True),
+        (f"<|think|>{OPEN}Hm{END}", False),
+        (f"{OPEN}Hm{END}<turn|>", False),
+    ],
+)
+def test_a_grammar_admits_a_new_thought_only_where_the_prompt_asks(tokenizer, prompt, is_due):
+    state = ThoughtState.after_prompt(vocabulary_of(tokenizer), ids_of(tokenizer, prompt))
+    assert (state.is_due, state.is_open) == (is_due, False)
+
+
 def test_a_stop_token_cannot_skip_the_grammar(model, tokenizer):
     pytest.importorskip("llguidance")
     options = {"grammar": Grammar.choice(["yes"]), "stop_tokens": ids_of(tokenizer, END)}
