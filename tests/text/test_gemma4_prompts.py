@@ -76,7 +76,7 @@ def test_the_real_vocabulary(template):
     assert chats.controls(tokenizer, typed) == ["<bos>"]
 
     folder = gemma4_text.CONFIGS / "tokenizer"
-    texts = (folder / "vectors.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = (folder / "vectors.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = (folder / "vectors.out").read_text().splitlines()
     for each, line in zip(texts, lines, strict=True):
         assert encode(tokenizer, each) == [2, *map(int, line.split())]
