@@ -14,14 +14,13 @@ import numpy as np
 
 from jaxslide.checkpoints.checkpoint import EMBEDDING
 from jaxslide.checkpoints.formats import hf_config
-from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments as tokenizer_arguments
 from jaxslide.core.chat_format import chat_format_of
 from jaxslide.core.config import GEMMA_3, GEMMA_4, GLOBAL, LOCAL, Config, layer_configs
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
 from jaxslide.model.sampler import OPTIONS
 from jaxslide.storage.paths import StoredPath, check_not_lfs_pointer, local_copy
-from jaxslide.storage.tensors import Tensor, Tensors
+from jaxslide.storage.tensors import Tensor, Tensors, row_slices
 
 Metadata = dict[str, Any]
 
@@ -83,7 +82,6 @@ _GEMMA_4_KEYS = (  # those that have no default
     "rope_freqs",
     *_PER_LAYER_KEYS,
 )
-_ROWS_AT_ONCE = 4096
 
 
 def read(stored: StoredPath) -> tuple[Metadata, Tensors]:
@@ -176,38 +174,26 @@ def _tensor(path: Path, stored: Any) -> Tensor:
         "shape": stored.data.shape,
     }
 
-    def stored_rows(rows: slice) -> np.ndarray:
-        # Mapped anew each time: the pages of a file that stays mapped would add up in memory.
-        return np.asarray(np.memmap(path, mode="r", **place))[rows]
+    def mapped() -> np.ndarray:
+        # Mapped anew for each block: the pages of a file that stays mapped would add up in memory.
+        return np.asarray(np.memmap(path, mode="r", **place))
 
     def read_rows(rows: slice) -> np.ndarray:
         try:
-            return dequantize(stored_rows(rows), kind)
+            if len(shape) == 1:  # its bytes cannot be sliced as its values are
+                return dequantize(mapped(), kind)[rows]
+            return dequantize(mapped()[rows], kind)
         except NotImplementedError:
             raise CheckpointError(
                 f"{path} uses {kind.name}, which the gguf package cannot expand. Use another "
                 "quantization of this model."
             ) from None
 
-    def read() -> np.ndarray:
-        values = np.empty(shape, np.float32)
-        for rows in _blocks_of_rows(shape):
-            values[rows] = read_rows(rows)
-        return values
-
-    as_int4 = _q4_0(shape, stored_rows) if kind.name == "Q4_0" and len(shape) == 2 else None
-    return Tensor(shape, np.dtype(np.float32), read, as_int4=as_int4)
+    as_int4 = _q4_0(shape, mapped) if kind.name == "Q4_0" and len(shape) == 2 else None
+    return Tensor.from_rows(shape, np.dtype(np.float32), read_rows)._replace(as_int4=as_int4)
 
 
-def _blocks_of_rows(shape: tuple[int, ...]) -> list[slice]:
-    if len(shape) == 1:  # a vector is one row, which a quantized type cannot split anywhere
-        return [slice(None)]
-    return [slice(first, first + _ROWS_AT_ONCE) for first in range(0, shape[0], _ROWS_AT_ONCE)]
-
-
-def _q4_0(
-    shape: tuple[int, ...], stored_rows: Callable[[slice], np.ndarray]
-) -> tuple[Tensor, Tensor]:
+def _q4_0(shape: tuple[int, ...], mapped: Callable[[], np.ndarray]) -> tuple[Tensor, Tensor]:
     """A Q4_0 matrix as int4's integers and scales.
 
     Each of its blocks is a float16 scale and 16 bytes. The low halves of those are the first 16
@@ -218,16 +204,16 @@ def _q4_0(
 
     def read_integers() -> np.ndarray:
         integers = np.empty(integers_shape, np.uint8)
-        for rows in _blocks_of_rows(shape):
-            pairs = np.ascontiguousarray(stored_rows(rows).view(layout)["pairs"].transpose(1, 2, 0))
+        for rows in row_slices(shape):
+            pairs = np.ascontiguousarray(mapped()[rows].view(layout)["pairs"].transpose(1, 2, 0))
             nibbles = np.concatenate([pairs & 15, pairs >> 4], axis=1)
             integers[..., rows] = nibbles ^ 8  # subtracts 8, in two's complement
         return integers.view(INT4.dtype)
 
     def read_scales() -> np.ndarray:
         scales = np.empty(scales_shape, layout["scale"])
-        for rows in _blocks_of_rows(shape):
-            scales[:, rows] = stored_rows(rows).view(layout)["scale"].T
+        for rows in row_slices(shape):
+            scales[:, rows] = mapped()[rows].view(layout)["scale"].T
         return scales
 
     return (
