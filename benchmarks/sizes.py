@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import math
 import statistics
 import tempfile
 from functools import partial
@@ -15,7 +14,9 @@ from harness import Process, header, row, spread
 from peers import Case, Engine, race, serve
 
 from jaxslide.checkpoints.checkpoint import expected_tensors
-from jaxslide.core.config import SIZES, Config, layer_configs
+from jaxslide.core.config import GEMMA_4, SIZES, Config, layer_configs
+from jaxslide.core.quantization import INT8
+from jaxslide.core.roles import roles_of
 
 CASES = [
     Case("Decode, batch 1", 1, 4, 32),
@@ -26,33 +27,56 @@ KINDS = gguf.GGMLQuantizationType
 PAIRS = {"bfloat16": KINDS.BF16, "int8": KINDS.Q8_0, "int4": KINDS.Q4_0}
 
 
-def write_gguf(path: Path, config: Config, kind: KINDS) -> None:
-    layer = layer_configs(config)[0]  # all of them have the same sizes
-    writer = gguf.GGUFWriter(path, "gemma3")
+def add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
+    layers = layer_configs(config)
+    global_width = config.global_head_dim or config.head_dim
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(layer.intermediate_size)
+    writer.add_feed_forward_length([layer.intermediate_size for layer in layers])
     writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(layer.num_attention_heads)
-    writer.add_head_count_kv(layer.num_key_value_heads)
-    writer.add_key_length(layer.head_dim)
-    writer.add_value_length(layer.head_dim)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv([layer.num_key_value_heads for layer in layers])
+    writer.add_key_length(global_width)
+    writer.add_value_length(global_width)
     writer.add_sliding_window(config.sliding_window)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type != GEMMA_4:
+        return
+    writer.add_key_length_swa(config.head_dim)
+    writer.add_value_length_swa(config.head_dim)
+    writer.add_sliding_window_pattern([layer.window is not None for layer in layers])
+    writer.add_shared_kv_layers(config.num_kv_shared_layers)
+    writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
+    writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    writer.add_rope_dimension_count(global_width)
+    writer.add_rope_dimension_count_swa(config.head_dim)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_rope_freq_base_swa(config.rope_local_base_freq)
+    divisors = np.ones(global_width // 2, np.float32)
+    divisors[int(config.partial_rotary_factor * len(divisors)) :] = 1e30  # these pairs do not turn
+    writer.add_tensor("rope_freqs.weight", divisors)
+
+
+def write_gguf(path: Path, config: Config, kind: KINDS) -> None:
+    architecture = config.model_type.removesuffix("_text")
+    writer = gguf.GGUFWriter(path, architecture)
+    add_settings(writer, config)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<0x0A>", *(f"t{i}" for i in range(1, config.vocab_size))])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA3, config.num_hidden_layers)
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     floats = np.random.default_rng(0).normal(0, 0.02, (1021, 1024)).astype(np.float32)
-    for name, tensor in expected_tensors(config).items():
-        shape = tensor.shape
-        stored = names.get_name(f"model.{name}", try_suffixes=[".weight"])
-        if len(shape) == 1:
-            writer.add_tensor(stored, np.ones(shape, np.float32))
+    packed = {own: gguf.quants.quantize(floats, own) for own in (kind, KINDS.Q8_0)}
+    tensors = expected_tensors(config)
+    roles = roles_of(tensors)
+    for name, tensor in tensors.items():
+        stored = names.get_name(f"model.{name.removesuffix('.weight')}") + ".weight"
+        if name not in roles:
+            writer.add_tensor(stored, np.ones(tensor.shape, np.float32))
             continue
-        own = KINDS.Q8_0 if kind == KINDS.Q4_0 and "embed" in name else kind  # as in jaxslide
-        in_bytes = gguf.quants.quant_shape_to_byte_shape(shape, own)
-        blocks = np.resize(gguf.quants.quantize(floats, own), math.prod(in_bytes))
-        writer.add_tensor(stored, blocks.reshape(in_bytes), raw_dtype=own)
+        keeps_8_bits = kind == KINDS.Q4_0 and roles[name].narrowest == INT8  # as in jaxslide
+        own = KINDS.Q8_0 if keeps_8_bits else kind
+        in_bytes = gguf.quants.quant_shape_to_byte_shape(tensor.shape, own)
+        writer.add_tensor(stored, np.resize(packed[own], in_bytes), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -73,6 +97,12 @@ def compare(size: str, precision: str, file: Path, repeats: int) -> None:
             row(size, precision, case.name, spread(ours), spread(theirs), f"{ratio:.2f}")
 
 
+def peer_instructions(file: Path) -> str:
+    """A llama.cpp that was built for an older CPU is no fair peer, and this is where it shows."""
+    with serve(str(file), CASES[0]) as call:
+        return call("instructions").result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=SIZES)
@@ -85,6 +115,8 @@ def main() -> None:
             file = Path(scratch) / "random.gguf"
             write_gguf(file, SIZES[args.size], PAIRS[precision])
             compare(args.size, precision, file, args.repeats)
+            if precision == args.precisions[-1]:
+                print(f"\nllama.cpp's vector instructions: {peer_instructions(file)}")
 
 
 if __name__ == "__main__":
