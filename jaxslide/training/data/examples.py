@@ -9,21 +9,16 @@ import numpy as np
 from jaxslide.core.checks import check_count
 from jaxslide.text.encoding import encode_text, is_rendered, leading_bos, render
 from jaxslide.text.rendering import RenderedConversation, render_messages
-from jaxslide.text.sentinels import without_sentinels
+from jaxslide.text.sentinels import dropped_thoughts, without_sentinels
 from jaxslide.text.templates import ChatTemplate, Ending, shared_start
 from jaxslide.text.vocabulary import EscapedText, Vocabulary, any_of
 from jaxslide.training.data.dialogues import Dialogue, LeftOut
 from jaxslide.training.data.records import Content, Ids, Record, Text, read_record, split_pair
-from jaxslide.training.data.thinking import (
-    ReplySpan,
-    replies_to_learn,
-    with_prompted_thoughts,
-    with_thinking,
-)
+from jaxslide.training.data.thinking import ReplySpan, with_prompted_thoughts, with_thinking
 
 _NOTE_ON_DROPPED_THOUGHTS = (
-    "with thoughts before a later user message, which the chat template drops, so those turns are "
-    "only context; to learn one, end another record with it"
+    "with thoughts before a later user message, which the chat template drops, so those "
+    "replies are learned without them; to learn a thought, end another record with its turn"
 )
 
 
@@ -182,8 +177,7 @@ def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecor
     rendered = render_messages(
         vocabulary, dialogue.messages, "closed", dialogue.tools, dialogue.arguments
     )
-    learned = replies_to_learn(vocabulary, rendered.conversation, dialogue.learned)
-    found = list(_reply_spans(vocabulary, rendered, learned))
+    found = list(_reply_spans(vocabulary, rendered, dialogue.learned))
     text, replies = with_prompted_thoughts(vocabulary, rendered.text, found)
     # A reply begins with a new token, as in generation, where its prompt is encoded alone.
     ids, spans = vocabulary.encode(text, cuts=[start for start, _ in replies])
@@ -199,8 +193,10 @@ def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecor
         f"with a field `{name}` in a message, which is not used"
         for name in sorted(rendered.unused_fields)
     ]
-    if learned != dialogue.learned:
-        notes.append(_NOTE_ON_DROPPED_THOUGHTS)
+    if vocabulary.chat_format.thoughts:
+        dropped = dropped_thoughts(vocabulary.template, rendered.conversation, "closed")
+        if dropped.intersection(dialogue.learned):
+            notes.append(_NOTE_ON_DROPPED_THOUGHTS)
     return EncodedRecord(example, notes, _spells_control(vocabulary, text))
 
 

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 from jaxslide.core.chat_format import ThoughtMarkers
 from jaxslide.text.messages import parts_of, start_of_last_turn, thought_of
 from jaxslide.text.rendering import read_template_arguments
-from jaxslide.text.sentinels import dropped_thoughts
-from jaxslide.text.templates import Conversation
 from jaxslide.text.thoughts import ENABLE_THINKING, can_think
 from jaxslide.text.vocabulary import EscapedText, Vocabulary
 from jaxslide.training.data.dialogues import Dialogue
@@ -88,45 +86,27 @@ def _with_thinking_on(dialogue: Dialogue) -> Dialogue:
     return dialogue._replace(arguments=arguments)
 
 
-def replies_to_learn(
-    vocabulary: Vocabulary, conversation: Conversation, replies: list[int]
-) -> list[int]:
-    """`replies`, without those of an earlier turn from which the template drops a thought.
-
-    With its thought gone, such a reply would teach the model to answer without thinking.
-    """
-    if vocabulary.chat_format.thoughts is None:
-        return replies
-    turns = []
-    turn = 0
-    for message in conversation.messages:
-        if message["role"] == "user":
-            turn += 1
-        turns.append(turn)
-    dropped = dropped_thoughts(vocabulary.template, conversation, "closed")
-    incomplete = {turns[index] for index in dropped} - {turns[replies[-1]]}
-    return [index for index in replies if turns[index] not in incomplete and index not in dropped]
-
-
 def with_prompted_thoughts(
     vocabulary: Vocabulary, text: EscapedText, replies: list[ReplySpan]
 ) -> tuple[EscapedText, list[tuple[int, int]]]:
     """Put back the thoughts that the replies' prompts end in. Returns the text and the new spans.
 
-    That is an empty thought, which is context. Or it is an open one before a reply that has no
-    thought, and then the reply begins by closing it.
+    That is an empty thought, which is context. Or it is an open one before a reply of the last
+    turn that has no thought, and then the reply begins by closing it.
     """
     markers = vocabulary.chat_format.thoughts
     if markers is None:
         return text, [(reply.start, reply.end) for reply in replies]
     empty_thought = markers.opening + markers.end
+    last_turn = text.escaped.rfind(vocabulary.chat_format.start_of_turn)
     result = EscapedText.trusted("")
     spans = []
     position = 0
     for reply in replies:
         result += text[position : reply.start]
         start = len(result.text)
-        if reply.rest_of_prompt in (markers.opening, empty_thought):
+        is_open = reply.rest_of_prompt == markers.opening and reply.start > last_turn
+        if is_open or reply.rest_of_prompt == empty_thought:
             result += EscapedText.trusted(empty_thought)
             start += len(reply.rest_of_prompt)
         result += text[reply.start : reply.end]

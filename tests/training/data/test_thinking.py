@@ -80,11 +80,12 @@ def test_a_reply_without_a_thought_closes_the_one_that_its_prompt_opens(tokenize
     assert text == "<channel|>b<turn|>"
 
 
-def test_a_turn_that_loses_its_thoughts_is_context_and_is_reported(tokenizer):
+def test_a_turn_that_loses_its_thoughts_is_learned_without_them_and_is_reported(tokenizer):
     earlier = [U("a"), asks(reasoning="Old."), R("x"), A("b"), U("c")]
     record = {"messages": [*earlier, A("d", reasoning="New.")]}
     with pytest.warns(UserWarning, match="1 with thoughts before a later user message"):
-        ((ids, text),) = stretches(tokenizer, jaxslide.make_batch(tokenizer, [record]))
+        call, answer, (ids, text) = stretches(tokenizer, jaxslide.make_batch(tokenizer, [record]))
+    assert (call[1], answer[1]) == (CALL, "b<turn|>")
     assert ids == jaxslide.encode(tokenizer, earlier, chat_template_kwargs=THINK)
     assert text == f"{OPENING}New.\n<channel|>d<turn|>"
 
