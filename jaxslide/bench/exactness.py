@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxslide.bench.variants import Variant, random_model
-from jaxslide.core.config import GLOBAL, LOCAL, Config
+from jaxslide.core.config import GLOBAL, LOCAL, Config, shares_keys
 from jaxslide.decoding.drafts import LookupDraft
 from jaxslide.decoding.generate import generate
 from jaxslide.decoding.score import score
@@ -36,12 +36,14 @@ def check_probe(config: Config, variant: Variant, mesh: Mesh | None) -> Check:
 
     Its window is so short that one wrong key changes the result by more than rounding can.
     """
+    sharing = (LOCAL, GLOBAL) if shares_keys(config) else ()
     small = dataclasses.replace(
         config,
         vocab_size=512,
         hidden_size=256,
         intermediate_size=256,
-        layer_types=(LOCAL, GLOBAL, LOCAL),
+        layer_types=(LOCAL, GLOBAL, LOCAL, *sharing),
+        num_kv_shared_layers=len(sharing),
         sliding_window=_WINDOW,
         max_position_embeddings=4096,
         tie_word_embeddings=False,  # or the model would only repeat its last token

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxslide.core.config import Config, LayerConfig, layer_configs
+from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
 from jaxslide.ops.products import project
 
 _PROBE_BYTES = 2**30  # more than any cache on a chip
@@ -22,34 +22,39 @@ class Limits(NamedTuple):
 
     def decoding(self, config: Config, rows: int, context: int, bytes_read: float) -> float:
         """Tokens/s if a step did nothing but read `bytes_read`, or nothing but multiply."""
-        keys = [min(window or context, context) for window in config.windows]
-        flops = rows * (_flops(config, keys) + 2 * config.vocab_size * config.hidden_size)
-        return rows / max(bytes_read / self.bytes_per_second, flops / self.flops_per_second)
+        flops = 2.0 * config.vocab_size * config.hidden_size
+        for layer in layer_configs(config):
+            flops += _flops(layer, keys=min(layer.window or context, context))
+        seconds = max(bytes_read / self.bytes_per_second, rows * flops / self.flops_per_second)
+        return rows / seconds
 
     def prefill(self, config: Config, length: int) -> float:
         """Tokens/s if prefill made only its products, over only the keys that are visible."""
-        reaches = [min(window or length, length) for window in config.windows]
-        # The first tokens see fewer keys than a layer reaches, so this is the mean over tokens.
-        keys = [reach - reach**2 / (2 * length) for reach in reaches]
-        return self.flops_per_second / _flops(config, keys)
+        flops = 0.0
+        for layer in key_owners(config).values():
+            reach = min(layer.window or length, length)
+            # The first tokens see fewer keys than a layer reaches, so this is the mean over tokens.
+            flops += _flops(layer, keys=reach - reach**2 / (2 * length))
+        return self.flops_per_second / flops
 
 
 def layer_weights(config: Config) -> int:
     """The number of weights in the matrices of all layers."""
-
-    def in_layer(layer: LayerConfig) -> int:
-        own_kv_heads = layer.num_key_value_heads if layer.keys_from is None else 0
-        attention = 2 * (layer.num_attention_heads + own_kv_heads) * layer.head_dim
-        return layer.hidden_size * (attention + 3 * layer.intermediate_size)
-
-    return sum(map(in_layer, layer_configs(config)))
+    return sum(map(_weights_in, layer_configs(config)))
 
 
-def _flops(config: Config, keys: Sequence[float]) -> float:
-    """The arithmetic for one token that attends to so many `keys` in each layer."""
-    widths = [layer.num_attention_heads * layer.head_dim for layer in layer_configs(config)]
-    attention = sum(4 * width * count for width, count in zip(widths, keys, strict=True))
-    return 2 * layer_weights(config) + attention
+def _weights_in(layer: LayerConfig) -> int:
+    heads = 2 * layer.num_attention_heads
+    if layer.keys_from is None:
+        heads += layer.num_key_value_heads * (1 if layer.keys_as_values else 2)
+    # A per-layer input passes through a gate, a projection, and its share of the model's one.
+    widths = heads * layer.head_dim + 3 * layer.intermediate_size + 3 * layer.per_layer_input_size
+    return layer.hidden_size * widths
+
+
+def _flops(layer: LayerConfig, keys: float) -> float:
+    """The arithmetic of a layer for one token that attends to so many `keys`."""
+    return 2 * _weights_in(layer) + 4 * layer.num_attention_heads * layer.head_dim * keys
 
 
 def measure(dtype: jnp.dtype) -> Limits:

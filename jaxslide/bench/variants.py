@@ -58,11 +58,12 @@ def variants(config: Config, stored: str | None) -> list[Variant]:
         Variant(native, stored or "int8", "int8"),
         Variant(other, stored),
     ]
-    widest_head = max(layer.head_dim for layer in layer_configs(config))
+    # A kernel is worth trying if any layer can use it. The others take the portable path.
+    narrowest_head = min(layer.head_dim for layer in layer_configs(config))
     found = [
         precision._replace(attention=kernel)
         for precision in dict.fromkeys(precisions)
-        for kernel in kernels_for(jnp.dtype(precision.dtype), widest_head)
+        for kernel in kernels_for(jnp.dtype(precision.dtype), narrowest_head)
     ]
 
     def changes(variant: Variant) -> int:
@@ -79,6 +80,7 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
     shapes = abstract_params(config, jnp.dtype(variant.dtype), variant.quantize)
     placements = jax.tree.map(lambda _: None, shapes) if mesh is None else shardings(shapes, mesh)
     seeds = itertools.count()
+    is_centered = layer_configs(config)[0].zero_centered_norms
 
     def make(
         path: tuple, leaf: jax.ShapeDtypeStruct, placement: jax.sharding.Sharding | None
@@ -87,7 +89,10 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
             largest = 8 if leaf.dtype == INT4.scale_dtype else 127
             return jnp.full(leaf.shape, _LARGEST_WEIGHT / largest, leaf.dtype, device=placement)
         if leaf.ndim == 1:
-            return jnp.zeros(leaf.shape, leaf.dtype, device=placement)
+            gain = 1.0
+            if path[-2].key == "k_norm":  # as trained: with a gain of 1, unscaled scores saturate
+                gain = min(math.sqrt(config.query_pre_attn_scalar / leaf.size), 1)
+            return jnp.full(leaf.shape, gain - is_centered, leaf.dtype, device=placement)
         return _random_matrix(jax.random.key(next(seeds)), leaf.shape, leaf.dtype, placement)
 
     params = jax.tree.map_with_path(make, shapes, placements)

@@ -17,7 +17,7 @@ from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import locate
 from jaxslide.cli.compilations import remember_compilations
 from jaxslide.cli.setup import choose_mesh
-from jaxslide.core.config import SIZES
+from jaxslide.core.config import published_config
 from jaxslide.core.terminal import notice, show
 from jaxslide.ops import cpu_kernel
 from jaxslide.ops.backend import forms_in_use
@@ -32,10 +32,10 @@ def run(args: argparse.Namespace) -> None:
     remember_compilations()
     name = args.model or ("270m" if jax.default_backend() == "cpu" else "4b")
     is_path = bool(args.model) and Path(args.model).exists()
-    is_size = name.lower() in SIZES and not is_path
-    if is_size:
-        config, stored = SIZES[name.lower()], None
-    else:
+    # A name on the Hub stands for its own weights, and not only for its size.
+    config = None if is_path or "/" in name else published_config(name)
+    is_size, stored = config is not None, None
+    if config is None:
         config, stored, _ = describe(locate(name))
     mesh = choose_mesh(args.mesh, config, rows=1)
     setting = _setting(name, is_size, 1 if mesh is None else mesh.size)

@@ -4,7 +4,6 @@ import argparse
 import bisect
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxslide.bench.footprint import (
 from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import locate
 from jaxslide.core.checks import check_count
-from jaxslide.core.config import SIZES, VisionConfig
+from jaxslide.core.config import GEMMA_4, VisionConfig, published_config
 from jaxslide.core.limits import DEFAULT_LORA_RANK, MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.machines import (
     DEVICES,
@@ -30,10 +29,7 @@ from jaxslide.core.terminal import show
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision import abstract_vision
-from jaxslide.model.weights import abstract_params, resolve_dtype
-
-# Unlike `bench`, a plan needs no weights, so Google's names are known without asking the hub.
-_PUBLISHED = re.compile(rf"(?:(?:google/)?gemma-?3-)?({'|'.join(SIZES)})(?:-it|-pt)?")
+from jaxslide.model.weights import abstract_params, resolve_dtype, without_indexed_tables
 
 
 def run(args: argparse.Namespace) -> None:
@@ -60,7 +56,9 @@ def run(args: argparse.Namespace) -> None:
         "longest_context": bisect.bisect_right(contexts, available, key=lambda n: sum(needs(n))),
     }
     if isinstance(needed, Footprint):
-        steps_per_second = device.gigabytes_per_second * 1e9 / (needed.weights + needed.cache)
+        in_a_step = model.replace(params=without_indexed_tables(model.params))
+        read = footprint(in_a_step, args.batch_size, args.context, args.mesh, args.quantize_cache)
+        steps_per_second = device.gigabytes_per_second * 1e9 / (read.weights + read.cache)
         figures["tokens_per_second_bound"] = steps_per_second * args.batch_size
     report = json.dumps(figures) if args.json else _report(args, model, needed, figures)
     show(report + "\n")
@@ -81,11 +79,13 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _abstract_model(args: argparse.Namespace) -> Gemma:
     """The model with shapes in place of its weights."""
-    published = _PUBLISHED.fullmatch(args.model.lower())
-    if published and not Path(args.model).exists():
-        config, stored = SIZES[published[1]], None
-    else:
+    # Unlike `bench`, a plan needs no weights, so Google's names are known without asking the hub.
+    config = None if Path(args.model).exists() else published_config(args.model)
+    stored = None
+    if config is None:
         config, stored, _ = describe(locate(args.model))
+    if args.vision and config.model_type == GEMMA_4:
+        raise ValueError("jaxslide does not run Gemma 4's images. Leave out --vision.")
     dtype = resolve_dtype(args.dtype or DEVICES[args.device].dtype)
     vision = abstract_vision(VisionConfig(), config.hidden_size, dtype) if args.vision else None
     return Gemma(abstract_params(config, dtype, args.quantize or stored), config, vision=vision)

@@ -279,6 +279,11 @@ def key_owners(config: Config) -> dict[int, LayerConfig]:
     return {index: layer for index, layer in layers if layer.keys_from is None}
 
 
+def shares_keys(config: Config) -> bool:
+    """Whether the last layers read earlier ones' keys, and so matter only to the logits."""
+    return config.num_kv_shared_layers > 0
+
+
 def _layer_config(config: Config, index: int) -> LayerConfig:
     layer_type = config.layer_types[index]
     is_gemma_4 = config.model_type == GEMMA_4

@@ -65,6 +65,12 @@ def expanded(weight: Array, scale: Array | None) -> Float[Array, "outputs inputs
     return weight if scale is None else scheme_of(weight).expand(weight, scale)
 
 
+def without_indexed_tables(params: PyTree) -> PyTree:
+    """The weights that a step reads whole. Of a table that is not also the head, it reads a row."""
+    indexed = ["embed_tokens_per_layer", *(["embed_tokens"] if "lm_head" in params else [])]
+    return {name: module for name, module in params.items() if name not in indexed}
+
+
 def check_roles(params: PyTree) -> None:
     """Raise for a matrix that has no role. Placing a tree does not, as it takes any array."""
     roles_of(flatten_dict(params, sep="."))

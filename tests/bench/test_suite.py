@@ -113,6 +113,8 @@ def test_each_device_tries_its_own_kernels_and_each_option_early(monkeypatch):
     pretend(monkeypatch, "gpu", "bfloat16", cudnn=128)
     assert {each.attention for each in variants(SIZES["4b"], None)} == {"portable"}
     assert {each.attention for each in variants(SIZES["27b"], None)} == {"portable", "cudnn"}
+    pretend(monkeypatch, "gpu", "bfloat16", cudnn=256)  # for Gemma 4's local layers
+    assert {each.attention for each in variants(SIZES["31b"], None)} == {"portable", "cudnn"}
     assert all(each.quantize == "int8" for each in variants(SIZES["4b"], "int8"))
 
 
@@ -132,6 +134,32 @@ def test_limits_count_the_weights_and_the_filled_cache():
     assert timing.limit(model, case, None, rates) == pytest.approx(1e12 / (7.76e9 + 0.794e9), 1e-3)
     matrices = 3_880_263_168 - 262_208 * 2560  # the published count, less the embedding
     assert rates.prefill(config, 1) == pytest.approx(1e14 / (2 * matrices), 1e-3)
+
+
+@pytest.mark.parametrize("size", ["e2b", "31b"])
+def test_gemma_4s_limits_count_only_what_a_step_and_prefill_use(size):
+    config, rates = SIZES[size], roofline.Limits(1e12, 1e14)
+    params = abstract_params(config, jnp.dtype("bfloat16"))
+    sizes = {
+        name: sum(leaf.size for leaf in jax.tree.leaves(module) if leaf.ndim == 2)
+        for name, module in params.items()
+    }
+    table = sizes.pop("embed_tokens_per_layer", 0)
+    assert roofline.layer_weights(config) == sum(sizes.values()) - sizes["embed_tokens"]
+    limit = timing.limit(Gemma(params, config), timing.Case("decode", 1, 1, 512), None, rates)
+    assert limit == pytest.approx(1e12 / (2 * sum(sizes.values())), 1e-2)
+    prefilled = sum(sizes[f"layers_{i}"] for i in range(15 if table else 60))
+    assert rates.prefill(config, 1) == pytest.approx(1e14 / (2 * prefilled), 2e-2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flavour", ["e2b", "dense"])
+@pytest.mark.parametrize("variant", [Variant("float32"), Variant("bfloat16", "int8", "int8")])
+def test_the_probe_passes_gemma_4_and_catches_one_wrong_key(
+    load_gemma4, flavour, variant, monkeypatch
+):
+    config = load_gemma4(flavour)[0].config.replace(final_logit_softcapping=30)
+    test_the_probe_catches_one_wrong_key_in_the_ring(Gemma({}, config), variant, monkeypatch)
 
 
 def test_random_weights_lie_on_the_mesh_in_their_precision(model):

@@ -32,6 +32,29 @@ def test_the_five_sizes_are_known_offline(plan, size, parameters):
     assert plan(f"--model {size} --context 1")["weights"] == 2 * parameters
 
 
+@pytest.mark.parametrize(
+    ("name", "weights", "cache"),  # in GB, by arithmetic on the published configs
+    [
+        ("google/gemma-4-E2B-it", 9.26, 0.21),
+        ("e4b", 14.93, 0.56),
+        ("gemma-4-12b", 23.81, 0.88),
+        ("31B", 61.39, 3.53),
+    ],
+)
+def test_gemma_4s_sizes_are_known_offline(plan, name, weights, cache):
+    figures = plan(f"--model {name} --context 32768")
+    assert figures["weights"] / 1e9 == pytest.approx(weights, abs=0.01)
+    assert figures["cache"] / 1e9 == pytest.approx(cache, abs=0.01)
+
+
+def test_a_step_does_not_read_the_per_layer_table(plan, capsys):
+    figures = plan("--model e2b --context 8 --device v5e")
+    read = figures["weights"] - 2 * 262_144 * 35 * 256 + figures["cache"]
+    assert figures["tokens_per_second_bound"] == pytest.approx(819e9 / read)
+    assert main(["plan", "--model=e2b", "--context=8", "--vision"]) == 1
+    assert "Gemma 4's images" in capsys.readouterr().err
+
+
 def test_the_longest_context_fits_and_the_next_does_not(plan):
     flags = "--model 12b --quantize int8 --context"
     longest = plan(f"{flags} 32768")["longest_context"]
