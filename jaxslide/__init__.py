@@ -1,4 +1,4 @@
-"""Gemma 3 in pure-functional JAX, exact at any length."""
+"""Gemma 3 and Gemma 4 in pure-functional JAX, exact at any length."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

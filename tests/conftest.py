@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import re
@@ -41,7 +42,7 @@ from tests.support import shapes
 shapes.check_package("jaxslide")
 
 import jaxslide
-from tests.support import compilations, tiny
+from tests.support import compilations, gemma4, gemma4_text, tiny
 from tests.support.checks import NUM_DEVICES, multimodal
 
 jax.config.update("jax_num_cpu_devices", NUM_DEVICES)
@@ -126,6 +127,20 @@ def seeing(spec, tmp_path_factory):
     theirs.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return SimpleNamespace(theirs=theirs, folder=folder, model=jaxslide.load(folder, vision=True))
+
+
+@pytest.fixture(scope="session")
+def load_gemma4(tmp_path_factory):
+    """Gives a tiny Gemma 4 of a flavour, its reference, and its folder with a tokenizer."""
+
+    @functools.cache
+    def load(flavour):
+        spec = gemma4.Spec.create(flavour)
+        folder = spec.write(tmp_path_factory.mktemp(flavour))
+        gemma4_text.tokenizer().save_pretrained(folder)
+        return jaxslide.load(folder, dtype="float32"), spec, folder
+
+    return lambda flavour="e2b": load(flavour)
 
 
 @pytest.fixture

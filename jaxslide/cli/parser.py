@@ -145,7 +145,7 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     _lora_rank(add)
     layers = "the layers to adapt, such as 0,4,12-17 (default: all)"
     add("--lora-layers", type=values.layers, metavar="LIST", help=layers)
-    projections = "the projections to adapt, such as q_proj,v_proj (default: all seven)"
+    projections = "the projections to adapt, such as q_proj,v_proj (default: attention and the MLP)"
     add("--lora-projections", type=values.names, metavar="LIST", help=projections)
     beta = "DPO's beta, for records with `chosen` and `rejected` (default: 0.1)"
     add("--dpo-beta", type=float, metavar="X", help=beta)

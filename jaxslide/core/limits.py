@@ -5,7 +5,7 @@ Sizes in tokens are bounded by the model's context as well.
 
 NO_LIMIT = 2**30  # more than any count of tokens, and still an int32 with a length added
 MAX_ROWS = 2**16
-MAX_CONTEXT = 2**17  # of any published Gemma 3
+MAX_FIXED_WIDTH = 2**17  # of `generate`'s arrays, unless the model's context is longer
 MAX_BATCH_TOKENS = 2**28
 MAX_DRAFT_TOKENS = 1024
 MAX_LORA_RANK = 4096

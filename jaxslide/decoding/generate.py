@@ -9,7 +9,7 @@ from jaxslide.core import axes
 from jaxslide.core.buckets import bucket, resize_columns
 from jaxslide.core.checks import as_array
 from jaxslide.core.errors import when_out_of_memory
-from jaxslide.core.limits import MAX_CONTEXT
+from jaxslide.core.limits import MAX_FIXED_WIDTH
 from jaxslide.decoding.drafts import Draft
 from jaxslide.decoding.loop import advance, start
 from jaxslide.decoding.settings import (
@@ -130,7 +130,7 @@ def generate(
         donate=donate,
     )
     width = int(settings.max_new_tokens.max())
-    if width > MAX_CONTEXT:  # such a number means "no limit", and is no width to allocate
+    if width > MAX_FIXED_WIDTH:  # such a number means "no limit", and is no width to allocate
         width = min(width, model.config.max_position_embeddings)
     num_top = 0 if settings.top_logprobs is None else int(settings.top_logprobs.max())
     return to_generation(advance(model, state), width, num_top)

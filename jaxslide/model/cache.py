@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.checks import as_array, check_count, is_deleted, require
-from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
+from jaxslide.core.config import GEMMA_4, Config, LayerConfig, key_owners
 from jaxslide.core.errors import CacheError
 from jaxslide.core.quantization import quantization_of
 from jaxslide.core.sharding import constrain, on_each_shard
@@ -229,9 +229,9 @@ def append(
     `hidden` is the final hidden state, or None if the caller makes no logits.
     """
     # Besides catching broken weights, this makes every write wait for the last layer that runs, and
-    # so for every read. XLA would otherwise copy each ring to keep its old contents readable. A
-    # layer that reads another's keys makes no chunk, so only `hidden` shows that it has run.
-    if hidden is not None and layer_configs(cache.config)[-1].keys_from is not None:
+    # so for every read. XLA would otherwise copy each ring to keep its old contents readable.
+    # Gemma 4 ends by reading a global cache, perhaps another layer's. Only `hidden` follows that.
+    if hidden is not None and cache.config.model_type == GEMMA_4:
         is_finite = jnp.isfinite(hidden[:, 0]).all(axis=1)
     else:
         is_finite = jnp.isfinite(chunks[-1].values[:, :, 0]).all(axis=(1, 2))

@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxslide.core import axes
+from jaxslide.core import axes, ring
 from jaxslide.core.checks import check_count, check_key
-from jaxslide.core.config import Config, SourceSettings
+from jaxslide.core.config import Config, SourceSettings, shares_keys
 from jaxslide.core.errors import CacheError, when_out_of_memory
 from jaxslide.core.limits import DEFAULT_LORA_RANK, MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize, quantization_of
@@ -319,6 +319,8 @@ def _cache_traits(owner: Gemma | KVCache) -> dict[str, Any]:
 def _read_prompt(
     model: Gemma, prompt: Prompt, cache: KVCache | None, last_only: bool
 ) -> tuple[Float[Array, "batch time vocab"], KVCache | None]:
+    if last_only and cache is not None and prompt.width > 1 and shares_keys(model.config):
+        prompt, cache = _read_all_but_last(model, prompt, cache)
     ids = prompt.packed_ids()
     valid = prompt.valid
     hidden, chunks, _ = forward(model, ids, cache, prompt.placed_images())
@@ -335,6 +337,17 @@ def _read_prompt(
     else:
         hidden = unpack(hidden, prompt.mask)
     return jnp.where(valid[:, None, None], to_logits(model, hidden), jnp.nan), cache
+
+
+def _read_all_but_last(model: Gemma, prompt: Prompt, cache: KVCache) -> tuple[Prompt, KVCache]:
+    """Each row's last token, and a cache of the others. For those, no sharing layer has to run."""
+    ids = prompt.packed_ids()
+    cache = keep_valid(cache, prompt.valid)
+    counts = jnp.where(cache.valid, jnp.maximum(prompt.lengths - 1, 0), 0)
+    chunks = forward(model, ids, cache).chunks
+    cache = append(write_tokens(cache, ids, cache.lengths, counts), chunks, None, counts)
+    last = Prompt(ring.read(ids, counts, 1), prompt.lengths[:, None] > 0, prompt.valid)
+    return last, cache
 
 
 _copying_read = axes.jit(_read_prompt, static_argnames="last_only")

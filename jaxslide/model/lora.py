@@ -13,12 +13,13 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.config import Config
 from jaxslide.core.quantization import matrix_shape
-from jaxslide.core.roles import roles_of
+from jaxslide.core.roles import ROLES, roles_of
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
-_USUAL_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+PROJECTIONS = tuple(role.module.rpartition(".")[2] for role in ROLES if role.takes_lora)
+_OF_ATTENTION_AND_MLP = tuple(name for name in PROJECTIONS if name.endswith("_proj"))
 
 
 class Targets(NamedTuple):
@@ -41,11 +42,12 @@ class Targets(NamedTuple):
             )
         chosen = sorted({int(i) % count for i in indices})
         if names is None:
-            return cls(chosen, sorted(_USUAL_PROJECTIONS))
+            return cls(chosen, sorted(_OF_ATTENTION_AND_MLP))
 
         shapes = abstract_params(config, jnp.dtype("float32"))
         in_layers = {f"layers_{i}": shapes[f"layers_{i}"] for i in chosen}
-        available = sorted({path[-1] for path in projections(in_layers)})
+        present = {path[-1] for path in projections(in_layers)}
+        available = [name for name in PROJECTIONS if name in present]
         names = _as_list(names)
         if not names or not all(name in available for name in names):
             raise ValueError(

@@ -98,7 +98,8 @@ def finetune(
         max_length: The most tokens in an example.
         lora_rank: The rank of the adapter to train. 0 trains every weight instead.
         lora_layers: The indices of the layers to adapt. None is all.
-        lora_projections: The projections to adapt, such as "q_proj". None is all seven.
+        lora_projections: The projections to adapt, such as "q_proj". None is those of attention and
+            the MLP.
         dpo_beta: The `beta` of `dpo_loss`; None is 0.1. Giving one also has the effect of
             `make_batch`'s `pairs=True`.
         loss_fn: As for `train_step`. It is given a `Batch`, in which some rows may have no targets.

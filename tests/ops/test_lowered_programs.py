@@ -1,7 +1,5 @@
 """The real programs, lowered for a TPU or a GPU by JAX alone. These need neither compiler."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,15 +7,10 @@ import pytest
 import jaxslide
 from jaxslide.core.config import VisionConfig
 from jaxslide.model.vision import abstract_vision
-from jaxslide.ops import backend, cpu
-from tests.support.programs import Program, Target, cache_of, two_layers
+from jaxslide.ops import backend
+from tests.support.programs import Program, Target, cache_of, has_cpu_trick, two_layers
 
 pytestmark = pytest.mark.long
-
-
-def has_cpu_trick(module):
-    """A module's text names the file that each of its operations came from."""
-    return Path(cpu.__file__).name in module or "xi16>" in module or "@jaxslide_" in module
 
 
 @pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)

@@ -41,7 +41,7 @@ def in_its_tier(page):
 
 def run_examples(page, text, source, tmp_path, monkeypatch):
     """Run the examples in `text`, which is from `page`, with `source` in place of Gemma."""
-    text = re.sub(r"google/gemma-3-[\w-]+", str(source), text)
+    text = re.sub(r"google/gemma-[34]-[\w-]+", str(source), text)
     monkeypatch.chdir(tmp_path)
     for name in re.findall(r"\w+\.jpg", text):
         Image.new("RGB", (20, 10), "teal").save(name)
@@ -63,6 +63,8 @@ def run_examples(page, text, source, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [in_its_tier(page) for page in PAGES if has_examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch, request):
     source = request.getfixturevalue("seeing").folder if page.stem == "images" else "demo"
+    if page.stem in ("gemma4", "thinking"):
+        source = request.getfixturevalue("load_gemma4")()[2]
     run_examples(page, read(page), source, tmp_path, monkeypatch)
 
 

@@ -88,7 +88,8 @@ def test_only_a_layers_config_is_asked_for_its_sizes():
     sizes = (
         r"(?<!self\.)\bconfig\.(head_dim|num_attention_heads|num_key_value_heads|intermediate_size)"
     )
-    assert files_matching(sizes) == {"core/config.py"}
+    translators = {file for file in SOURCES if file.startswith("checkpoints/formats/")}
+    assert files_matching(sizes) - translators == {"core/config.py"}
 
 
 def test_only_the_chat_format_spells_a_marker():

@@ -17,7 +17,7 @@ from jaxslide.decoding.loop import decode
 from jaxslide.decoding.prefill import chunked_prefill
 from jaxslide.model.weights import expanded
 from jaxslide.ops.backend import forced_forms
-from tests.support import engines, tiny
+from tests.support import engines, gemma4, tiny
 from tests.support.checks import close, is_greedy, long, on_two_hosts, rows
 from tests.support.compilations import compilations, nothing_compiles
 from tests.support.hlo import Module
@@ -66,6 +66,39 @@ def test_heads_and_rows_need_not_divide(shape, kv_heads, batch, expected, tmp_pa
     for row, prompt in enumerate(prompts):
         is_greedy(spec, prompt, out, row)
     assert {shard(layer.keys)[:2] for layer in out.cache.layers} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("flavour", "shape", "quantize"),
+    [("e2b", (2, 2), None), long("e4b", (1, 4), "int8"), long("dense", (2, 2), "int4")],
+)
+def test_gemma_4_generates_and_trains_as_on_one_device(load_gemma4, flavour, shape, quantize):
+    folder = load_gemma4(flavour)[2]
+    spread = jaxslide.load(folder, dtype="float32", quantize=quantize, mesh=mesh(*shape))
+    spec = load_gemma4(flavour)[1]
+    spec = gemma4.Spec(spec.config, spec.weights | tiny.matrices(spread))
+    prompts = [tiny.ids(20), tiny.ids(6)]
+    out = jaxslide.generate(spread, prompts, max_new_tokens=12, stop_tokens=())
+    for row, prompt in enumerate(prompts):
+        is_greedy(spec, prompt, out, row)
+    if flavour == "dense":  # its local layers have two KV heads to split, and its global ones one
+        assert [shard(layer.keys)[:2] for layer in out.cache.layers] == [(1, 1)] * 4
+    else:
+        table = spread.params["embed_tokens_per_layer"]["weight"]
+        assert shard(table) == (tiny.VOCAB // shape[1], table.shape[1])
+    if quantize:
+        batch = jaxslide.Batch(np.array([prompts[0]] * 2), np.ones((2, 20), bool))
+        floats = jaxslide.load(spec.write(folder.with_name(f"{flavour}-rounded")), dtype="float32")
+        ours, theirs = (
+            jaxslide.train_step(jaxslide.TrainState.create(m.with_lora(2), optax.sgd(1.0)), batch)
+            for m in (spread, floats)
+        )
+        jax.tree.map(partial(close, atol=1e-3), ours[0].weights, theirs[0].weights)
+
+
+def test_the_default_mesh_splits_the_weights_of_a_model_with_few_global_heads():
+    chosen = choose_mesh(None, jaxslide.Config.preset("gemma-4-12b"), rows=8)
+    assert dict(chosen.shape) == {"data": 1, "model": 8}
 
 
 def test_a_cache_by_hand_stays_sharded(spread, spec):

@@ -8,8 +8,14 @@ import pytest
 
 import jaxslide
 from jaxslide.cli.main import main
-from tests.support.checks import close, is_greedy, rows
+from tests.support import gemma4
+from tests.support.checks import close, is_greedy, long, rows
 from tests.support.tiny import BOS, END_OF_TURN, EOS, LOCAL, ids
+
+
+@pytest.fixture(scope="module", params=["gemma 3", "e2b", long("e4b"), long("dense")])
+def case(request, model, spec, folder, load_gemma4):
+    return (model, spec, folder) if request.param == "gemma 3" else load_gemma4(request.param)
 
 
 def by_hand(model, prompt, count, call=lambda model, tokens, cache: model(tokens, cache)):
@@ -54,25 +60,29 @@ REPORTS = pytest.mark.parametrize(
 )
 
 
-def test_report_1_the_length_does_not_stop_at_the_window(model, spec):
+def test_report_1_the_length_does_not_stop_at_the_window(case):
+    model, spec, _ = case
     _, cache = model([ids(21)[:20]], model.init_cache(1, 64, max_rewind=0))
     logits, cache = model([ids(21)[20:]], cache)
     assert cache.lengths.tolist() == [21] and cache.layers[0].keys.shape[2] == 8
     close(logits[0, 0], spec.logits(ids(21))[20])
 
 
-def test_report_2_every_step_of_a_long_answer_has_the_right_logits(model, spec):
+def test_report_2_every_step_of_a_long_answer_has_the_right_logits(case):
+    model, spec, _ = case
     is_greedy(spec, ids(3), jaxslide.generate(model, [ids(3)], max_new_tokens=400, stop_tokens=()))
 
 
 @REPORTS
 @pytest.mark.parametrize("entry", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
-def test_array_entry_points(model, spec, entry, length, count):
+def test_array_entry_points(case, entry, length, count):
+    model, spec, _ = case
     assert entry(model, ids(length), count) == spec.greedy(ids(length), count)
 
 
 @REPORTS
-def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count):
+def test_text_entry_points(case, tokenizer, folder, capsys, length, count):
+    model, spec, source = case
     text = ("xy" * length)[: length - 1]
     prompt = [BOS, *tokenizer.convert_tokens_to_ids(list(text))]
     tokens = spec.greedy(prompt, count, stop=[EOS])
@@ -87,7 +97,8 @@ def test_text_entry_points(model, tokenizer, spec, folder, capsys, length, count
             text,
             "--raw",
             "--json",
-            f"--model={folder}",
+            f"--model={source}",
+            f"--tokenizer={folder}",
             f"--max-new-tokens={count}",
             "--dtype=float32",
         ]
@@ -122,3 +133,16 @@ def test_report_3_rollback_on_a_wrapped_window(build, tokenizer, seed, agrees):
             model, tokenizer, batch_size=1, max_length=64, draft=draft, max_rewind=0
         )
         assert [engine.run([prompt], max_new_tokens=8, stop_tokens=())[0].tokens] == rows(out)
+
+
+@pytest.mark.parametrize("flavour", ["e2b", long("e4b"), long("dense")])
+@pytest.mark.parametrize("agrees", [True, False], ids=["self", "disagreeing"])
+def test_report_3_on_gemma_4(load_gemma4, flavour, agrees, tmp_path):
+    model, spec, _ = load_gemma4(flavour)
+    small = model if agrees else jaxslide.load(gemma4.Spec.create(flavour, 1).write(tmp_path))
+    draft = jaxslide.ModelDraft(small, 12, min_confidence=0)
+    out = jaxslide.generate(model, [ids(12)], max_new_tokens=30, stop_tokens=(), draft=draft)
+    assert out.lengths[0] == 30 and (out.acceptance_rate == 1) == agrees
+    is_greedy(spec, ids(12), out)
+    out = jaxslide.generate(model, [[5]], cache=out.cache, max_new_tokens=2, stop_tokens=())
+    is_greedy(spec, out.cache.tokens[0, :43].tolist(), out)

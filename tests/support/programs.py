@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections import namedtuple
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -22,7 +23,7 @@ from jaxslide.decoding.state import DecodeState, TopTokens
 from jaxslide.engine import slots
 from jaxslide.engine.prefixes import RowState
 from jaxslide.model.weights import abstract_params
-from jaxslide.ops import backend
+from jaxslide.ops import backend, cpu
 from jaxslide.training import step
 from tests.support.hlo import Module
 
@@ -154,6 +155,11 @@ def check_slot_programs(target, model, cache):
         copies = Module(compiled.as_text()).copies(target.shards(cache, rank=4))
         largest = max(layer.keys.size for layer in cache.layers) // cache.batch_size
         assert all(copy.size <= largest for _, copy in copies), copies
+
+
+def has_cpu_trick(module):
+    """A module's text names the file that each of its operations came from."""
+    return Path(cpu.__file__).name in module or "xi16>" in module or "@jaxslide_" in module
 
 
 def two_layers(size):
