@@ -62,6 +62,7 @@ def run_jaxslide(args: argparse.Namespace, logits_file: Path) -> Run:
     ids = read_ids(args, config)
     mesh = choose_mesh(args.mesh, config, rows=1)
     model = jaxslide.load(args.source, dtype=args.dtype, quantize=args.quantize, mesh=mesh)
+    model = model.replace(suppress_tokens=())  # transformers' logits know nothing of them
     cache = model.init_cache(1, len(ids) + NEW_TOKENS)
     shape = (len(ids), config.vocab_size)
     logits = np.lib.format.open_memmap(logits_file, "w+", np.float32, shape)

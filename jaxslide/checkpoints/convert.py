@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import platform
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from tqdm.auto import tqdm
 from jaxslide.checkpoints import tokenizer_files
 from jaxslide.checkpoints.adapters import adaptable_modules, checking_base
 from jaxslide.checkpoints.checkpoint import Checkpoint
-from jaxslide.checkpoints.formats import peft
+from jaxslide.checkpoints.formats import hf_config, peft
 from jaxslide.checkpoints.precision import quantized, warn_of_int8
 from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import Source, locate
@@ -56,6 +57,7 @@ def convert(
         check_sources_are_outside(destination.folder, source, adapter)
         location = locate(source)
         checkpoint = for_format(open_checkpoint(location, adapter, None, force_adapter), format)
+        _warn_of_media(checkpoint, source)
         if quantize:
             warn_of_int8(checkpoint, quantize, str(source))
             checkpoint = checking_base(quantized(checkpoint, quantize), str(source))
@@ -74,6 +76,16 @@ def convert(
     return checkpoint.all_tensors
 
 
+def _warn_of_media(checkpoint: Checkpoint, source: PathLike) -> None:
+    if media := hf_config.media_left_behind(checkpoint.source_settings.config):
+        warnings.warn(
+            f"Only the text decoder of {source} is converted and checked. Its weights for "
+            f"{' and '.join(media)}, with any adapter on them, are left behind, since jaxslide "
+            "does not run Gemma 4's. Keep the source if another program needs them.",
+            stacklevel=3,
+        )
+
+
 def _write_extras_with(tokenizer: Tokenizer, source: Source, folder: Path) -> None:
     if not source.gguf:
         tokenizer_files.copy_files(source, tokenizer_files.PROCESSOR_FILES, folder)
@@ -83,12 +95,15 @@ def _write_extras_with(tokenizer: Tokenizer, source: Source, folder: Path) -> No
 def _verify(original: Checkpoint, written: Source, format: Format) -> None:
     """Read what was written, and raise unless every tensor has the original's bits."""
     if format == "peft":
-        adapter, weights, _ = peft.read(written, list(adaptable_modules(original.config)))
+        modules = list(adaptable_modules(original.config))
+        adapter, weights, _ = peft.read(written, original.config, modules)
         stored = adapter.tensors | weights
     else:
         copy = open_checkpoint(written, vision=None)
         stored = copy.all_tensors
-        if copy.config != original.config or not set(copy.stop_tokens) >= set(original.stop_tokens):
+        has_stops = set(copy.stop_tokens) >= set(original.stop_tokens)
+        suppresses_alike = copy.suppress_tokens == original.suppress_tokens
+        if copy.config != original.config or not has_stops or not suppresses_alike:
             raise CheckpointError("Verification failed: the settings changed. Nothing was written.")
     with _progress(original.all_tensors, "Verifying") as bar:
         for name, tensor in _counted(original.all_tensors, bar).items():

@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, ArrayLike, Float, UInt32
 
 from jaxslide.core import axes
 from jaxslide.core.config import stored_fields
@@ -19,6 +21,7 @@ from jaxslide.model.vision import Vision
 from jaxslide.storage.identity import Identity, behaviour, digest
 from jaxslide.storage.trees import named_leaves
 
+_MAX_VALUES_AT_ONCE = 1 << 28
 _CHUNK = 256
 _SCALES = (1e2, 1e4)  # Gemma's residual stream grows this large, and a hook may have a threshold
 
@@ -50,16 +53,34 @@ def fingerprint(model: Gemma) -> str:
 
 def _fingerprint(weights: dict[str, Any]) -> str:
     # One at a time: many all-reduces in flight can deadlock a mesh of virtual CPU devices.
-    sums = {name: int(_checksum(leaf)) for name, leaf in weights.items()}
+    sums = {name: _checksum(leaf) for name, leaf in weights.items()}
     return digest(json.dumps(sums, sort_keys=True))
 
 
-@axes.jit
-def _checksum(weight: Array) -> UInt32[Array, ""]:
+def _checksum(weight: Any) -> int:
+    if weight.size <= _MAX_VALUES_AT_ONCE:
+        return int(_share_of_checksum(weight))
+    # A CPU would hold 32 bits for each value. A mesh splits no table of this size along axis 1.
+    _, columns, *_ = weight.shape
+    width = columns // math.gcd(columns, 32)
+    starts = np.arange(0, columns, width, dtype=np.uint32)
+    return sum(int(_share_of_checksum(weight, start, width)) for start in starts) % 2**32
+
+
+@partial(axes.jit, static_argnames="width")
+def _share_of_checksum(
+    weight: Array, start: UInt32[ArrayLike, ""] | None = None, width: int = 0
+) -> UInt32[Array, ""]:
+    """The sum for all of a weight, or for `width` entries of axis 1 from `start` on."""
+    if start is not None:
+        weight = lax.dynamic_slice_in_dim(weight, start, width, axis=1)
     weight = weight.astype(jnp.int8) if weight.dtype == jnp.int4 else weight
     bits = lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(weight.ndim):  # mix each entry with its place, so that order counts
-        bits = (bits + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * np.uint32(0x9E3779B1)
+        place = lax.broadcasted_iota(jnp.uint32, weight.shape, axis)
+        if axis == 1 and start is not None:
+            place += start
+        bits = (bits + place) * np.uint32(0x9E3779B1)
         bits ^= bits >> 15
     return bits.sum(dtype=jnp.uint32)
 

@@ -17,7 +17,7 @@ from jaxslide.checkpoints.reading import open_checkpoint
 from jaxslide.checkpoints.sources import locate
 from jaxslide.core.errors import DoesNotFitError
 from jaxslide.core.machines import HIGHEST_FRACTION, gpu_memory_fraction, how_to_raise_fraction
-from jaxslide.core.quantization import SCHEMES, check_quantize
+from jaxslide.core.quantization import INT4, SCHEMES, check_quantize, quantization_of
 from jaxslide.core.sharding import DATA, MODEL, bytes_per_device, check_mesh
 from jaxslide.core.terminal import notice
 from jaxslide.model.gemma import Gemma
@@ -46,7 +46,7 @@ def load(
     vision: bool = False,
     attention: str = "portable",
 ) -> Gemma:
-    """Load a Gemma 3 model.
+    """Load a Gemma 3 model, or the text decoder of a Gemma 4.
 
     Args:
         source: A hub id (`owner/name[@revision]`), a Hugging Face folder, an Orbax folder that
@@ -55,12 +55,12 @@ def load(
         dtype: "float32" or "bfloat16". None picks bfloat16 where the device multiplies it natively.
         mesh: Devices with the axes "data" and "model". Each gets only its part of a weight.
         quantize: "int8" or "int4" rounds the decoder's matrices as they are read, and "int4" keeps
-            a Q4_0 GGUF's values. What was saved quantized loads so without the option. "auto"
-            takes the first of None, "int8" and "int4" that leaves a quarter of the device free,
-            and says which. It is None on a CPU, which reports no limit.
+            a Q4_0 GGUF's values. What was saved quantized loads so without the option, as do
+            Google's w4a16 files. "auto" takes the first of None, "int8" and "int4" that leaves a
+            quarter of the device free, and says which. It is None on a CPU, which reports no limit.
         adapter: LoRA weights to apply: a PEFT adapter, or an Orbax folder that holds some.
         force_adapter: Apply an adapter even if it records that it was trained on other weights.
-        vision: Also load the tower and the projector, so that the model takes images.
+        vision: Also load Gemma 3's tower and projector, so that the model takes images.
         attention: "splash" (TPU) or "cudnn" (GPU) fuses attention in prefill and training, and
             "ragged" (TPU) reads the cache with a kernel that skips each row's empty slots.
 
@@ -119,7 +119,8 @@ def _choose_quantize(
     # Hosts that chose differently would run different programs.
     hosts = Hosts(jax.process_count() if mesh is not None and mesh.is_multi_process else 1)
     free = min(hosts.on_each(lambda: memory.free))
-    for quantize in (None, *SCHEMES):  # if none leaves enough, the narrowest may still fit
+    # If none leaves enough, the narrowest may still fit.
+    for quantize in (None, *_schemes_to_try(checkpoint)):
         left = free - _bytes_needed(checkpoint, dtype, quantize, _layout(mesh))
         if left >= _SHARE_TO_LEAVE * memory.limit:
             break
@@ -129,6 +130,12 @@ def _choose_quantize(
             f"{memory.kind}'s {memory.limit / 1e9:.1f} GB."
         )
     return quantize
+
+
+def _schemes_to_try(checkpoint: Checkpoint) -> list[str]:
+    """What is in int4 already would be both larger and less exact in int8."""
+    is_int4 = quantization_of(checkpoint.tensors.values()) == INT4.name
+    return [INT4.name] if is_int4 else list(SCHEMES)
 
 
 def _check_fit(
@@ -153,7 +160,7 @@ def _check_fit(
         f'dtype="{native}" (--dtype {native})': size(native, quantize),
         f"{on_all} (--mesh 1,{count})": size(dtype, quantize, layout=spread),
     }
-    for scheme in SCHEMES:
+    for scheme in _schemes_to_try(checkpoint):
         keyword = f'quantize="{scheme}"'
         flag = f"--quantize {scheme}"
         options[f"{keyword} ({flag})"] = size(dtype, scheme)

@@ -24,12 +24,12 @@ from jaxslide.checkpoints.checkpoint import (
     validated,
     validated_tower,
 )
-from jaxslide.checkpoints.formats import gguf, hf, hf_config, hf_generation, peft
+from jaxslide.checkpoints.formats import compressed, gguf, hf, hf_config, hf_generation, peft
 from jaxslide.checkpoints.sources import Source, locate, refuse_deepmind
 from jaxslide.checkpoints.tokenizer import read_tokenizer
 from jaxslide.core.config import GEMMA_4, Config, SourceSettings, stored_fields
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.quantization import quantization_of
+from jaxslide.core.quantization import INT4, quantization_of
 from jaxslide.storage import orbax
 from jaxslide.storage.folders import MANIFEST, read_manifest
 from jaxslide.storage.paths import PathLike, read_json
@@ -104,7 +104,7 @@ def _adapted(checkpoint: Checkpoint, base: Source, location: Source, force: bool
 def _open_adapter(location: Source, base: Checkpoint, force: bool) -> peft.Contents:
     """A PEFT adapter, or the adapter within a whole model in Orbax's format."""
     if not location.file(MANIFEST):
-        return peft.read(location, list(adaptable_modules(base.config)))
+        return peft.read(location, base.config, list(adaptable_modules(base.config)))
     whole = _open_folder(location, vision=None if base.vision else False)
     adapter = whole.adapter
     if adapter is None:
@@ -154,7 +154,17 @@ def describe(source: Source) -> Description:
     tensors = orbax.read(Path(), manifest) if manifest else {}
     with _errors_naming(base.name):
         config = hf_config.parse_config(config_json)
-    return Description(config, quantization_of(tensors.values()), config_json["model_type"])
+        is_packed = compressed.is_packed(config_json)
+    quantize = INT4.name if is_packed else quantization_of(tensors.values())
+    return Description(config, quantize, config_json["model_type"])
+
+
+def float_modules(source: Source) -> tuple[str, ...]:
+    """The modules that a source which `describe` calls quantized is known to keep in floats."""
+    base = peft.base_of(source)
+    if base.gguf or not compressed.is_packed(_read_settings(base)[0]):
+        return ()
+    return ("embed_tokens", "embed_tokens_per_layer", "lm_head")
 
 
 def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | None]:
@@ -176,6 +186,7 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
     generation = _read_if_there(source, hf_generation.GENERATION)
     with _errors_naming(source.name):
         config = hf_config.parse_config(config_json)
+        is_packed = compressed.is_packed(config_json)
         stop_tokens = hf_generation.parse_stop_tokens(config_json, generation)
         sampler = hf_generation.parse_sampler(generation)
         suppress_tokens = hf_generation.parse_suppress_tokens(generation, config)
@@ -188,7 +199,10 @@ def _open_folder(source: Source, vision: bool | None = False) -> Checkpoint:
         tensors, adapter = _read_orbax(source, manifest)
         origin = manifest["lora"].get("origin") if adapter else None
     else:
-        config, tensors = hf.resolve_tying(config, hf.read_weights(source, config))
+        tensors = hf.read_weights(source, config)
+        if is_packed:
+            tensors = compressed.unpacked(tensors, source.name)
+        config, tensors = hf.resolve_tying(config, tensors)
     origin = origin or {"config": stored_fields(config)}
     decoder, tower = split_off_tower(tensors)
     checkpoint = Checkpoint(

@@ -20,7 +20,8 @@ from jaxslide.checkpoints.precision import expanded
 from jaxslide.checkpoints.reading import KIND, VERSION, Description, describe, open_checkpoint
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.checkpoints.tokenizer import Tokenizer, read_tokenizer
-from jaxslide.core.config import Config
+from jaxslide.core.chat_format import chat_format_of
+from jaxslide.core.config import GEMMA_3, GEMMA_4, Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage import orbax
 from jaxslide.storage.folders import (
@@ -38,6 +39,7 @@ Format = Literal["orbax", "hf", "peft"]
 """jaxslide's own format, Hugging Face's, or an adapter alone in PEFT's."""
 _WEIGHTS = (MANIFEST, orbax.ARRAYS, hf.SINGLE, hf.INDEX, "model-*-of-*.safetensors")
 MODEL_FILES = (*_WEIGHTS, "config.json", peft.CONFIG, peft.WEIGHTS)
+_MULTIMODAL_VOCAB_SIZES = {GEMMA_3: 262208, GEMMA_4: hf_config.GEMMA_4_VOCAB_SIZE}
 
 
 def destination_check(format: Format, overwrite: bool) -> Check:
@@ -115,10 +117,12 @@ def _adapter_alone(checkpoint: Checkpoint) -> Checkpoint:
 
 def _is_multimodal(base: Description | None, checkpoint: Checkpoint) -> bool:
     if base and base.model_type:
-        return base.model_type == "gemma3"
-    # The base does not say. Only the 4B and up have this many tokens.
-    model_type = checkpoint.source_settings.config.get("model_type")
-    return model_type == "gemma3" or checkpoint.config.vocab_size == 262208
+        return hf_config.is_multimodal(base.model_type)
+    if hf_config.is_multimodal(checkpoint.source_settings.config.get("model_type")):
+        return True
+    # Nothing says. Google's multimodal models are known by their number of tokens.
+    config = checkpoint.config
+    return config.vocab_size == _MULTIMODAL_VOCAB_SIZES[config.model_type]
 
 
 def stage_checkpoint(checkpoint: Checkpoint, destination: Destination, format: Format) -> None:
@@ -177,10 +181,14 @@ def write_settings(checkpoint: Checkpoint, format: Format, folder: Path) -> None
 
 
 def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The checkpoint's own, or else the end of a text; and then the end of a turn."""
+    """The checkpoint's own, or else the end of a text; and then the ends of a reply."""
     ends = tokenizer_files.end_of_turn(tokenizer)
     if not checkpoint.stop_tokens:
         ends = tokenizer_files.end_of_text(tokenizer) + ends
+    if ends and checkpoint.config.model_type == GEMMA_4:  # its turn goes on after a tool call
+        added = tokenizer.get_added_vocab()
+        marker = chat_format_of(added).tools.start_of_result
+        ends += [added[marker]] if marker in added else []
     known = [end for end in ends if end < checkpoint.config.vocab_size]
     return tuple(dict.fromkeys([*checkpoint.stop_tokens, *known]))
 

@@ -25,10 +25,12 @@ from jaxslide.storage import checksums
 from jaxslide.storage.folders import MANIFEST, Destination, explaining_write_errors
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import StoredPath, check_room, os_error
-from jaxslide.storage.tensors import Tensor, Tensors, split_by_size
+from jaxslide.storage.tensors import MAX_COPY_BYTES, Tensor, Tensors, split_by_size
 
 ARRAYS = "arrays"
 PART_BYTES = 256 << 20
+_CHUNK_BYTES = 32 << 20
+_FILE_BYTES = 128 << 20
 
 
 # Writing
@@ -214,8 +216,10 @@ def _save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:
     """Write one checkpoint, with every host or alone. Raises OSError if that fails."""
     import orbax.checkpoint as ocp
 
-    chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=32 << 20))
-    args = ocp.args.PyTreeSave(arrays, save_args=chunked, ocdbt_target_data_file_size=128 << 20)
+    sizes = {name: _chunk_bytes(array) for name, array in arrays.items()}
+    chunked = {name: ocp.SaveArgs(chunk_byte_size=size) for name, size in sizes.items()}
+    file_bytes = max(_FILE_BYTES, *sizes.values())
+    args = ocp.args.PyTreeSave(arrays, save_args=chunked, ocdbt_target_data_file_size=file_bytes)
     # Orbax spends a byte on each int4, and compression wins the spare half back.
     compress = any(array.dtype == INT4.dtype for array in arrays.values())
     try:
@@ -226,6 +230,16 @@ def _save(path: StoredPath, arrays: dict[str, Any], together: bool) -> None:
     if not together or jax.process_index() == 0:
         # Orbax writes the full path there, which should not travel with a checkpoint.
         (path / "commit_success.txt").write_text("")
+
+
+def _chunk_bytes(array: Any) -> int:
+    """The size of an array's chunks. A large table's hold whole rows, or all would be copied.
+
+    Orbax makes a chunk by splitting the longest side, so it keeps rows whole down to a square.
+    """
+    if array.ndim != 2 or array.nbytes <= MAX_COPY_BYTES:
+        return _CHUNK_BYTES
+    return max(_CHUNK_BYTES, min(array.shape) ** 2 * array.dtype.itemsize)
 
 
 def _restore(path: StoredPath, placements: dict[str, Sharding | None]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ Blocks = Iterator[tuple[slice, np.ndarray]]
 """All of an array from top to bottom: some of its rows at a time, and their values."""
 
 BLOCK_VALUES = 1 << 23
-MAX_COPY_BYTES = 1 << 30
+MAX_COPY_BYTES = 1 << 30  # of an array that may be in memory twice
 
 
 class Tensor(NamedTuple):

@@ -1,6 +1,7 @@
 """`convert/compare_hf.py`, on the tiny model."""
 
 import importlib.util
+import json
 import re
 import runpy
 import sys
@@ -9,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import jaxslide
+from tests.support import gemma4, gemma4_text
 from tests.support.checks import python
+from tests.support.gemma4_folders import TEXT_IDS, as_published, write_multimodal
 
 SCRIPT = Path(__file__).parents[2] / "convert" / "compare_hf.py"
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
@@ -37,6 +40,23 @@ def largest(out, where):
 def test_as_a_user_runs_it_on_a_multimodal_checkpoint(seeing):
     out = python(SCRIPT, seeing.folder, "--mesh=1,1").stdout
     assert "PASSED" in out and "32 of 32" in out and 0 < largest(out, "past") < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.torch
+@pytest.mark.parametrize("layout", ["text", "multimodal", "unified"])
+def test_gemma_4_passes_whatever_it_suppresses(compare, layout, tmp_path):
+    spec = gemma4.Spec.create("dense" if layout == "unified" else "e2b")
+    spec.weights["model.embed_tokens.weight"][TEXT_IDS:] = 0  # so that it writes no image's id
+    if layout == "text":
+        spec.write(tmp_path)
+    else:
+        as_published(spec, write_multimodal(spec, tmp_path, unified=layout == "unified"))
+    gemma4_text.tokenizer().save_pretrained(tmp_path)
+    generation = {"suppress_tokens": list(range(200))}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    status, out, _ = compare(tmp_path)
+    assert status == 0 and "32 of 32" in out and 0 < largest(out, "past") < 1e-4
 
 
 def test_a_window_that_is_off_by_one_fails(compare, folder, monkeypatch):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, MEDIA, VISION
+from jaxslide.checkpoints.formats import compressed
 from jaxslide.checkpoints.sources import Source, refuse_deepmind
 from jaxslide.core.config import GEMMA_4, Config, layer_configs
 from jaxslide.core.errors import CheckpointError
@@ -31,7 +31,8 @@ SHARD_BYTES = 512 << 20  # a shard is in memory while it is written
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
-_BUFFERS = ("inv_freq", "position_ids", "embed_scale")  # constants that old versions stored
+# Constants, most of which only old versions stored.
+_BUFFERS = ("inv_freq", "position_ids", "embed_scale", compressed.SHAPE)
 
 
 def bare_name(name: str) -> str:
@@ -53,22 +54,21 @@ def unused_modules(config: Config) -> tuple[str, ...]:
     return (*unread, *MEDIA) if config.model_type == GEMMA_4 else ()
 
 
+def _is_used(name: str, unused: tuple[str, ...]) -> bool:
+    return not bare_name(name).startswith(unused) and not name.endswith(_BUFFERS)
+
+
 def read_weights(source: Source, config: Config) -> Tensors:
     """The tensors by their bare names, apart from the `unused_modules`."""
     unused = unused_modules(config)
-
-    def is_wanted(name: str) -> bool:
-        return not bare_name(name).startswith(unused)
-
     tensors: Tensors = {}
-    for path in _weight_files(source, is_wanted):
-        for name, tensor in read_safetensors(path, is_wanted).items():
+    for path in _weight_files(source, unused):
+        for name, tensor in read_safetensors(path, unused).items():
             if bare_name(name) in tensors:
                 raise CheckpointError(
                     f"{source.name} stores {bare_name(name)} twice. Fetch it again."
                 )
-            if not name.endswith(_BUFFERS):
-                tensors[bare_name(name)] = tensor
+            tensors[bare_name(name)] = tensor
     return tensors
 
 
@@ -87,7 +87,7 @@ def resolve_tying(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     return dataclasses.replace(config, tie_word_embeddings=False), tensors
 
 
-def _weight_files(source: Source, is_wanted: Callable[[str], bool]) -> list[StoredPath]:
+def _weight_files(source: Source, unused: tuple[str, ...]) -> list[StoredPath]:
     if single := source.file(SINGLE):
         return [single]
     if not (index := source.file(INDEX)):
@@ -99,7 +99,7 @@ def _weight_files(source: Source, is_wanted: Callable[[str], bool]) -> list[Stor
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map. Fetch it again.")
-    shards = sorted({str(shard) for name, shard in weight_map.items() if is_wanted(name)})
+    shards = sorted({str(shard) for name, shard in weight_map.items() if _is_used(name, unused)})
     for shard in shards:
         # Judged by name, because the Hub's cache rightly links to files outside the folder.
         if re.search(r"^/|[\\:]", shard) or ".." in PurePosixPath(shard).parts:
@@ -113,14 +113,14 @@ def _weight_files(source: Source, is_wanted: Callable[[str], bool]) -> list[Stor
     return paths
 
 
-def read_safetensors(
-    path: StoredPath, is_wanted: Callable[[str], bool] = lambda _: True
-) -> Tensors:
+def read_safetensors(path: StoredPath, unused: tuple[str, ...] = ()) -> Tensors:
+    """A file's tensors by their stored names, without buffers and the `unused` modules."""
     local = local_copy(path)
     try:
         check_not_lfs_pointer(local)
         with safe_open(local, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in filter(is_wanted, file.offset_keys())}
+            names = [name for name in file.offset_keys() if _is_used(name, unused)]
+            slices = {name: file.get_slice(name) for name in names}
             headers = {name: (part.get_shape(), part.get_dtype()) for name, part in slices.items()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
@@ -128,13 +128,13 @@ def read_safetensors(
         ) from None
     tensors = {}
     for name, (shape, dtype) in headers.items():
-        if dtype not in _DTYPES and not name.endswith(_BUFFERS):
+        dtypes = {"I32": "int32"} if name.endswith(compressed.PACKED) else _DTYPES
+        if dtype not in dtypes:
             raise CheckpointError(
                 f"{path} is already quantized: {name} is {dtype}. Use the unquantized checkpoint."
             )
-        if dtype in _DTYPES:
-            read_rows = partial(_read_rows, local, name)
-            tensors[name] = Tensor.from_rows(tuple(shape), jnp.dtype(_DTYPES[dtype]), read_rows)
+        read_rows = partial(_read_rows, local, name)
+        tensors[name] = Tensor.from_rows(tuple(shape), jnp.dtype(dtypes[dtype]), read_rows)
     return tensors
 
 

@@ -19,6 +19,7 @@ Json = dict[str, Any]
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"
 GEMMA_4_VOCAB_SIZE = 262144
+COMPRESSED = "compressed-tensors"
 
 # The decoder that each model_type has. Those without "_text" are multimodal.
 DECODERS = {
@@ -93,6 +94,13 @@ def parse_config(top: Json) -> Config:
     return Config(tie_word_embeddings=is_tied, **fields)
 
 
+def media_left_behind(top: Json) -> list[str]:
+    """Which of "vision" and "audio" the model has parts for that jaxslide does not read."""
+    if DECODERS.get(top.get("model_type", "")) != GEMMA_4:
+        return []
+    return [medium for medium in ("vision", "audio") if top.get(f"{medium}_config")]
+
+
 def is_multimodal(model_type: object) -> bool:
     return model_type in tuple(DECODERS) and not str(model_type).endswith("_text")
 
@@ -157,6 +165,9 @@ def _global_sizes(text: Json, fields: Json) -> Json:
 def _overrides_of_global_layers(listed: Json, fields: Json) -> Json:
     """What `per_layer_config` changes, with `Config`'s names. It must treat global layers alike."""
     layer_types = fields["layer_types"]
+    for key in listed:
+        if not str(key).isdecimal() or int(key) >= len(layer_types):
+            raise CheckpointError(f"per_layer_config has {key!r}, which is the number of no layer.")
     overrides = {int(key): section(listed, key) for key in listed}
     of_last = overrides.get(len(layer_types) - 1, {})
     global_sizes = {name: of_last[name] for name in _GLOBAL_SIZES if name in of_last}
@@ -184,17 +195,27 @@ def _refuse_look_alikes(top: Json) -> None:
             f"Its model_type is {model_type!r}, and jaxslide runs only Gemma 3 and Gemma 4 "
             f"({', '.join(DECODERS)}). Use one of those, or transformers for this one."
         )
-    for key in ("quantization", "quantization_config"):
-        if settings := top.get(key) or section(top, "text_config").get(key):
-            method = settings.get("quant_method", "MLX") if isinstance(settings, dict) else settings
+    if settings := quantization_settings(top):
+        method = settings.get("quant_method", "MLX")
+        if method != COMPRESSED:
+            what = "Google's 2-, 4- and 8-bit form for phones" if method == "gemma" else method
             raise CheckpointError(
-                f"It is already quantized ({key}: {method}). Use the unquantized checkpoint."
+                f"It is already quantized ({what}). Use the unquantized checkpoint, or one in "
+                "Google's w4a16 or Q4_0 forms."
             )
     for name in top.get("architectures") or ():
         if str(name).endswith("Classification"):
             raise CheckpointError(
                 f"It is a {name}, which has no language head. Use its base model."
             )
+
+
+def quantization_settings(top: Json) -> Json:
+    """What the config says of weights that are quantized already. It is empty if they are not."""
+    for key in ("quantization", "quantization_config"):
+        if settings := top.get(key) or section(top, "text_config").get(key):
+            return settings if isinstance(settings, dict) else {"quant_method": settings}
+    return {}
 
 
 def _refuse_unsupported(text: Json) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION, StoredAdapter, TrainedRows
 from jaxslide.checkpoints.formats import hf
 from jaxslide.checkpoints.sources import HubSource, Source, locate
+from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.folders import Destination
 from jaxslide.storage.identity import Identity
@@ -107,8 +108,11 @@ def base_of(source: Source) -> Source:
     return base
 
 
-def read(source: Source, modules: list[str]) -> Contents:
-    """Open an adapter. `modules` are those of the base model that can be adapted."""
+def read(source: Source, config: Config, modules: list[str]) -> Contents:
+    """Open an adapter for a model of this `config`, whose `modules` can be adapted.
+
+    What it has for the model's `unused_modules` changes no text, and is left behind with them.
+    """
     if not (path := source.file(CONFIG)):
         raise CheckpointError(f"{source.name} is not an adapter: it has no {CONFIG}.")
     settings = read_json(path)
@@ -122,8 +126,11 @@ def read(source: Source, modules: list[str]) -> Contents:
     tensors: Tensors = {}
     whole: Tensors = {}
     rows = {}
+    unused = hf.unused_modules(config)
     for full_name, tensor in hf.read_safetensors(weights).items():
         name = full_name.removeprefix(_PREFIX)
+        if hf.bare_name(name).startswith(unused):
+            continue
         if match := _ROWS.fullmatch(name):
             indices = _token_indices(settings, match["module"], tensor, source.name)
             rows[f"{hf.bare_name(match['module'])}.weight"] = TrainedRows(indices, tensor)
