@@ -15,7 +15,7 @@ from jaxslide.core.quantization import INT4, INT8
 from jaxslide.core.sharding import shardings
 from jaxslide.core.terminal import as_flag
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.weights import abstract_params
+from jaxslide.model.weights import abstract_params, draw_in_blocks
 from jaxslide.ops import backend
 from jaxslide.ops.kernels import kernels_for
 
@@ -103,11 +103,13 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
 def _random_matrix(
     key: Array, shape: tuple[int, ...], dtype: jnp.dtype, placement: jax.sharding.Sharding | None
 ) -> Array:
-    integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
-    if dtype == INT4.dtype:
-        matrix = jnp.rint(integers / 18).astype(dtype)
-    elif dtype == INT8.dtype:
-        matrix = integers
-    else:
-        matrix = (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
+    def draw(key: Array, shape: tuple[int, ...]) -> Array:
+        integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
+        if dtype == INT4.dtype:
+            return jnp.rint(integers / 18).astype(dtype)
+        if dtype == INT8.dtype:
+            return integers
+        return (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
+
+    matrix = draw_in_blocks(draw, key, shape)
     return matrix if placement is None else jax.lax.with_sharding_constraint(matrix, placement)

@@ -9,7 +9,7 @@ from typing import Any
 from jaxslide.checkpoints.formats import gguf, peft
 from jaxslide.checkpoints.formats.gguf_tokenizer import tokenizer_arguments
 from jaxslide.checkpoints.sources import HubSource, Source, locate, refuse_deepmind
-from jaxslide.core.chat_format import chat_format_of
+from jaxslide.core.chat_format import GEMMA_4, chat_format_of
 from jaxslide.core.errors import CheckpointError
 from jaxslide.storage.paths import (
     PathLike,
@@ -35,6 +35,11 @@ def load_tokenizer(source: PathLike, *, chat_template: PathLike | None = None) -
     """
     template = None if chat_template is None else _read_template(chat_template)
     tokenizer = read_tokenizer(locate(source))
+    if str(chat_template) in _TEMPLATES and GEMMA_4.end_of_turn in tokenizer.get_added_vocab():
+        raise CheckpointError(
+            "The template gemma3 is not in this tokenizer's format, which is Gemma 4's. Give the "
+            "chat_template.jinja of an instruction-tuned Gemma 4, or use that model's tokenizer."
+        )
     if template is not None:
         tokenizer.chat_template = template
     return tokenizer

@@ -1,7 +1,8 @@
 """A model's weights: their precision, their shapes, and random ones."""
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import jax
@@ -15,6 +16,8 @@ from jaxslide.core import axes
 from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.quantization import (
     INT4,
+    INT8,
+    Shape,
     matrix_shape,
     quantization_of,
     scale_name,
@@ -26,6 +29,9 @@ from jaxslide.model.hooks import Sites
 from jaxslide.model.layers import Decoder
 from jaxslide.ops import backend
 from jaxslide.ops.kv import KV, Positions
+from jaxslide.ops.products import look_up
+
+_HUGE = 2**31  # values, as in the per-layer table. A float32 copy of so many is worth avoiding
 
 
 def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
@@ -104,9 +110,14 @@ def _round(
     mesh: Mesh | None,
 ) -> dict[str, dict[str, Array]]:
     """The result lies under the name of the role's module, by which it is placed."""
-    _, inputs = matrix_shape(weight)
+    outputs, inputs = matrix_shape(weight)
     scheme = role.scheme(quantize, inputs)
-    integers, scale = scheme.quantize(expanded(weight, scale))
+    if math.prod(weight.shape) < _HUGE or scheme != INT8 or mesh is not None:
+        integers, scale = scheme.quantize(expanded(weight, scale))
+    else:  # a CPU would hold all of it in float32, even to take a slice
+        rows = jnp.arange(outputs).reshape(math.gcd(outputs, 256), -1)
+        blocks = jax.lax.map(lambda ids: INT8.quantize(look_up(weight, scale, ids)), rows)
+        integers, scale = (part.reshape(outputs, *part.shape[2:]) for part in blocks)
     parts = {"weight": integers, "scale": scale.astype(scheme.scale_dtype or dtype)}
     return constrain({role.module: parts}, mesh)
 
@@ -145,4 +156,16 @@ def _initialize(config: Config, dtype: jnp.dtype, layers: Iterable[int], key: Ar
 
     params = Decoder(config, dtype).init(key, method=use_each_weight)["params"]
     check_roles(params)
+    if table := params.get("embed_tokens_per_layer"):
+        normal = partial(jax.nn.initializers.normal(0.02), dtype=dtype)
+        table["weight"] = draw_in_blocks(normal, key, table["weight"].shape)
     return jax.tree.map(lambda weight: weight.astype(dtype), params)
+
+
+def draw_in_blocks(draw: Callable[[Array, Shape], Array], key: Array, shape: Shape) -> Array:
+    """`draw(key, shape)` for an array of any size. At once, a CPU needs 16 bytes for each value."""
+    if math.prod(shape) < _HUGE:
+        return draw(key, shape)
+    count = math.gcd(shape[0], 256)
+    block = (shape[0] // count, *shape[1:])
+    return jax.lax.map(lambda key: draw(key, block), jax.random.split(key, count)).reshape(shape)

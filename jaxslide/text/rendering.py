@@ -74,9 +74,9 @@ def render_messages(
     if not template.exists:
         raise ValueError(
             "This tokenizer has no chat template, as is usual for a base model and for Ollama's "
-            "files. Give a base model plain text (--raw). Otherwise name a template, with "
-            'load_tokenizer(..., chat_template="gemma3") or --chat-template gemma3, or another '
-            "model's tokenizer, with --tokenizer."
+            "files. Give a base model plain text (--raw). Otherwise name another model's "
+            "tokenizer, with --tokenizer, or a template. For Gemma 3, that is "
+            'load_tokenizer(..., chat_template="gemma3") or --chat-template gemma3.'
         )
     if image_parts(messages):
         vocabulary.check_reads_images()

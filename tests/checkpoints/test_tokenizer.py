@@ -43,3 +43,8 @@ def test_a_template_by_name_or_from_a_file(folder, tmp_path):
     for wrong in ("gemma-3", folder / "config.json"):
         with pytest.raises(jaxslide.CheckpointError, match="Give gemma3"):
             jaxslide.load_tokenizer(folder, chat_template=wrong)
+
+
+def test_gemma_3s_template_is_refused_for_gemma_4s_tokens(load_gemma4):
+    with pytest.raises(jaxslide.CheckpointError, match="Gemma 4's. Give the chat_template.jinja"):
+        jaxslide.load_tokenizer(load_gemma4()[2], chat_template="gemma3")

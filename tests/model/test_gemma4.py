@@ -10,7 +10,7 @@ import pytest
 import jaxslide
 from jaxslide import Config, Gemma, Sampler
 from jaxslide.decoding.prefill import chunked_prefill
-from jaxslide.model import layers
+from jaxslide.model import layers, weights
 from jaxslide.model.gemma import forward
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops.backend import forced_forms
@@ -22,9 +22,11 @@ from tests.support.checks import (
     long,
     lowered_loop,
     rows,
+    same_tree,
     torch_logits,
     transformers_model,
 )
+from tests.support.compilations import traced_apart
 from tests.support.hlo import Module
 from tests.support.machine import run_random_operations
 from tests.support.tiny import ids
@@ -229,6 +231,24 @@ def test_a_random_model_begins_as_transformers_does(load_gemma4):
     random = Gemma.random(model.config, 0, dtype="float32")
     assert jax.tree.map(np.shape, random.params) == jax.tree.map(np.shape, model.params)
     assert all((leaf == 1).all() for leaf in jax.tree.leaves(random.params) if leaf.ndim == 1)
+
+
+def test_a_huge_table_is_drawn_and_rounded_in_blocks(load_gemma4, monkeypatch):
+    model, _, _ = load_gemma4()
+    params = {"embed_tokens_per_layer": model.params["embed_tokens_per_layer"]}
+    expected = weights.quantized(params, "int8", model.dtype)
+    monkeypatch.setattr(weights, "_HUGE", 1)
+    with traced_apart(__name__):
+        same_tree(weights.quantized(params, "int8", model.dtype), expected)
+    drawn = np.array(weights.draw_in_blocks(jax.random.normal, jax.random.key(0), (384, 60)))
+    assert len(np.unique(drawn, axis=0)) == 384 and abs(drawn.std() - 1) < 0.05
+
+
+def test_rounding_the_real_table_needs_no_copy_of_it():
+    params = abstract_params(Config.preset("e2b"), jnp.dtype("bfloat16"))
+    table = {"embed_tokens_per_layer": params["embed_tokens_per_layer"]}
+    rounding = jax.jit(lambda table: weights.quantized(table, "int8", jnp.dtype("bfloat16")))
+    assert rounding.lower(table).compile().memory_analysis().temp_size_in_bytes < 2e8
 
 
 def test_shapes_are_traced_once_for_each_kind_of_layer(monkeypatch):
