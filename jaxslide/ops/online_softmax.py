@@ -113,7 +113,8 @@ def _absorb_filled(softmax: Softmax, queries: QueryRows, past: KV, lengths: Leng
     # The largest power of two whose scores fit.
     fitting = 1 << (max(_SCORES_PER_BLOCK // num_queries, KEY_BLOCK).bit_length() - 1)
     large = min(fitting, _LARGE_KEY_BLOCK, past.capacity)
-    is_decoding = queries.vectors.shape[2] <= FEW_QUERIES
+    rows, head_dim = queries.vectors.shape[2:]
+    is_decoding = rows <= FEW_QUERIES * math.ceil(head_dim / 256)  # a wider head, a larger cache
     plain = partial(_loop_over_blocks, block=KEY_BLOCK)
     return per_platform(
         softmax,

@@ -107,7 +107,9 @@ def _project_int4(
         if 0 < len(rows) <= FEW_INT4_ROWS:
             # For an odd number of rows, XLA would transpose or widen the matrix in memory.
             even = lax.optimization_barrier(pad_axis(rows, round_up(len(rows), 2), axis=0))
-            return sums.gpu_product(even, as_matrix(weight, scale), -2)[: len(rows)]
+            # So it would if few outputs had long sums, as in the projection of one KV head.
+            segments = 32 if weight.shape[-1] <= 512 and rows.shape[1] >= 1536 else 8
+            return sums.gpu_product(even, as_matrix(weight, scale), -2, segments)[: len(rows)]
         rows, weight, scale = _behind_barrier(rows, weight, scale)
         # Or it would keep a transposed copy of every matrix for as long as a loop runs.
         matrix = with_layout_constraint(as_matrix(weight, scale).astype(dtype), Layout((0, 1)))

@@ -40,15 +40,18 @@ def product_rule(
     return functools.reduce(operator.add, terms)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def gpu_product(
-    x: Float[Array, "*stack rows inner"], matrix: Shaped[Array, "*stack m n"], axis: int
+    x: Float[Array, "*stack rows inner"],
+    matrix: Shaped[Array, "*stack m n"],
+    axis: int,
+    max_segments: int = 8,
 ) -> Float[Array, "*stack rows outer"]:
     """Multiply each row of `x` with `matrix` along its `axis`, which is -1 or -2."""
     if axis == -1:
         return _summed_in_parts(x, matrix, axis, max_parts=8)
     # Long columns with few results would leave most of the GPU idle, so they are cut up.
-    segments = math.gcd(x.shape[-1], 8)
+    segments = math.gcd(x.shape[-1], max_segments)
     x = x.reshape(*x.shape[:-1], segments, -1).swapaxes(-2, -3)
     matrix = matrix.reshape(*matrix.shape[:-2], segments, -1, matrix.shape[-1])
     # Each part of a sum down columns takes up to a third of a block's shared memory.
@@ -69,8 +72,10 @@ def _summed_in_parts(x: Array, matrix: Array, axis: int, max_parts: int) -> Arra
 
 
 @partial(gpu_product.defjvp, symbolic_zeros=True)
-def _differentiate_plainly(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _differentiate_plainly(
+    axis: int, max_segments: int, primals: tuple, tangents: tuple
+) -> tuple[Array, Array]:
     formula = "...ri,...oi->...ro" if axis == -1 else "...ri,...io->...ro"
     plain = partial(jnp.einsum, formula, precision=lax.Precision.HIGHEST)
     x, matrix = primals
-    return gpu_product(x, matrix, axis), product_rule(plain, primals, tangents)
+    return gpu_product(x, matrix, axis, max_segments), product_rule(plain, primals, tangents)
