@@ -49,6 +49,10 @@ ROLES = (
     Role("per_layer_model_projection", None, INT8, takes_lora=True),
     Role("layers.*.per_layer_input_gate", None, INT8, takes_lora=True),
     Role("layers.*.per_layer_projection", None, INT8, takes_lora=True),
+    # A drafter's own. Its other matrices have the names of the model's.
+    Role("pre_projection", None, INT8),
+    Role("post_projection", None, INT8),
+    Role("masked_embedding.centroids", None),
     Role("vision_tower.embeddings.patch_embedding", None),
     Role("vision_tower.embeddings.position_embedding", None),
     Role("vision_tower.encoder.layers.*.self_attn.q_proj", "outputs"),

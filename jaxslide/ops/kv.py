@@ -65,7 +65,8 @@ class Positions(struct.PyTreeNode):
 
     Attributes:
         starts: The position of each row's first token.
-        ahead: How many later tokens each token sees, which only those of an image do.
+        ahead: How many later tokens each token sees, which only those of an image do. With -1 a
+            token does not see its own key, as in a drafter.
         max_ahead: The most that any token sees.
     """
 

@@ -58,8 +58,8 @@ def sample(
     """
     logits = penalized(samplers, logits, positions, history, starts)
     if not is_masked and samplers.biases is None:
-        return _draw(samplers, logits, positions)
-    tokens = _draw(samplers, jnp.minimum(logits, jnp.finfo(jnp.float32).max), positions)
+        return draw(samplers, logits, positions)
+    tokens = draw(samplers, jnp.minimum(logits, jnp.finfo(jnp.float32).max), positions)
     return jnp.where(logits.max(axis=-1) > -jnp.inf, tokens, NO_TOKEN)
 
 
@@ -91,28 +91,34 @@ def _broadcastable(samplers: RowSamplers) -> dict[str, Shaped[Array, "batch 1 1"
     return {name: jnp.reshape(values, (-1, 1, 1)) for name, values in samplers.options.items()}
 
 
-def _draw(
+def draw(
     samplers: RowSamplers,
     logits: Float[Array, "batch time vocab"],
     positions: Int[Array, "batch time"],
+    token_ids: Int[Array, "batch time vocab"] | None = None,
 ) -> Int[Array, "batch time"]:
+    """The place of the logit that each row draws, with no bias or penalty.
+
+    If the logits are those of only some tokens, their `token_ids` give each its usual noise.
+    """
     if samplers.key is None:
         return argmax(logits)
     keys = samplers.key
     options = _broadcastable(samplers)
 
-    def draw(logits: Array, ids: Array) -> Array:
-        """The Gumbel-max trick: the best of the scores plus noise is a sample of their softmax."""
+    def gumbel_max(logits: Array, places: Array) -> Array:
+        """The best of the scores plus noise is a sample of their softmax."""
+        ids = places if token_ids is None else jnp.take_along_axis(token_ids, places, axis=-1)
         noise = jnp.where(options["temperature"] > 0, _gumbel_noise(keys, positions, ids), 0)
         winners = argmax(filtered_scores(logits, options) + noise)
-        return jnp.take_along_axis(ids, winners[..., None], axis=-1)[..., 0]
+        return jnp.take_along_axis(places, winners[..., None], axis=-1)[..., 0]
 
     def from_top_k() -> Array:
-        return draw(*top_k_candidates(samplers, logits))
+        return gumbel_max(*top_k_candidates(samplers, logits))
 
     def from_all() -> Array:
         every_id = jnp.arange(logits.shape[-1], dtype=jnp.int32)
-        return draw(logits, jnp.broadcast_to(every_id, logits.shape))
+        return gumbel_max(logits, jnp.broadcast_to(every_id, logits.shape))
 
     if samplers.max_candidates is None:
         return from_all()

@@ -13,6 +13,7 @@ from jaxslide.core.config import SIZES, VisionConfig
 from jaxslide.core.roles import ROLES, roles_of
 from jaxslide.core.sharding import shardings
 from jaxslide.model import layers, siglip
+from jaxslide.model.assistant import AssistantConfig, abstract_assistant
 from jaxslide.model.vision import abstract_vision
 from jaxslide.model.weights import abstract_params
 from jaxslide.storage.trees import named_leaves
@@ -20,16 +21,20 @@ from tests.support.tiny import Spec
 
 MESH = AbstractMesh((2, 2), ("data", "model"))
 FLOAT32 = jnp.dtype("float32")
+_ONE_LAYER = {"layer_types": ["full_attention"], "num_kv_shared_layers": 0}
 
 
 def specs(tree):
     return {name: place.spec for name, place in named_leaves(shardings(tree, MESH)).items()}
 
 
-def test_the_table_has_exactly_the_matrices_of_the_decoder_and_the_tower():
+def test_the_table_has_exactly_the_matrices_of_the_decoder_the_tower_and_the_drafter():
     decoder = abstract_params(SIZES["e2b"].replace(tie_word_embeddings=False), FLOAT32)
     tower = abstract_vision(VisionConfig(num_hidden_layers=1), 64, FLOAT32).params
-    assert set(roles_of(named_leaves(decoder | tower)).values()) == set(ROLES)
+    sizes = {"backbone_hidden_size": 64, "num_centroids": 8, "centroid_intermediate_top_k": 2}
+    config = AssistantConfig(text=SIZES["e2b"].replace(**_ONE_LAYER), **sizes)
+    drafter = abstract_assistant(config, FLOAT32).params
+    assert set(roles_of(named_leaves(drafter | decoder | tower)).values()) == set(ROLES)
 
 
 @pytest.mark.parametrize("name", ["per_layer_table.weight", "layers_0.experts.down_proj"])

@@ -52,8 +52,14 @@ _MEDIA = ("v.", "a.", "mm.")  # the towers for images and audio, which Ollama's 
 _ROPE_FREQS = "rope_freqs.weight"
 _UNTURNED = 1e30  # what rope_freqs divides the frequency of a pair by, so that it does not turn
 _LOOK_ALIKES = {
-    "clip": "It is an mmproj file, which has only the parts for images and audio.",
-    "gemma4-assistant": "It is an assistant, a drafter that reads another model's cache.",
+    "clip": (
+        "It is an mmproj file, which has only the parts for images and audio. Use the file of the "
+        "model that it belongs to."
+    ),
+    "gemma4-assistant": (
+        "It is an assistant, a drafter that reads another model's cache. load_draft (--draft) "
+        "takes its Hugging Face checkpoint, such as google/gemma-4-E2B-it-assistant."
+    ),
 }
 _GEMMA_3_SIZES = {
     "hidden_size": "embedding_length",
@@ -135,9 +141,7 @@ def _check_is_gemma(path: Path, metadata: Metadata) -> None:
     """Raise unless the file is the whole of a Gemma's decoder."""
     architecture = metadata.get("general.architecture")
     if architecture not in ("gemma3", "gemma4"):
-        advice = "Use a Gemma 3 or Gemma 4 file."
-        if look_alike := _LOOK_ALIKES.get(str(architecture)):
-            advice = f"{look_alike} Use the file of the model that it belongs to."
+        advice = _LOOK_ALIKES.get(str(architecture), "Use a Gemma 3 or Gemma 4 file.")
         raise CheckpointError(
             f"{path} has the architecture {architecture!r}, and jaxslide runs only 'gemma3' and "
             f"'gemma4'. {advice}"
