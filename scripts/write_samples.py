@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax
 import jax.export
+import numpy as np
 import optax
 from PIL import Image
 
@@ -159,6 +160,43 @@ def write_batch(folder: Path, checkpoint: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
+def write_gemma_4(folder: Path) -> None:
+    """One model with all that any size of Gemma 4 has: its base, adapter, cache and training."""
+    config = tiny_model(vocab_size=16).config.replace(
+        model_type="gemma4_text",
+        layer_types=("sliding_attention", "full_attention") * 2,
+        query_pre_attn_scalar=1,
+        num_key_value_heads=2,
+        global_head_dim=8,
+        num_global_key_value_heads=1,
+        partial_rotary_factor=0.5,
+        attention_k_eq_v=True,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=2,
+        final_logit_softcapping=3,
+    )
+    base = jaxslide.Gemma.random(config, 0, dtype="float32")
+    random = np.random.default_rng(0)
+
+    def shaken(weight):  # norms and scalars begin at 1, where losing one would not show
+        return weight + random.normal(0, 0.2, weight.shape).astype(np.float32)
+
+    base = base.replace(params=jax.tree.map(shaken, base.params), suppress_tokens=(9, 3))
+    tokens = np.arange(12)[None]
+    batch = jaxslide.Batch(tokens, tokens > 0)
+    state = jaxslide.TrainState.create(base.with_lora(2), optax.adam(0.1))
+    state, _ = jaxslide.train_step(state, batch)
+    _, cache = state.model(tokens, base.init_cache(1, 16))
+
+    jaxslide.save(base, folder / "base")
+    jaxslide.save(state.model, folder / "peft", format="peft")
+    jaxslide.save_cache(state.model, cache, folder / "cache")
+    jaxslide.save_state(state, folder / "state")
+    expected = {"logits": state.model([[7]], cache)[0][0, 0].tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
 def write_exported_function(folder: Path, samples: Path) -> None:
     """A function that has every public pytree among its arguments and results."""
     model = jaxslide.load(samples / "checkpoint", dtype="float32")
@@ -194,4 +232,5 @@ if __name__ == "__main__":
     jaxslide.save(jaxslide.load(root / "checkpoint"), root / "peft", format="peft")
     write_run(root / "run", root / "checkpoint")
     write_batch(root / "batch", root / "checkpoint")
+    write_gemma_4(root / "gemma4")
     write_exported_function(root / "exported", root)

@@ -13,7 +13,7 @@ from PIL import Image
 
 import jaxslide
 from jaxslide.cli.main import main
-from tests.support.checks import close
+from tests.support.checks import close, same_tree
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -83,6 +83,20 @@ def test_a_cache_opens_under_its_hooks_alone(version):
 def test_an_adapter_still_knows_its_base():
     samples = SAMPLES / "v3"
     assert jaxslide.load(samples / "run/base", adapter=samples / "peft").adapter is not None
+
+
+def test_gemma_4_opens_whole():
+    folder = SAMPLES / "v3" / "gemma4"
+    expected = json.loads((folder / "expected.json").read_text())
+    model = jaxslide.load(folder / "base", adapter=folder / "peft", dtype="float32")
+    assert model.suppress_tokens == (9, 3)
+    cache = jaxslide.load_cache(model, folder / "cache")
+    close(model([[7]], cache)[0][0, 0], expected["logits"], atol=1e-5)
+
+    fresh = jaxslide.TrainState.create(model.replace(adapter=None).with_lora(2), optax.adam(0.1))
+    state = jaxslide.load_state(fresh, folder / "state")
+    assert state.step == 1
+    same_tree(state.model.adapter.params, model.adapter.params)
 
 
 def copied(version, name, tmp_path):
