@@ -77,8 +77,8 @@ def load(
     checkpoint = open_checkpoint(locate(source), adapter, bool(vision), force_adapter)
     checkpoint = with_tower_merged(checkpoint)
     if quantize == "auto":
-        quantize = _choose_quantize(checkpoint, dtype, mesh, name)
-    _check_fit(checkpoint, dtype, quantize, mesh, name)
+        quantize = choose_quantize(checkpoint, dtype, mesh, name)
+    check_fit(checkpoint, dtype, quantize, mesh, name)
     hf_generation.warn_of_unused(checkpoint.source_settings.generation, checkpoint.config, name)
     warn_of_int8(checkpoint, quantize, name)
     checkpoint = in_precision(checkpoint, dtype, quantize)
@@ -108,7 +108,7 @@ def _read_model(checkpoint: Checkpoint, mesh: Mesh | None) -> Gemma:
     return model
 
 
-def _choose_quantize(
+def choose_quantize(
     checkpoint: Checkpoint, dtype: jnp.dtype, mesh: Mesh | None, name: str
 ) -> str | None:
     """What `quantize="auto"` stands for: the most exact choice that leaves room to work in."""
@@ -138,7 +138,7 @@ def _schemes_to_try(checkpoint: Checkpoint) -> list[str]:
     return [INT4.name] if is_int4 else list(SCHEMES)
 
 
-def _check_fit(
+def check_fit(
     checkpoint: Checkpoint, dtype: jnp.dtype, quantize: str | None, mesh: Mesh | None, name: str
 ) -> None:
     """Raise if the weights exceed the free memory of an accelerator, and say what would fit."""

@@ -27,6 +27,7 @@ from jaxslide.storage.tensors import Tensor, Tensors, same_bits
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TOKEN_ORDERING = "masked_embedding.token_ordering"  # a drafter's ids, sorted by their cluster
 SHARD_BYTES = 512 << 20  # a shard is in memory while it is written
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
@@ -129,6 +130,8 @@ def read_safetensors(path: StoredPath, unused: tuple[str, ...] = ()) -> Tensors:
     tensors = {}
     for name, (shape, dtype) in headers.items():
         dtypes = {"I32": "int32"} if name.endswith(compressed.PACKED) else _DTYPES
+        if name.endswith(TOKEN_ORDERING):
+            dtypes = _DTYPES | {"I32": "int32", "I64": "int64"}
         if dtype not in dtypes:
             raise CheckpointError(
                 f"{path} is already quantized: {name} is {dtype}. Use the unquantized checkpoint."

@@ -30,6 +30,8 @@ DECODERS = {
     "gemma4_unified": GEMMA_4,
     "gemma4_unified_text": GEMMA_4,
 }
+# The model_type of each drafter, and that of the text_config in it.
+ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 
 # name: (transformers' default, the most that is accepted). Sparse configs rely on the defaults.
 _SIZES = {
@@ -185,10 +187,10 @@ def _overrides_of_global_layers(listed: Json, fields: Json) -> Json:
 
 def _refuse_look_alikes(top: Json) -> None:
     model_type = top.get("model_type")
-    if model_type in ("gemma4_assistant", "gemma4_unified_assistant"):
+    if model_type in tuple(ASSISTANTS):
         raise CheckpointError(
-            f"It is an assistant ({model_type}), a drafter that reads another model's cache, which "
-            'is not supported. Use the model that it drafts for: the name without "-assistant".'
+            f"It is an assistant ({model_type}), a drafter that reads another model's cache. Give "
+            'it to load_draft (--draft), with the model whose name lacks the "-assistant".'
         )
     if model_type not in tuple(DECODERS):
         raise CheckpointError(
