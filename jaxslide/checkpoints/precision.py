@@ -88,8 +88,8 @@ def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         scales = np.empty(scale_shape, scale_dtype)
 
         def round_part(rows: slice, block: np.ndarray, part: slice) -> None:
-            within, place = _outputs(scheme, rows), _outputs(scheme, part)
-            integers[within][place], scales[within][place] = scheme.quantize(block[part])
+            place = _outputs(scheme, slice(rows.start + part.start, rows.start + part.stop))
+            integers[place], scales[place] = scheme.quantize(block[part])
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
             for rows, block in tensor.blocks():

@@ -17,7 +17,7 @@ from jaxslide.storage import orbax
 from jaxslide.storage.folders import MANIFEST, check_replaceable, claim, holds, write_manifest
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike, StoredPath
-from jaxslide.storage.tensors import Tensor, Tensors, aligned_empty, on_host
+from jaxslide.storage.tensors import MAX_COPY_BYTES, Tensor, Tensors, aligned_empty, on_host
 
 # The names of leaves
 
@@ -64,7 +64,7 @@ def _with_readable_shards(array: Array) -> Array:
 def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
     """Read one tensor at a time, and give each device only its own shard."""
     if mesh is None:
-        return {name: jax.device_put(tensor.read()) for name, tensor in tensors.items()}
+        return {name: _finished(jax.device_put(tensor.read())) for name, tensor in tensors.items()}
 
     mesh = with_contexts_types(mesh)
     hosts = {device.process_index for device in mesh.devices.flat}
@@ -77,7 +77,12 @@ def on_devices(tensors: Tensors, mesh: Mesh | None) -> dict[str, Array]:
         sharding = shardings({name: array}, mesh)[name]
         return jax.make_array_from_callback(array.shape, sharding, partial(_copy_of_shard, array))
 
-    return {name: place(name, tensor.read()) for name, tensor in tensors.items()}
+    return {name: _finished(place(name, tensor.read())) for name, tensor in tensors.items()}
+
+
+def _finished(array: Array) -> Array:
+    """Wait for a large transfer, or its source would stay in memory while the rest is read."""
+    return array.block_until_ready() if array.nbytes > MAX_COPY_BYTES else array
 
 
 def _copy_of_shard(array: np.ndarray, index: tuple[slice, ...]) -> np.ndarray:

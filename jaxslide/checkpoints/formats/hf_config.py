@@ -86,9 +86,12 @@ _GELU_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 def parse_config(top: Json) -> Config:
     _refuse_look_alikes(top)
     text = section(top, "text_config") if is_multimodal(top["model_type"]) else top
+    is_gemma_4 = DECODERS[top["model_type"]] == GEMMA_4
+    if is_gemma_4 and text.get("use_bidirectional_attention") == "vision":
+        text = text | {"use_bidirectional_attention": None}  # only an image's tokens look ahead
     _refuse_unsupported(text)
     is_tied = top.get("tie_word_embeddings") is not False
-    if DECODERS[top["model_type"]] == GEMMA_4:
+    if is_gemma_4:
         fields = _gemma_4_fields(text, is_unified="unified" in top["model_type"])
     else:
         fields = _common_fields(text, ("default", "linear"))
@@ -222,7 +225,7 @@ def quantization_settings(top: Json) -> Json:
 
 def _refuse_unsupported(text: Json) -> None:
     for key, reason in _MUST_BE_OFF.items():
-        if text.get(key) and text[key] != "vision":  # only an image's tokens would look ahead
+        if text.get(key):
             raise CheckpointError(f"It sets {key}={text[key]}, which is not supported: {reason}.")
     if (activation := text.get("hidden_activation")) not in (None, *_GELU_TANH):
         raise CheckpointError(f"hidden_activation is {activation!r}; Gemma's is {_GELU_TANH[0]}.")
