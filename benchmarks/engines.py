@@ -33,16 +33,15 @@ class Jaxslide:
 
 
 class RandomJaxslide(Jaxslide):
-    """Random weights at a published size."""
+    """Random weights for a `Config` with these `fields`."""
 
-    def __init__(self, size: str, precision: str) -> None:
+    def __init__(self, fields: dict[str, Any], precision: str) -> None:
         import jaxslide
         from jaxslide.bench.variants import Variant, random_model
-        from jaxslide.core.config import SIZES
 
         is_quantized = precision.startswith("int")
         variant = Variant("float32", precision) if is_quantized else Variant(precision)
-        self.api, self.model = jaxslide, random_model(SIZES[size], variant, None)
+        self.api, self.model = jaxslide, random_model(jaxslide.Config(**fields), variant, None)
 
 
 class Transformers:

@@ -25,6 +25,7 @@ CASES = [
 ]
 KINDS = gguf.GGMLQuantizationType
 PAIRS = {"bfloat16": KINDS.BF16, "int8": KINDS.Q8_0, "int4": KINDS.Q4_0}
+ROUTERS_SCALES = {"router.scale": "router.proj", "router.per_expert_scale": "experts.down_proj"}
 
 
 def add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
@@ -52,9 +53,21 @@ def add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_rope_dimension_count_swa(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_rope_freq_base_swa(config.rope_local_base_freq)
+    if config.num_experts:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.top_k_experts)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     divisors = np.ones(global_width // 2, np.float32)
     divisors[int(config.partial_rotary_factor * len(divisors)) :] = 1e30  # these pairs do not turn
     writer.add_tensor("rope_freqs.weight", divisors)
+
+
+def stored_name(name: str, names: gguf.TensorNameMap) -> str:
+    """A file has each of the router's scales under the name of another module."""
+    for scale, module in ROUTERS_SCALES.items():
+        if name.endswith(scale):
+            return names.get_name(f"model.{name.replace(scale, module)}") + ".scale"
+    return names.get_name(f"model.{name.removesuffix('.weight')}") + ".weight"
 
 
 def write_gguf(path: Path, config: Config, kind: KINDS) -> None:
@@ -69,9 +82,12 @@ def write_gguf(path: Path, config: Config, kind: KINDS) -> None:
     tensors = expected_tensors(config)
     roles = roles_of(tensors)
     for name, tensor in tensors.items():
-        stored = names.get_name(f"model.{name.removesuffix('.weight')}") + ".weight"
+        stored = stored_name(name, names)
         if name not in roles:
             writer.add_tensor(stored, np.ones(tensor.shape, np.float32))
+            continue
+        if roles[name].narrowest is None:
+            writer.add_tensor(stored, np.resize(floats, tensor.shape))
             continue
         keeps_8_bits = kind == KINDS.Q4_0 and roles[name].narrowest == INT8  # as in jaxslide
         own = KINDS.Q8_0 if keeps_8_bits else kind
@@ -83,8 +99,8 @@ def write_gguf(path: Path, config: Config, kind: KINDS) -> None:
     writer.close()
 
 
-def compare(size: str, precision: str, file: Path, repeats: int) -> None:
-    with Process(RandomJaxslide, size, precision) as call:
+def compare(size: str, config: Config, precision: str, file: Path, repeats: int) -> None:
+    with Process(RandomJaxslide, vars(config), precision) as call:
         engines = [
             Engine("jaxslide", 0, lambda case: contextlib.nullcontext(call), True, ()),
             Engine("llama.cpp", 0, partial(serve, str(file)), False, ()),
@@ -108,13 +124,17 @@ def main() -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("--precisions", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--layers", type=int, help="keep only the last so many, to save memory")
     args = parser.parse_args()
+    config = SIZES[args.size]
+    if args.layers:
+        config = config.replace(layer_types=config.layer_types[-args.layers :])
     header("Size", "Precision", "Case", "jaxslide, tokens/s", "llama.cpp, tokens/s", "Ratio")
     for precision in args.precisions:
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch) / "random.gguf"
-            write_gguf(file, SIZES[args.size], PAIRS[precision])
-            compare(args.size, precision, file, args.repeats)
+            write_gguf(file, config, PAIRS[precision])
+            compare(args.size, config, precision, file, args.repeats)
             if precision == args.precisions[-1]:
                 print(f"\nllama.cpp's vector instructions: {peer_instructions(file)}")
 

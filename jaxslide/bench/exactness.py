@@ -42,6 +42,7 @@ def check_probe(config: Config, variant: Variant, mesh: Mesh | None) -> Check:
         vocab_size=512,
         hidden_size=256,
         intermediate_size=256,
+        moe_intermediate_size=min(config.moe_intermediate_size, 64),
         layer_types=(LOCAL, GLOBAL, LOCAL, *sharing),
         num_kv_shared_layers=len(sharing),
         sliding_window=_WINDOW,

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh
 
-from jaxslide.core.config import Config, layer_configs
+from jaxslide.core.config import Config, key_owners, layer_configs
 from jaxslide.core.quantization import INT4
 from jaxslide.core.sharding import DATA, MODEL, bytes_per_device
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.logprobs import LOGIT_ROWS
+from jaxslide.model.weights import without_indexed_tables
 from jaxslide.ops.backend import ACCELERATOR_CHUNK
+from jaxslide.ops.experts import tile_shape
 from jaxslide.ops.products import FEW_ROWS
 from jaxslide.training.state import TrainState
 
@@ -28,7 +30,13 @@ class Footprint(NamedTuple):
 
 
 def footprint(
-    model: Gemma, rows: int, context: int, shape: tuple[int, int], quantize_cache: str | None = None
+    model: Gemma,
+    rows: int,
+    context: int,
+    shape: tuple[int, int],
+    quantize_cache: str | None = None,
+    *,
+    on_gpu: bool = False,
 ) -> Footprint:
     """What generating takes on a mesh of `shape`. `model` may hold shapes in place of weights."""
     config = model.config
@@ -40,12 +48,32 @@ def footprint(
     vocab = config.vocab_size / mesh.shape[MODEL]
 
     working = _CODE_BYTES_PER_LAYER * config.num_hidden_layers
+    if on_gpu:  # prefill holds every layer's keys and values of a chunk, until it writes them
+        kept = own_rows * ACCELERATOR_CHUNK * 4 * 2 * _key_widths(config, mesh)
+        working = max(working, 1.6 * kept)
     working += own_rows * ACCELERATOR_CHUNK * 8 * (4 * hidden + int(wide))
+    working += 4 * _floats_for_experts(config, own_rows * ACCELERATOR_CHUNK, mesh)
     if model.quantize and model.dtype == jnp.float32 and own_rows > FEW_ROWS:
         working += 4 * vocab * hidden  # the head, widened
     if model.quantize == INT4.name:  # prefill widens a layer's largest matrices
         working += 2 * model.dtype.itemsize * hidden * wide
     return Footprint(bytes_per_device(model, mesh), bytes_per_device(cache, mesh), int(working))
+
+
+def weights_read(model: Gemma, rows: int, shape: tuple[int, int] = (1, 1)) -> float:
+    """The bytes of weights that each device needs for a step of decoding.
+
+    Of the experts, those count that some row would choose if all were equally likely.
+    """
+    config = model.config
+    mesh = AbstractMesh(shape, (DATA, MODEL))
+    total = bytes_per_device(model.replace(params=without_indexed_tables(model.params)), mesh)
+    if not config.num_experts:
+        return total
+    layers = {name: each for name, each in model.params.items() if "experts" in each}
+    stacks = {name: {"experts": layer["experts"]} for name, layer in layers.items()}
+    unchosen = (1 - config.top_k_experts / config.num_experts) ** _rows_per_device(rows, mesh)
+    return total - unchosen * bytes_per_device(stacks, mesh)
 
 
 class TrainingFootprint(NamedTuple):
@@ -81,6 +109,7 @@ def training_footprint(
     kept = tokens * hidden * config.num_hidden_layers
     head = 2 * LOGIT_ROWS * vocab + 4 * tokens * hidden
     layer = tokens * (6 * wide + 10 * hidden)
+    layer += 2 * _floats_for_experts(config, tokens, mesh)
     if model.quantize:  # products before their scales, and the matrices that are widened for them
         layer += 2 * wide * (tokens + hidden)
         head += vocab * hidden if state.dtype == jnp.float32 else 0
@@ -95,8 +124,29 @@ def training_footprint(
 
 
 def _rows_per_device(rows: int, mesh: AbstractMesh) -> int:
-    """Rows that the mesh does not divide stay whole on each device."""
-    return rows if rows % mesh.shape[DATA] else rows // mesh.shape[DATA]
+    return _per_device(rows, mesh.shape[DATA])
+
+
+def _per_device(size: int, devices: int) -> int:
+    """A dimension that the devices do not divide stays whole on each."""
+    return size if size % devices else size // devices
+
+
+def _key_widths(config: Config, mesh: AbstractMesh) -> int:
+    """The width of one token's keys on each device, summed over the layers."""
+    return sum(
+        _per_device(layer.num_key_value_heads, mesh.shape[MODEL]) * layer.head_dim
+        for layer in key_owners(config).values()
+    )
+
+
+def _floats_for_experts(config: Config, tokens: int, mesh: AbstractMesh) -> int:
+    """The tiles that go into a product with a device's experts, and those that come out."""
+    if not config.num_experts:
+        return 0
+    own_experts = _per_device(config.num_experts, mesh.shape[MODEL])
+    tiles, rows = tile_shape(tokens * config.top_k_experts, own_experts)
+    return tiles * rows * (config.hidden_size + 2 * config.moe_intermediate_size)
 
 
 def _widest_mlp(config: Config) -> int:

@@ -39,7 +39,7 @@ class Limits(NamedTuple):
 
 
 def layer_weights(config: Config) -> int:
-    """The number of weights in the matrices of all layers."""
+    """The number of weights that a token is multiplied by in all layers."""
     return sum(map(_weights_in, layer_configs(config)))
 
 
@@ -49,6 +49,7 @@ def _weights_in(layer: LayerConfig) -> int:
         heads += layer.num_key_value_heads * (1 if layer.keys_as_values else 2)
     # A per-layer input passes through a gate, a projection, and its share of the model's one.
     widths = heads * layer.head_dim + 3 * layer.intermediate_size + 3 * layer.per_layer_input_size
+    widths += layer.num_experts + 3 * layer.top_k_experts * layer.moe_intermediate_size
     return layer.hidden_size * widths
 
 

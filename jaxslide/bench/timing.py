@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxslide.bench.footprint import weights_read
 from jaxslide.bench.roofline import Limits
 from jaxslide.core.quantization import device_bytes
 from jaxslide.decoding.generate import generate
@@ -16,7 +17,6 @@ from jaxslide.decoding.loop import advance, start
 from jaxslide.decoding.settings import RowSettings
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma, make_prompt
-from jaxslide.model.weights import without_indexed_tables
 from jaxslide.ops import backend
 
 MANY_ROWS = 32
@@ -80,8 +80,9 @@ def limit(model: Gemma, case: Case, quantize_cache: str | None, one_device: Limi
     if case.kind == "prefill":
         return limits.prefill(model.config, case.context)
     filled = partial(model.init_cache, case.rows, case.context, quantize=quantize_cache)
-    read = jax.tree.leaves((without_indexed_tables(model.params), jax.eval_shape(filled).layers))
-    bytes_read = sum(device_bytes(leaf.shape, leaf.dtype) for leaf in read)
+    rings = jax.tree.leaves(jax.eval_shape(filled).layers)
+    bytes_read = weights_read(model, case.rows)
+    bytes_read += sum(device_bytes(leaf.shape, leaf.dtype) for leaf in rings)
     return limits.decoding(model.config, case.rows, case.context, bytes_read)
 
 

@@ -85,7 +85,7 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
     def make(
         path: tuple, leaf: jax.ShapeDtypeStruct, placement: jax.sharding.Sharding | None
     ) -> Array:
-        if path[-1].key == "scale":
+        if path[-1].key == "scale" and path[-2].key != "router":
             largest = 8 if leaf.dtype == INT4.scale_dtype else 127
             return jnp.full(leaf.shape, _LARGEST_WEIGHT / largest, leaf.dtype, device=placement)
         if leaf.ndim == 1:
@@ -106,10 +106,10 @@ def _random_matrix(
     def draw(key: Array, shape: tuple[int, ...]) -> Array:
         integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
         if dtype == INT4.dtype:
-            return jnp.rint(integers / 18).astype(dtype)
+            return jnp.rint(integers / 18).astype(jnp.int8)  # a CPU copies int4 to update it
         if dtype == INT8.dtype:
             return integers
         return (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
 
-    matrix = draw_in_blocks(draw, key, shape)
+    matrix = draw_in_blocks(draw, key, shape).astype(dtype)
     return matrix if placement is None else jax.lax.with_sharding_constraint(matrix, placement)

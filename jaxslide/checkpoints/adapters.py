@@ -33,7 +33,7 @@ from jaxslide.checkpoints.checkpoint import (
 from jaxslide.checkpoints.precision import expanded
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.quantization import matrix_shape, scale_name
+from jaxslide.core.quantization import Shape, matrix_shape, scale_name
 from jaxslide.model.lora import merge, projections
 from jaxslide.model.weights import abstract_params
 from jaxslide.storage import checksums
@@ -46,7 +46,7 @@ _FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings"
 _TO_FORCE = "To apply it all the same, pass force_adapter=True (--force-adapter)."
 
 
-def adaptable_modules(config: Config) -> dict[str, tuple[int, int]]:
+def adaptable_modules(config: Config) -> dict[str, Shape]:
     """The outputs and inputs of each module that LoRA can adapt, by its name."""
     shapes = projections(abstract_params(config, jnp.dtype("float32")))
     return {tensor_name(path): shape for path, shape in shapes.items()}

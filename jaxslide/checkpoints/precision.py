@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -47,7 +48,7 @@ def quantized(checkpoint: Checkpoint, quantize: str) -> Checkpoint:
         elif keeps_int4:
             tensors[name], tensors[scale_name(name)] = tensor.as_int4 or _quantize(tensor, INT8)
         else:
-            scheme = roles[name].scheme(quantize, inputs=tensor.shape[1])
+            scheme = roles[name].scheme(quantize, inputs=tensor.shape[-1])
             tensors[name], tensors[scale_name(name)] = _quantize(tensor, scheme)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
@@ -78,7 +79,7 @@ def warn_of_int8(checkpoint: Checkpoint, quantize: str | None, where: str) -> No
 
 
 def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """The integers and the scales of a matrix. One read of the floats serves both."""
+    """The integers and the scales of a matrix or a stack. One read of the floats serves both."""
     shape, scale_shape = scheme.shapes(tensor.shape)
     scale_dtype = scheme.scale_dtype or np.dtype(np.float32)
     unread_scales: list[np.ndarray] = []
@@ -87,14 +88,14 @@ def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         integers = aligned_empty(shape, scheme.dtype)
         scales = np.empty(scale_shape, scale_dtype)
 
-        def round_part(rows: slice, block: np.ndarray, part: slice) -> None:
-            place = _outputs(scheme, slice(rows.start + part.start, rows.start + part.stop))
+        def round_part(expert: tuple[int, ...], first: int, block: np.ndarray, part: slice) -> None:
+            place = (*expert, *_outputs(scheme, slice(first + part.start, first + part.stop)))
             integers[place], scales[place] = scheme.quantize(block[part])
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-            for rows, block in tensor.blocks():
+            for expert, first, block in _blocks_of_rows(tensor):
                 parts = row_slices(block.shape, _VALUES_AT_ONCE)
-                list(pool.map(partial(round_part, rows, block), parts))
+                list(pool.map(partial(round_part, expert, first, block), parts))
         unread_scales[:] = [scales]
         return integers
 
@@ -104,6 +105,16 @@ def _quantize(tensor: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         return unread_scales.pop()
 
     return Tensor(shape, scheme.dtype, read_integers), Tensor(scale_shape, scale_dtype, read_scales)
+
+
+def _blocks_of_rows(tensor: Tensor) -> Iterator[tuple[tuple[int, ...], int, np.ndarray]]:
+    """Rows of one matrix at a time, after its index in a stack, if any, and that of the first."""
+    for rows, block in tensor.blocks():
+        if block.ndim == 2:
+            yield (), rows.start, block
+            continue
+        for expert, matrix in enumerate(block, rows.start):
+            yield (expert,), 0, matrix
 
 
 def _outputs(scheme: Scheme, rows: slice) -> tuple[Any, ...]:
@@ -120,8 +131,9 @@ def expanded(checkpoint: Checkpoint, dtype: np.dtype | None = None) -> Checkpoin
         scheme = scheme_of(integers)
         all_integers = integers.read()
         all_scales = scales.read()
-        for rows in row_slices(matrix_shape(integers)):
-            place = _outputs(scheme, rows)
+        shape = matrix_shape(integers)
+        for rows in row_slices(shape):
+            place = _outputs(scheme, rows) if len(shape) == 2 else (rows,)
             yield rows, scheme.expand(all_integers[place], all_scales[place]).astype(dtype)
 
     for name, tensor in checkpoint.tensors.items():

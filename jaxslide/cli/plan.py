@@ -13,8 +13,9 @@ from jaxslide.bench.footprint import (
     abstract_state,
     footprint,
     training_footprint,
+    weights_read,
 )
-from jaxslide.checkpoints.reading import describe
+from jaxslide.checkpoints.reading import describe, float_modules
 from jaxslide.checkpoints.sources import locate
 from jaxslide.core.checks import check_count
 from jaxslide.core.config import GEMMA_4, VisionConfig, published_config
@@ -29,7 +30,7 @@ from jaxslide.core.terminal import show
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision import abstract_vision
-from jaxslide.model.weights import abstract_params, resolve_dtype, without_indexed_tables
+from jaxslide.model.weights import abstract_params, resolve_dtype
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,13 +38,16 @@ def run(args: argparse.Namespace) -> None:
     model = _abstract_model(args)
     device = DEVICES[args.device]
     check_max_length(model.config, args.context)
-    fraction = gpu_memory_fraction() if device.platform == "gpu" else 1.0
+    on_gpu = device.platform == "gpu"
+    fraction = gpu_memory_fraction() if on_gpu else 1.0
     available = device.gigabytes * 1e9 * fraction
     state = abstract_state(model, args.lora_rank) if args.train else None
 
     def needs(context: int) -> Footprint | TrainingFootprint:
         if state is None:
-            return footprint(model, args.batch_size, context, args.mesh, args.quantize_cache)
+            return footprint(
+                model, args.batch_size, context, args.mesh, args.quantize_cache, on_gpu=on_gpu
+            )
         return training_footprint(state, args.batch_size, context, args.microbatches, args.mesh)
 
     needed = needs(args.context)
@@ -56,9 +60,8 @@ def run(args: argparse.Namespace) -> None:
         "longest_context": bisect.bisect_right(contexts, available, key=lambda n: sum(needs(n))),
     }
     if isinstance(needed, Footprint):
-        in_a_step = model.replace(params=without_indexed_tables(model.params))
-        read = footprint(in_a_step, args.batch_size, args.context, args.mesh, args.quantize_cache)
-        steps_per_second = device.gigabytes_per_second * 1e9 / (read.weights + read.cache)
+        bytes_read = weights_read(model, args.batch_size, args.mesh) + needed.cache
+        steps_per_second = device.gigabytes_per_second * 1e9 / bytes_read
         figures["tokens_per_second_bound"] = steps_per_second * args.batch_size
     report = json.dumps(figures) if args.json else _report(args, model, needed, figures)
     show(report + "\n")
@@ -82,13 +85,19 @@ def _abstract_model(args: argparse.Namespace) -> Gemma:
     # Unlike `bench`, a plan needs no weights, so Google's names are known without asking the hub.
     config = None if Path(args.model).exists() else published_config(args.model)
     stored = None
+    in_floats: tuple[str, ...] = ()
     if config is None:
-        config, stored, _ = describe(locate(args.model))
+        source = locate(args.model)
+        config, stored, _ = describe(source)
+        in_floats = () if args.quantize else float_modules(source)
     if args.vision and config.model_type == GEMMA_4:
         raise ValueError("jaxslide does not run Gemma 4's images. Leave out --vision.")
     dtype = resolve_dtype(args.dtype or DEVICES[args.device].dtype)
     vision = abstract_vision(VisionConfig(), config.hidden_size, dtype) if args.vision else None
-    return Gemma(abstract_params(config, dtype, args.quantize or stored), config, vision=vision)
+    floats = abstract_params(config, dtype)
+    params = abstract_params(config, dtype, args.quantize or stored)
+    params = params | {name: floats[name] for name in in_floats if name in floats}
+    return Gemma(params, config, vision=vision)
 
 
 def _report(

@@ -46,6 +46,9 @@ class Config:
         use_double_wide_mlp: Whether those layers have twice the `intermediate_size`.
         hidden_size_per_layer_input: The width of the embedding that each layer has of its own, or 0
             if there is none.
+        num_experts: How many small MLPs each layer has beside its dense one, or 0 if it has none.
+        top_k_experts: How many of those experts each token passes through.
+        moe_intermediate_size: The width inside each expert.
     """
 
     vocab_size: int
@@ -73,6 +76,9 @@ class Config:
     num_kv_shared_layers: int = 0
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: int = 0
+    num_experts: int = 0
+    top_k_experts: int = 0
+    moe_intermediate_size: int = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -94,7 +100,8 @@ class Config:
 
         Args:
             name: Gemma 3's "270m", "1b", "4b", "12b" or "27b", or Gemma 4's "e2b", "e4b",
-                "gemma-4-12b" or "31b". Any size may be spelled with its generation, like that 12B.
+                "gemma-4-12b", "26b" (or "26b-a4b") or "31b". Any size may be spelled with its
+                generation, like that 12B.
         """
         if (config := published_config(str(name))) is None:
             raise ValueError(f"There is no preset {name!r}. Choose from {', '.join(SIZES)}.")
@@ -121,6 +128,7 @@ class Config:
         return tuple(layer.window for layer in layer_configs(self))
 
 
+EXPERT_FIELDS = ("num_experts", "top_k_experts", "moe_intermediate_size")
 _GEMMA_4_FIELDS = (
     "model_type",
     "global_head_dim",
@@ -130,12 +138,15 @@ _GEMMA_4_FIELDS = (
     "num_kv_shared_layers",
     "use_double_wide_mlp",
     "hidden_size_per_layer_input",
+    *EXPERT_FIELDS,
 )
 
 
 def stored_fields(config: Config) -> dict[str, Any]:
-    """The fields that the config's generation has, which is how stored data describes it."""
-    left_out = _GEMMA_4_FIELDS if config.model_type == GEMMA_3 else ()
+    """The fields that the config's kind of model has, which is how stored data describes it."""
+    left_out: tuple[str, ...] = () if config.num_experts else EXPERT_FIELDS
+    if config.model_type == GEMMA_3:
+        left_out = _GEMMA_4_FIELDS
     return {name: value for name, value in asdict(config).items() if name not in left_out}
 
 
@@ -161,6 +172,10 @@ def _check_layers(config: Config) -> None:
     for name in ("head_dim", "global_head_dim"):
         if (getattr(config, name) or 0) % 2:
             raise ValueError(f"{name} must be even, since RoPE rotates pairs.")
+    if len({bool(getattr(config, name)) for name in EXPERT_FIELDS}) > 1:
+        raise ValueError(f"Set all of {', '.join(EXPERT_FIELDS)}, or none of them.")
+    if config.top_k_experts > config.num_experts:
+        raise ValueError(f"top_k_experts must be at most num_experts, {config.num_experts}.")
     if lacking := set(config.layer_types) - set(_types_of_key_owners(config)):
         raise ValueError(
             f"With num_kv_shared_layers={config.num_kv_shared_layers}, no {min(lacking)} layer "
@@ -266,6 +281,9 @@ class LayerConfig:
     zero_centered_norms: bool
     per_layer_input_size: int
     has_scalar: bool
+    num_experts: int = 0
+    top_k_experts: int = 0
+    moe_intermediate_size: int = 0
 
 
 @functools.cache
@@ -305,6 +323,9 @@ def _layer_config(config: Config, index: int) -> LayerConfig:
         zero_centered_norms=not is_gemma_4,
         per_layer_input_size=config.hidden_size_per_layer_input,
         has_scalar=is_gemma_4,
+        num_experts=config.num_experts,
+        top_k_experts=config.top_k_experts,
+        moe_intermediate_size=config.moe_intermediate_size,
     )
     if layer_type == GLOBAL:
         layer = replace(
@@ -353,7 +374,7 @@ def _gemma_3(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: 
 def _gemma_4(
     hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, **others: Any
 ) -> Config:
-    is_small = layers < 48
+    is_small = hidden <= 2560
     return Config(
         model_type=GEMMA_4,
         vocab_size=262144,
@@ -384,9 +405,12 @@ SIZES = {
     "e2b": _gemma_4(1536, 6144, 35, 8, 1, num_kv_shared_layers=20, use_double_wide_mlp=True),
     "e4b": _gemma_4(2560, 10240, 42, 8, 2, num_kv_shared_layers=18),
     "gemma-4-12b": _gemma_4(3840, 15360, 48, 16, 8, num_global_key_value_heads=1),
+    "26b": _gemma_4(2816, 2112, 30, 16, 8, num_global_key_value_heads=2).replace(
+        num_experts=128, top_k_experts=8, moe_intermediate_size=704
+    ),
     "31b": _gemma_4(5376, 21504, 60, 32, 16, num_global_key_value_heads=4),
 }
-_PUBLISHED_NAME = re.compile(r"(?:(?:google/)?gemma-?([34])-)?(\w+)(?:-it|-pt)?")
+_PUBLISHED_NAME = re.compile(r"(?:(?:google/)?gemma-?([34])-)?(\w+)(?:(?<=26b)-a4b)?(?:-it|-pt)?")
 
 
 def published_config(name: str) -> Config | None:

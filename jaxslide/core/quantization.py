@@ -13,7 +13,7 @@ GROUP = 32
 
 
 class Scheme(NamedTuple):
-    """A way to store floats as integers with scales.
+    """A way to store floats as integers with scales. A stack of matrices keeps its first axis.
 
     Attributes:
         name: What `quantize=` calls it.
@@ -68,20 +68,27 @@ _PEAKS = (-8, -7, -8.6)
 _FINE = 2**15  # the whole number that a group's largest weight is scaled to
 
 
+def _int4_shapes(shape: Shape) -> tuple[Shape, Shape]:
+    *stack, outputs, inputs = shape
+    return (*stack, inputs // GROUP, GROUP, outputs), (*stack, inputs // GROUP, outputs)
+
+
 def _quantize_int4(
-    x: Float[Array | np.ndarray, "outputs inputs"],
+    x: Float[Array | np.ndarray, "*stack outputs inputs"],
 ) -> tuple[
-    Int4[Array | np.ndarray, "groups 32 outputs"], Float[Array | np.ndarray, "groups outputs"]
+    Int4[Array | np.ndarray, "*stack groups 32 outputs"],
+    Float[Array | np.ndarray, "*stack groups outputs"],
 ]:
     """Round each group to the one of a few grids that has the least squared error."""
     xp: Any = x.__array_namespace__()
-    x = x.astype(np.float32).T.copy().reshape(-1, GROUP, len(x))  # NumPy is faster on a copy
-    low = x.min(axis=1)
-    high = x.max(axis=1)
+    shape, _ = _int4_shapes(x.shape)
+    x = x.astype(np.float32).mT.copy().reshape(shape)  # NumPy is faster on a copy
+    low = x.min(axis=-2)
+    high = x.max(axis=-2)
     unit = xp.where(high > -low, high, low) / _FINE
     is_tiny = xp.abs(unit) < 1e-30  # its reciprocal could overflow, and its scale is 0 in float16
     # In whole numbers the sums below are exact, so the order in which a device adds is no matter.
-    x = xp.rint(x * (1 / xp.where(is_tiny, 1, unit))[:, None])
+    x = xp.rint(x * (1 / xp.where(is_tiny, 1, unit))[..., None, :])
 
     def rounded(peak: Any) -> Any:
         return xp.clip(xp.rint(x * (peak / _FINE)), -8, 7)
@@ -89,36 +96,37 @@ def _quantize_int4(
     best_peak = best_scale = best_fit = xp.zeros_like(unit)
     for peak in _PEAKS:
         integers = rounded(np.float32(peak))
-        overlap = (integers * x).sum(axis=1)
-        scale = overlap / xp.maximum((integers * integers).sum(axis=1), 1)  # by least squares
+        overlap = (integers * x).sum(axis=-2)
+        scale = overlap / xp.maximum((integers * integers).sum(axis=-2), 1)  # by least squares
         is_better = scale * overlap > best_fit
         best_peak = xp.where(is_better, np.float32(peak), best_peak)
         best_scale = xp.where(is_better, scale, best_scale)
         best_fit = xp.where(is_better, scale * overlap, best_fit)
-    integers = rounded(best_peak[:, None]).astype(np.int8).astype(jnp.int4)
+    integers = rounded(best_peak[..., None, :]).astype(np.int8).astype(jnp.int4)
     return integers, (best_scale * unit).astype(np.float16)
 
 
 def scaled_groups(
-    integers: Int4[Array | np.ndarray, "groups 32 outputs"],
-    scale: Float[Array | np.ndarray, "groups outputs"],
-) -> Float[Array | np.ndarray, "groups 32 outputs"]:
+    integers: Int4[Array | np.ndarray, "*stack groups 32 outputs"],
+    scale: Float[Array | np.ndarray, "*stack groups outputs"],
+) -> Float[Array | np.ndarray, "*stack groups 32 outputs"]:
     """The weights of an int4 matrix, laid out as its integers are."""
-    return integers.astype(np.float32) * scale.astype(np.float32)[:, None]
+    return integers.astype(np.float32) * scale.astype(np.float32)[..., None, :]
 
 
 def _expand_int4(
-    integers: Int4[Array | np.ndarray, "groups 32 outputs"],
-    scale: Float[Array | np.ndarray, "groups outputs"],
-) -> Float[Array | np.ndarray, "outputs inputs"]:
-    return scaled_groups(integers, scale).reshape(matrix_shape(integers)[::-1]).T
+    integers: Int4[Array | np.ndarray, "*stack groups 32 outputs"],
+    scale: Float[Array | np.ndarray, "*stack groups outputs"],
+) -> Float[Array | np.ndarray, "*stack outputs inputs"]:
+    *stack, outputs, inputs = matrix_shape(integers)
+    return scaled_groups(integers, scale).reshape(*stack, inputs, outputs).mT
 
 
 INT4 = Scheme(
     name="int4",
     dtype=np.dtype(jnp.int4),
     scale_dtype=np.dtype(np.float16),  # as in Q4_0, of whose scales few are also a bfloat16
-    shapes=lambda shape: ((shape[1] // GROUP, GROUP, shape[0]), (shape[1] // GROUP, shape[0])),
+    shapes=_int4_shapes,
     output_axis=-1,
     quantize=_quantize_int4,
     expand=_expand_int4,
@@ -157,10 +165,11 @@ def quantization_of(arrays: Iterable[Any]) -> str | None:
     return next((name for name in reversed(SCHEMES) if SCHEMES[name].dtype in dtypes), None)
 
 
-def matrix_shape(weight: Any) -> tuple[int, int]:
-    """A matrix's outputs and inputs, however it is stored."""
+def matrix_shape(weight: Any) -> Shape:
+    """The shape that a matrix or a stack of them has in floats, however it is stored."""
     if weight.dtype == INT4.dtype:
-        return weight.shape[2], weight.shape[0] * GROUP
+        *stack, groups, _, outputs = weight.shape
+        return (*stack, outputs, groups * GROUP)
     return weight.shape
 
 

@@ -15,6 +15,8 @@ from jaxslide.core.quantization import GROUP, INT4, INT8, SCHEMES, Scheme
 class Role(NamedTuple):
     """What is done with one module's matrix, whose shape is [outputs, inputs].
 
+    The experts of a layer have a stack of matrices, [experts, outputs, inputs].
+
     Attributes:
         module: The module's name in a checkpoint, with * for the number of its layer.
         split: The dimension that a mesh splits, or None if each device holds all of it.
@@ -23,7 +25,7 @@ class Role(NamedTuple):
     """
 
     module: str
-    split: Literal["outputs", "inputs"] | None
+    split: Literal["experts", "outputs", "inputs"] | None
     narrowest: Scheme | None = None
     takes_lora: bool = False
 
@@ -45,6 +47,9 @@ ROLES = (
     Role("layers.*.mlp.gate_proj", "outputs", INT4, takes_lora=True),
     Role("layers.*.mlp.up_proj", "outputs", INT4, takes_lora=True),
     Role("layers.*.mlp.down_proj", "inputs", INT4, takes_lora=True),
+    Role("layers.*.experts.gate_up_proj", "experts", INT4),
+    Role("layers.*.experts.down_proj", "experts", INT4),
+    Role("layers.*.router.proj", None),  # rounding it would change which experts are chosen
     # These three are too small to be worth an all-reduce, or the error of 4 bits.
     Role("per_layer_model_projection", None, INT8, takes_lora=True),
     Role("layers.*.per_layer_input_gate", None, INT8, takes_lora=True),

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.quantization import device_bytes
 from jaxslide.core.roles import role_within
@@ -87,6 +87,8 @@ def _wanted_axes(path: str, ndim: int) -> Axes:
     role = role_within(path)
     if role is None:
         return _activation_axes(path)
+    if role.split == "experts":
+        return (MODEL,)
     outputs, inputs = _MATRIX_AXES[role.split]
     match path.rpartition(".")[2], ndim:
         case "lora_A", _:
@@ -182,3 +184,34 @@ def on_each_shard(function: Callable[..., Any], mesh: Mesh | None, *arguments: P
         function, mesh=_in_program(mesh), in_specs=specs, out_specs=by_head, check_vma=False
     )
     return mapped(*arguments)
+
+
+def summed_over_experts(
+    function: Callable[..., Array],
+    mesh: Mesh | None,
+    stacks: PyTree,
+    experts: Int[Array, "batch ..."],
+    *arguments: Float[Array, "batch ..."],
+) -> Float[Array, "batch ..."]:
+    """`function(stacks, experts, *arguments)`, where it is a sum over the chosen `experts`.
+
+    Each device applies it to its own rows and its own part of the stacks, so that no stack can be
+    gathered. It counts `experts` from its first one, and any that it lacks must add nothing.
+    """
+    if mesh is None or _in_program(mesh).manual_axes:
+        return function(stacks, experts, *arguments)
+    count = len(jax.tree.leaves(stacks)[0])
+    by_expert = _partition((MODEL,), (count,), mesh.shape)
+    by_row = _partition((DATA,), experts.shape, mesh.shape)
+
+    def on_shard(stacks: PyTree, experts: Array, *arguments: Array) -> Array:
+        if MODEL not in by_expert:
+            return function(stacks, experts, *arguments)
+        first = jax.lax.axis_index(MODEL) * (count // mesh.shape[MODEL])
+        return jax.lax.psum(function(stacks, experts - first, *arguments), MODEL)
+
+    specs = (by_expert, by_row, *[by_row] * len(arguments))
+    mapped = jax.shard_map(
+        on_shard, mesh=_in_program(mesh), in_specs=specs, out_specs=by_row, check_vma=False
+    )
+    return mapped(stacks, experts, *arguments)

@@ -21,6 +21,7 @@ Captured = dict[str, Array]
 
 ATTENTION = "attention"  # the one site that is only read: no kernel holds its probabilities
 PER_LAYER_OUT = "per_layer_out"  # only in a model with per-layer embeddings
+ROUTER = "router"  # only in a model with experts: each one's score, of which the highest are chosen
 TRIAL_TIMES = (1, 16)  # a step of decoding and a chunk, which a hook might treat differently
 
 
@@ -110,7 +111,8 @@ def match_sites(config: Config, patterns: Iterable[str]) -> tuple[str, ...]:
 
 def _layer_sites(config: Config) -> list[str]:
     per_layer = [PER_LAYER_OUT] if config.hidden_size_per_layer_input else []
-    return [ATTENTION, "heads", "attn_out", "mlp_in", "mlp_out", *per_layer, "residual"]
+    router = [ROUTER] if config.num_experts else []
+    return [ATTENTION, "heads", "attn_out", "mlp_in", *router, "mlp_out", *per_layer, "residual"]
 
 
 def _listed(config: Config, layer_sites: Iterable[str]) -> str:
@@ -140,5 +142,7 @@ def input_of(config: Config, site: str, batch: int, time: int) -> tuple[Any, Any
     if site.endswith(".heads"):
         layer = layer_configs(config)[int(site.split(".")[1])]
         width = layer.num_attention_heads * layer.head_dim
+    if site.endswith(ROUTER):
+        width = config.num_experts
     x = jax.ShapeDtypeStruct((batch, time, width), jnp.float32)
     return x, jax.ShapeDtypeStruct((batch, time), jnp.int32)

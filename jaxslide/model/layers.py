@@ -4,7 +4,7 @@ Weights and the inputs of products have the model's dtype. All else, the residua
 is float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,10 +17,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
-from jaxslide.core.sharding import by_rows
-from jaxslide.model.hooks import ATTENTION, PER_LAYER_OUT, Captured, Sites
+from jaxslide.core.sharding import by_rows, summed_over_experts
+from jaxslide.model.hooks import ATTENTION, PER_LAYER_OUT, ROUTER, Captured, Sites
 from jaxslide.ops.attention import attention_probabilities, cos_and_sin
 from jaxslide.ops.backend import recomputed
+from jaxslide.ops.experts import Stack, project_by_expert
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import look_up, project
@@ -163,6 +164,72 @@ class MLP(nn.Module):
         return Linear(wide, hidden, self.dtype, name="down_proj")(gate * up)
 
 
+class Router(nn.Module):
+    """Chooses each token's experts, and gives each a share. Of equal scores, the first wins."""
+
+    config: LayerConfig
+    dtype: jnp.dtype
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch time hidden"], visit: Callable[[str, Array], Array]
+    ) -> tuple[Int[Array, "batch time chosen"], Float[Array, "batch time chosen"]]:
+        layer = self.config
+        hidden = layer.hidden_size
+        scale = self.param("scale", nn.initializers.ones, (hidden,))
+        per_expert = self.param("per_expert_scale", nn.initializers.ones, (layer.num_experts,))
+
+        x = normalize(x, layer.rms_norm_eps) * scale * hidden**-0.5
+        scores = Linear(hidden, layer.num_experts, self.dtype, name="proj")(x)
+        best, experts = lax.top_k(visit(ROUTER, scores), layer.top_k_experts)
+        return experts, nn.softmax(best) * per_expert.astype(jnp.float32)[experts]
+
+
+class Matrices(nn.Module):
+    """Holds one matrix for each expert, in floats or in integers with a `scale`."""
+
+    shape: tuple[int, int, int]
+
+    @nn.compact
+    def __call__(self) -> Stack:
+        if self.has_variable("params", "scale"):
+            return Stack(**self.variables["params"])
+        return Stack(self.param("weight", _normal, self.shape))
+
+
+class Experts(nn.Module):
+    """The weighted sum of the small MLPs that each token has chosen."""
+
+    config: LayerConfig
+    dtype: jnp.dtype
+    mesh: Mesh | None
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "batch time hidden"],
+        experts: Int[Array, "batch time chosen"],
+        shares: Float[Array, "batch time chosen"],
+    ) -> Float[Array, "batch time hidden"]:
+        count = self.config.num_experts
+        hidden = self.config.hidden_size
+        wide = self.config.moe_intermediate_size
+        stacks = (
+            Matrices((count, 2 * wide, hidden), name="gate_up_proj")(),
+            Matrices((count, hidden, wide), name="down_proj")(),
+        )
+
+        def mix(stacks: tuple[Stack, Stack], experts: Array, shares: Array, x: Array) -> Array:
+            gate_up_proj, down_proj = stacks
+            y = project_by_expert(x[:, :, None], experts, gate_up_proj, self.dtype)
+            gate, up = jnp.split(y, 2, axis=-1)
+            y = nn.gelu(gate, approximate=True) * up
+            y = project_by_expert(y, experts, down_proj, self.dtype)
+            return (y * shares[..., None]).sum(axis=2)
+
+        return summed_over_experts(mix, self.mesh, stacks, experts, shares, x)
+
+
 class Block(nn.Module):
     config: LayerConfig
     dtype: jnp.dtype
@@ -190,8 +257,14 @@ class Block(nn.Module):
         x += visit("attn_out", y)
 
         y = norm(name="pre_feedforward_layernorm")(x)
-        y = mlp(visit("mlp_in", y))
-        y = norm(name="post_feedforward_layernorm")(by_rows(y, self.attend.mesh))
+        y = by_rows(mlp(visit("mlp_in", y)), self.attend.mesh)
+        if layer.num_experts:
+            router = Router(layer, self.dtype, name="router")
+            experts = Experts(layer, self.dtype, self.attend.mesh, name="experts")
+            mixed = experts(norm(name="pre_feedforward_layernorm_2")(x), *router(x, visit))
+            y = norm(name="post_feedforward_layernorm_1")(y)
+            y += norm(name="post_feedforward_layernorm_2")(mixed)
+        y = norm(name="post_feedforward_layernorm")(y)
         x += visit("mlp_out", y)
 
         if per_layer_input is not None:

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
 from jaxslide.core.config import Config
-from jaxslide.core.quantization import matrix_shape
+from jaxslide.core.quantization import Shape, matrix_shape
 from jaxslide.core.roles import ROLES, roles_of
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops.products import dot
@@ -146,7 +146,7 @@ class StackedAdapter(Adapter):
         return Adapter(unflatten_dict(weights), self.alpha, self.replaced)
 
 
-def projections(params: PyTree) -> dict[Path, tuple[int, int]]:
+def projections(params: PyTree) -> dict[Path, Shape]:
     """The outputs and inputs of each module that can be adapted, in the order of their paths."""
     weights = flatten_dict(params, sep=".")
     shapes = {

@@ -32,6 +32,7 @@ from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import look_up
 
 _HUGE = 2**31  # values, as in the per-layer table. A float32 copy of so many is worth avoiding
+_HUGE_STACK = 2**27  # values, as in a layer's experts
 
 
 def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
@@ -59,14 +60,14 @@ def cast(tree: PyTree, dtype: jnp.dtype) -> PyTree:
     """Cast every float to `dtype`, except int4's scales."""
 
     def cast_leaf(path: tuple, leaf: Array) -> Array:
-        is_int4_scale = path[-1].key == "scale" and leaf.dtype == INT4.scale_dtype
+        is_int4_scale = path[-1].key == "scale" and leaf.ndim > 1 and leaf.dtype == INT4.scale_dtype
         is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
         return leaf if is_int4_scale or is_integer else leaf.astype(dtype)
 
     return jax.tree.map_with_path(cast_leaf, tree)
 
 
-def expanded(weight: Array, scale: Array | None) -> Float[Array, "outputs inputs"]:
+def expanded(weight: Array, scale: Array | None) -> Float[Array, "*stack outputs inputs"]:
     """A matrix in floats. A quantized one comes with its `scale`."""
     return weight if scale is None else scheme_of(weight).expand(weight, scale)
 
@@ -110,7 +111,7 @@ def _round(
     mesh: Mesh | None,
 ) -> dict[str, dict[str, Array]]:
     """The result lies under the name of the role's module, by which it is placed."""
-    outputs, inputs = matrix_shape(weight)
+    *_, outputs, inputs = matrix_shape(weight)
     scheme = role.scheme(quantize, inputs)
     if math.prod(weight.shape) < _HUGE or scheme != INT8 or mesh is not None:
         integers, scale = scheme.quantize(expanded(weight, scale))
@@ -164,7 +165,8 @@ def _initialize(config: Config, dtype: jnp.dtype, layers: Iterable[int], key: Ar
 
 def draw_in_blocks(draw: Callable[[Array, Shape], Array], key: Array, shape: Shape) -> Array:
     """`draw(key, shape)` for an array of any size. At once, a CPU needs 16 bytes for each value."""
-    if math.prod(shape) < _HUGE:
+    is_matrix = len(shape) == 2
+    if math.prod(shape) < (_HUGE if is_matrix else _HUGE_STACK):
         return draw(key, shape)
     count = math.gcd(shape[0], 256)
     block = (shape[0] // count, *shape[1:])

@@ -39,9 +39,14 @@ def project_int4(
     weight: Int4[Array, "groups 32 outputs"],
     scale: Float[Array, "groups outputs"],
 ) -> Float[Array, "rows outputs"]:
-    if scale.dtype != INT4.scale_dtype or weight.shape[-1] % cpu_kernel.INT4_OUTPUTS:
+    if not _takes_int4(weight, scale):
         return _int4_form(x, weight, scale)
     return cpu_kernel.product("int4", x, weight, scale, otherwise=_int4_form)
+
+
+def _takes_int4(weight: Array, scale: Array) -> bool:
+    """Whether the kernel does."""
+    return scale.dtype == INT4.scale_dtype and weight.shape[-1] % cpu_kernel.INT4_OUTPUTS == 0
 
 
 @partial(project_int4.defjvp, symbolic_zeros=True)
@@ -53,6 +58,32 @@ def _differentiate_expanded(primals: tuple, tangents: tuple) -> tuple[Array, Arr
         return _product(x, INT4.expand(weight, scale))
 
     return project_int4(*primals), _tangent(product, (x, scale), (dx, dscale))
+
+
+def project_by_expert(
+    x: Float[Array, "rows inputs"],
+    experts: Int[Array, "tokens chosen"],
+    weight: Array,
+    scale: Array | None,
+    otherwise: Callable[..., Array],
+) -> Float[Array, "pairs outputs"]:
+    """The kernel's product with a stack, or else `otherwise(x, experts, weight, scale)`.
+
+    It rounds the rows as the products with one matrix do. Only int4 is given its `scale`.
+    """
+
+    def without_kernel(x: Array, weight: Array, *rest: Array) -> Array:
+        return otherwise(x, rest[-1], weight, *rest[:-1])
+
+    name = weight.dtype.name
+    if scale is not None and not _takes_int4(weight, scale):
+        return otherwise(x, experts, weight, scale)
+    if weight.dtype == jnp.bfloat16:
+        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    if weight.dtype == jnp.int8 and len(experts) <= _MAX_INTEGER_ROWS:
+        name = "int8_by_int16"
+    stack = (weight,) if scale is None else (weight, scale)
+    return cpu_kernel.product(f"{name}_experts", x, *stack, experts, otherwise=without_kernel)
 
 
 def take(table: Array, ids: Int[Array, "*rows"], axis: int = 0) -> Array:

@@ -1,5 +1,6 @@
 // x @ weight.T for bfloat16, int8 and int4 weights, which are widened in registers and never in
 // memory. x and the result are float32. `cpu_kernel.py` builds this and calls it.
+// With a stack of experts, which may also be float32, each row of the result has its own weight.
 //
 // The result is cut into blocks, which the threads share, and a block into tiles, whose sums stay
 // in registers. A column of the result is an output.
@@ -230,6 +231,17 @@ struct Rows {
         steps[r] = round_row(x.typed_data() + r * size, size, const_cast<T*>((*this)[r]));
     });
   }
+  // So many rows of `all`, of which row r is `all[source(r)]`.
+  template <class Source>
+  Rows(const Rows& all, Size count, const Source& source)
+      : count(count), size(all.size), vectors_per_row(all.vectors_per_row) {
+    vectors.reserve(count * vectors_per_row);
+    for (Size r = 0; r < count; ++r) {
+      auto first = all.vectors.begin() + source(r) * vectors_per_row;
+      vectors.insert(vectors.end(), first, first + vectors_per_row);
+      steps.push_back(all.steps[source(r)]);
+    }
+  }
   const T* operator[](Size row) const {
     return reinterpret_cast<const T*>(vectors.data() + row * vectors_per_row);
   }
@@ -239,7 +251,8 @@ struct Rows {
 
 template <class Input, class Weight>
 Vector<Input> widen_weights(const Weight* w, Size count) {
-  if constexpr (std::is_same_v<Weight, uint16_t>) return Floats(widen<uint32_t>(w, count) << 16);
+  if constexpr (std::is_same_v<Weight, float>) return load<Floats>(w, 4 * count);
+  else if constexpr (std::is_same_v<Weight, uint16_t>) return Floats(widen<uint32_t>(w, count) << 16);
   else if constexpr (std::is_same_v<Input, int16_t>) return widen<int16_t>(w, count);
   else return __builtin_convertvector(widen<int32_t>(w, count), Floats);
 }
@@ -484,6 +497,94 @@ ffi::Error int4(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::AnyBu
   return ffi::Error::Success();
 }
 
+// ---- Experts: a stack of weights, and the index of one for each row of the result. ----
+
+using Choices = ffi::BufferR2<ffi::S32>;
+
+// Gathers the rows that have chosen an expert, so that it is read once for all of them, and calls
+// `multiply(rows, expert, columns, y)`. A row of x serves as many consecutive rows of the result as
+// there are for each. One whose expert is not in the stack gets zeros.
+template <class Input, class Multiply>
+void for_each_expert(ffi::ThreadPool& pool, ffi::BufferR2<ffi::F32> floats, Choices choices,
+                     Size experts, ffi::ResultBufferR2<ffi::F32> y, const Multiply& multiply) {
+  const Rows<Input> x(pool, floats);
+  const Size results = y->dimensions()[0], outputs = y->dimensions()[1];
+  const Size copies = results / x.count;
+  struct Batch {
+    Size expert;
+    std::vector<Size> rows;
+  };
+  std::vector<Batch> batches;
+  std::vector<Size> latest(experts, -1);  // each expert's batch that is being filled
+  for (Size row = 0; row < results; ++row) {
+    Size expert = choices.typed_data()[row];
+    if (expert < 0 || expert >= experts) {
+      std::fill_n(y->typed_data() + row * outputs, outputs, 0.f);
+      continue;
+    }
+    if (latest[expert] < 0 || Size(batches[latest[expert]].rows.size()) == kBlockRows) {
+      latest[expert] = batches.size();
+      batches.push_back({expert, {}});
+    }
+    batches[latest[expert]].rows.push_back(row);
+  }
+  if (batches.empty()) return;
+
+  // An expert is one run of memory, so it is cut only if some threads would have none.
+  Size parts = divide_up(std::max<Size>(pool.num_threads(), 1), batches.size());
+  Size width = 2 * kCacheLine * divide_up(outputs, 2 * kCacheLine * parts);
+  for_each_block(pool, batches.size(), outputs, 1, width, [&](Span at, Span columns) {
+    const Batch& batch = batches[at.begin];
+    Rows<Input> own(x, batch.rows.size(), [&](Size r) { return batch.rows[r] / copies; });
+    std::unique_ptr<float[]> sums(new float[own.count * outputs]);
+    multiply(own, batch.expert, columns, sums.get());
+    for (Size r = 0; r < own.count; ++r)
+      std::copy_n(&sums[r * outputs + columns.begin], columns.end - columns.begin,
+                  y->typed_data() + batch.rows[r] * outputs + columns.begin);
+  });
+}
+
+// Calls `work(part)` for consecutive parts of `columns`.
+template <class Work>
+void for_each_part(Span columns, Size width, const Work& work) {
+  for (Size first = columns.begin; first < columns.end; first += width)
+    work(Span{first, std::min(first + width, columns.end)});
+}
+
+template <class Input, ffi::DataType Type>
+ffi::Error dense_experts(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats,
+                         ffi::BufferR3<Type> stack, Choices choices,
+                         ffi::ResultBufferR2<ffi::F32> y) {
+  const Size outputs = stack.dimensions()[1], size = stack.dimensions()[2];
+  const Size width = 16 * divide_up(kBlockBytes, 16 * size * sizeof(*stack.typed_data()));
+  auto multiply = [&](const Rows<Input>& x, Size expert, Span columns, float* sums) {
+    for_each_part(columns, width, [&](Span part) {
+      for_each_tile({0, x.count}, [&](Size row, auto height) {
+        dense_tiles<height>(x, row, stack.typed_data() + expert * outputs * size, part, sums,
+                            outputs);
+      });
+    });
+  };
+  for_each_expert<Input>(pool, floats, choices, stack.dimensions()[0], y, multiply);
+  return ffi::Error::Success();
+}
+
+ffi::Error int4_experts(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> floats, ffi::AnyBuffer stack,
+                        ffi::BufferR3<ffi::F16> scales, Choices choices,
+                        ffi::ResultBufferR2<ffi::F32> y) {
+  const Size groups = scales.dimensions()[1], outputs = scales.dimensions()[2];
+  auto multiply = [&](const Rows<int16_t>& x, Size expert, Span columns, float* sums) {
+    const Size first = expert * groups * outputs;
+    const int8_t* weight = static_cast<const int8_t*>(stack.untyped_data()) + first * kGroup / 2;
+    const Size width = 2 * kCacheLine * divide_up(kBlockSums, 2 * kCacheLine * x.count);
+    for_each_part(columns, width, [&](Span part) {
+      int4_block(x, {0, x.count}, weight, scales.typed_data() + first, outputs, part, sums);
+    });
+  };
+  for_each_expert<int16_t>(pool, floats, choices, scales.dimensions()[0], y, multiply);
+  return ffi::Error::Success();
+}
+
 // An exception that reached XLA would abort the process.
 template <auto Product>
 auto catching = [](auto... arguments) {
@@ -496,6 +597,8 @@ auto catching = [](auto... arguments) {
 
 using Matrix = ffi::BufferR2<ffi::F32>;
 auto with_x() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Matrix>(); }
+template <ffi::DataType Type>
+auto with_stack() { return with_x().Arg<ffi::BufferR3<Type>>().template Arg<Choices>(); }
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16, (catching<dense<float, ffi::BF16>>),
@@ -507,3 +610,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16, catching<int8<int16_t>>,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxslide_int4, catching<int4>,
     with_x().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR2<ffi::F16>>().Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_float32_experts, (catching<dense_experts<float, ffi::F32>>),
+                              with_stack<ffi::F32>().Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_bfloat16_experts,
+                              (catching<dense_experts<float, ffi::BF16>>),
+                              with_stack<ffi::BF16>().Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_experts, (catching<dense_experts<float, ffi::S8>>),
+                              with_stack<ffi::S8>().Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxslide_int8_by_int16_experts,
+                              (catching<dense_experts<int16_t, ffi::S8>>),
+                              with_stack<ffi::S8>().Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxslide_int4_experts, catching<int4_experts>,
+    with_x().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR3<ffi::F16>>().Arg<Choices>().Ret<Matrix>());

@@ -58,15 +58,19 @@ def why_unused(num_devices: int) -> str | None:
 
 def product(
     name: str, x: Float[Array, "rows inputs"], *matrix: Array, otherwise: Form
-) -> Float[Array, "rows outputs"]:
-    """The kernel's function of this `name`, or else `otherwise(x, *matrix)`."""
+) -> Float[Array, "results outputs"]:
+    """The kernel's function of this `name`, or else `otherwise(x, *matrix)`.
+
+    A stack of matrices is followed by the index of an expert for each row of the result.
+    """
     if not is_enabled() or not x.size:
         return otherwise(x, *matrix)
     return _product.bind(x.astype(jnp.float32), *matrix, name=name, otherwise=otherwise)
 
 
-def _result_shape(x: Any, weight: Any, *scale: Any, **params: Any) -> Any:
-    return x.update(shape=(x.shape[0], matrix_shape(weight)[0]))
+def _result_shape(x: Any, weight: Any, *rest: Any, **params: Any) -> Any:
+    *stack, outputs, _ = matrix_shape(weight)
+    return x.update(shape=(rest[-1].size if stack else x.shape[0], outputs))
 
 
 def _lower_with_xla(context: Any, *operands: Any, name: str, otherwise: Form) -> Any:

@@ -38,6 +38,7 @@ def test_the_five_sizes_are_known_offline(plan, size, parameters):
         ("google/gemma-4-E2B-it", 9.26, 0.21),
         ("e4b", 14.93, 0.56),
         ("gemma-4-12b", 23.81, 0.88),
+        ("google/gemma-4-26B-A4B-it", 50.47, 0.88),
         ("31B", 61.39, 3.53),
     ],
 )
@@ -53,6 +54,29 @@ def test_a_step_does_not_read_the_per_layer_table(plan, capsys):
     assert figures["tokens_per_second_bound"] == pytest.approx(819e9 / read)
     assert main(["plan", "--model=e2b", "--context=8", "--vision"]) == 1
     assert "Gemma 4's images" in capsys.readouterr().err
+
+
+def test_a_step_reads_only_the_experts_that_its_rows_choose(plan):
+    experts = 2 * 30 * 128 * 3 * 704 * 2816
+    for rows, unread in [(1, 120 / 128), (2, (120 / 128) ** 2), (512, 0)]:
+        figures = plan(f"--model 26b --context 8 --device v5e --batch-size {rows}")
+        read = figures["weights"] - unread * experts + figures["cache"]
+        assert figures["tokens_per_second_bound"] == pytest.approx(rows * 819e9 / read)
+
+
+@pytest.mark.parametrize("device", ["v6e", "l4"])
+def test_the_26b_in_int4_fits_at_32k(plan, device):
+    figures = plan(f"--model 26b-a4b --quantize int4 --context 32768 --device {device}")
+    assert figures["fits"] and figures["weights"] / 1e9 == pytest.approx(14.5, abs=0.1)
+
+
+def test_a_w4a16_folder_counts_with_its_embeddings_in_floats(plan, load_gemma4, tmp_path):
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    config = load_gemma4()[1].config | {"quantization_config": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = f"--model {tmp_path} --context 8 --dtype bfloat16"
+    saved = plan(flags)["weights"] - plan(f"{flags} --quantize int4")["weights"]
+    assert saved == 384 * ((32 - 2) + (60 - 2))  # in each row, a byte a value less its scale
 
 
 def test_the_longest_context_fits_and_the_next_does_not(plan):

@@ -42,6 +42,8 @@ def test_an_unknown_preset_lists_the_others():
         ({"global_head_dim": 511}, "global_head_dim must be even"),
         ({"num_global_key_value_heads": 3}, "multiple of num_global_key_value_heads"),
         ({"partial_rotary_factor": 2}, "from 0 to 1"),
+        ({"num_experts": 4}, "Set all of num_experts, top_k_experts, moe_intermediate_size"),
+        ({"num_experts": 4, "top_k_experts": 5, "moe_intermediate_size": 8}, "at most num_experts"),
     ],
 )
 def test_bad_changes_of_gemma_4_are_named(changes, cause):
@@ -55,6 +57,13 @@ def test_sharing_layers_read_the_last_owner_of_their_type(size, owners):
     sharing = layers[max(owners) + 1 :]
     assert {layer.keys_from for layer in sharing} == owners
     assert all(layer.window == layers[layer.keys_from].window for layer in sharing)
+
+
+def test_the_26b_is_known_with_and_without_its_active_size():
+    names = ["26b", "26b-a4b", "gemma-4-26b", "google/gemma-4-26B-A4B-it"]
+    assert {Config.preset(name).num_experts for name in names} == {128}
+    with pytest.raises(ValueError, match="no preset '31b-a4b'"):
+        Config.preset("31b-a4b")
 
 
 def test_a_size_that_both_generations_have_is_gemma_3s_unless_it_says_otherwise():

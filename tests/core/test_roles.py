@@ -30,6 +30,7 @@ def specs(tree):
 
 def test_the_table_has_exactly_the_matrices_of_the_decoder_the_tower_and_the_drafter():
     decoder = abstract_params(SIZES["e2b"].replace(tie_word_embeddings=False), FLOAT32)
+    decoder = decoder | {"layers_0": abstract_params(SIZES["26b"], FLOAT32)["layers_0"]}
     tower = abstract_vision(VisionConfig(num_hidden_layers=1), 64, FLOAT32).params
     sizes = {"backbone_hidden_size": 64, "num_centroids": 8, "centroid_intermediate_top_k": 2}
     config = AssistantConfig(text=SIZES["e2b"].replace(**_ONE_LAYER), **sizes)
@@ -37,7 +38,7 @@ def test_the_table_has_exactly_the_matrices_of_the_decoder_the_tower_and_the_dra
     assert set(roles_of(named_leaves(drafter | decoder | tower)).values()) == set(ROLES)
 
 
-@pytest.mark.parametrize("name", ["per_layer_table.weight", "layers_0.experts.down_proj"])
+@pytest.mark.parametrize("name", ["per_layer_table.weight", "layers_0.experts.shared_proj"])
 @pytest.mark.parametrize(
     "use",
     [

@@ -32,8 +32,8 @@ from tests.support.machine import run_random_operations
 from tests.support.tiny import ids
 
 each_flavour = pytest.mark.parametrize("flavour", gemma4.FLAVOURS)
-two_flavours = pytest.mark.parametrize("flavour", ["e2b", long("e4b"), "dense"])
-one_flavour = pytest.mark.parametrize("flavour", ["e2b", long("e4b"), long("dense")])
+two_flavours = pytest.mark.parametrize("flavour", ["e2b", long("e4b"), "dense", long("moe")])
+one_flavour = pytest.mark.parametrize("flavour", ["e2b", *map(long, ["e4b", "dense", "moe"])])
 
 
 def feed(model, cache, tokens, chunks):
@@ -121,13 +121,21 @@ def test_an_int8_cache_is_the_same_for_the_layers_that_read_it(load_gemma4, flav
 
 @pytest.mark.parametrize(
     ("flavour", "quantize"),
-    [("e2b", "int8"), ("e2b", "int4"), long("dense", "int8"), long("dense", "int4")],
+    [
+        ("e2b", "int8"),
+        ("e2b", "int4"),
+        long("dense", "int8"),
+        long("dense", "int4"),
+        long("moe", "int8"),
+        ("moe", "int4"),
+    ],
 )
 def test_quantized_weights_give_the_logits_of_their_values(load_gemma4, flavour, quantize):
     _, spec, folder = load_gemma4(flavour)
     model = jaxslide.load(folder, dtype="float32", quantize=quantize)
     values = tiny.matrices(model)
-    assert values.keys() == {name for name, weight in spec.weights.items() if weight.ndim == 2}
+    matrices = {name for name, weight in spec.weights.items() if weight.ndim > 1}
+    assert values.keys() == {name for name in matrices if "router" not in name}
     rounded = gemma4.Spec(spec.config, spec.weights | values)
     # A CPU rounds the activations that meet int4 to 16 bits.
     close(model([ids(37)])[0][0], rounded.logits(ids(37)), 1e-4 if quantize == "int8" else 1e-2)

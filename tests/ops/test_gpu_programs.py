@@ -148,7 +148,7 @@ def test_the_12b_in_int4_fits_a_t4(program, config):
     target = Target(gpus.devices("t4"))
     model = target.model(config("12b"), "int4", "float32")
     compiled = getattr(target, program)(model, cache_of(model, 1, 8192)).lower().compile()
-    planned = footprint(model, 1, 8192, (1, 1))
+    planned = footprint(model, 1, 8192, (1, 1), on_gpu=True)
     print(f"\n{program}: {memory(compiled) / 1e9:.2f} GB; {planned}")
     assert memory(compiled) <= sum(planned) < 0.75 * DEVICES["t4"].gigabytes * 1e9
     made = Module(compiled.as_text()).results("fusion", "copy", "transpose")

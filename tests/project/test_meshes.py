@@ -70,7 +70,13 @@ def test_heads_and_rows_need_not_divide(shape, kv_heads, batch, expected, tmp_pa
 
 @pytest.mark.parametrize(
     ("flavour", "shape", "quantize"),
-    [("e2b", (2, 2), None), long("e4b", (1, 4), "int8"), long("dense", (2, 2), "int4")],
+    [
+        ("e2b", (2, 2), None),
+        long("e4b", (1, 4), "int8"),
+        long("dense", (2, 2), "int4"),
+        long("moe", (2, 4), "int4"),
+        long("moe", (2, 3), "int8"),
+    ],
 )
 def test_gemma_4_generates_and_trains_as_on_one_device(load_gemma4, flavour, shape, quantize):
     folder = load_gemma4(flavour)[2]
@@ -83,6 +89,9 @@ def test_gemma_4_generates_and_trains_as_on_one_device(load_gemma4, flavour, sha
         is_greedy(spec, prompt, out, row)
     if flavour == "dense":  # its local layers have two KV heads to split, and its global ones one
         assert [shard(layer.keys)[:2] for layer in out.cache.layers] == [(1, 1)] * 4
+    elif flavour == "moe":  # three devices do not divide its eight experts, so each has them all
+        stacks = jax.tree.leaves(spread.params["layers_1"]["experts"])
+        assert {shard(stack)[0] for stack in stacks} == {{4: 2, 3: 8}[shape[1]]}
     else:
         table = spread.params["embed_tokens_per_layer"]["weight"]
         assert shard(table) == (tiny.VOCAB // shape[1], table.shape[1])

@@ -13,7 +13,7 @@ from tests.support.checks import close, is_greedy, long, rows
 from tests.support.tiny import BOS, END_OF_TURN, EOS, LOCAL, ids
 
 
-@pytest.fixture(scope="module", params=["gemma 3", "e2b", long("e4b"), long("dense")])
+@pytest.fixture(scope="module", params=["gemma 3", "e2b", *map(long, ["e4b", "dense", "moe"])])
 def case(request, model, spec, folder, load_gemma4):
     return (model, spec, folder) if request.param == "gemma 3" else load_gemma4(request.param)
 
@@ -135,7 +135,7 @@ def test_report_3_rollback_on_a_wrapped_window(build, tokenizer, seed, agrees):
         assert [engine.run([prompt], max_new_tokens=8, stop_tokens=())[0].tokens] == rows(out)
 
 
-@pytest.mark.parametrize("flavour", ["e2b", long("e4b"), long("dense")])
+@pytest.mark.parametrize("flavour", ["e2b", *map(long, ["e4b", "dense", "moe"])])
 @pytest.mark.parametrize("agrees", [True, False], ids=["self", "disagreeing"])
 def test_report_3_on_gemma_4(load_gemma4, flavour, agrees, tmp_path):
     model, spec, _ = load_gemma4(flavour)

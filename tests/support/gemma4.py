@@ -47,7 +47,18 @@ FLAVOURS = {
         "attention_k_eq_v": True,
         "num_global_key_value_heads": 1,
     },
+    "moe": {  # the 26B-A4B
+        "layer_types": [LOCAL, GLOBAL],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 32,
+    },
 }
+# These are not the `weight` of a module.
+_BARE = ("router.scale", "router.per_expert_scale", "experts.gate_up_proj", "experts.down_proj")
 
 
 def _shapes(config):
@@ -83,8 +94,26 @@ def _shapes(config):
             layer["per_layer_input_gate"] = (narrow, hidden)
             layer["per_layer_projection"] = (hidden, narrow)
             layer["post_per_layer_input_norm"] = (hidden,)
+        if config.get("enable_moe_block"):
+            experts, inner = config["num_experts"], config["moe_intermediate_size"]
+            layer |= {
+                "router.proj": (experts, hidden),
+                "router.scale": (hidden,),
+                "router.per_expert_scale": (experts,),
+                "experts.gate_up_proj": (experts, 2 * inner, hidden),
+                "experts.down_proj": (experts, hidden, inner),
+                "pre_feedforward_layernorm_2": (hidden,),
+                "post_feedforward_layernorm_1": (hidden,),
+                "post_feedforward_layernorm_2": (hidden,),
+            }
         shapes |= {f"layers.{i}.{name}": shape for name, shape in layer.items()}
     return shapes
+
+
+def stored_name(name):
+    """What transformers calls a module's weight, given with or without that word."""
+    module = name.removesuffix(".weight")
+    return module if module.endswith((*_BARE, "layer_scalar")) else f"{module}.weight"
 
 
 def _gelu(x):
@@ -104,13 +133,15 @@ class Spec(tiny.Spec):
         rng = np.random.default_rng(seed)
         weights = {}
         for name, shape in _shapes(config).items():
-            if len(shape) == 2:
+            if len(shape) > 1:
                 values = rng.normal(0, 0.2, shape)
+            elif name.endswith("router.scale"):  # or the experts' shares would be nearly equal
+                values = rng.uniform(3, 9, shape)
             elif name.endswith(("q_norm", "k_norm")):  # scores are not scaled, and would saturate
                 values = rng.uniform(0.3, 0.8, shape)
             else:
                 values = rng.uniform(0.5, 1.5, shape)
-            weights[f"model.{name}.weight"] = values.astype(np.float32)
+            weights[stored_name(f"model.{name}")] = values.astype(np.float32)
         for i in range(config["num_hidden_layers"]):
             weights[f"model.layers.{i}.layer_scalar"] = rng.uniform(0.6, 0.95, 1).astype(np.float32)
         # Small embeddings, or a tied model would only repeat its last token.
@@ -129,7 +160,7 @@ class Spec(tiny.Spec):
             return f"model.{name}.weight" in self.weights
 
         def weight(name):
-            return self.weights[f"model.{name}.weight"].astype(np.float64)
+            return self.weights[stored_name(f"model.{name}")].astype(np.float64)
 
         def linear(x, name):
             return x @ weight(name).T
@@ -144,6 +175,21 @@ class Spec(tiny.Spec):
                 speed = settings["rope_theta"] ** (-pair / half)
                 pairs[:, pair] *= np.exp(1j * speed * np.arange(time))
             return np.hstack([pairs.real, pairs.imag])
+
+        def through_experts(x, at):
+            """One token at a time."""
+            scaled = _unit(x) * weight(at + "router.scale") / np.sqrt(hidden)
+            likelihoods = np.exp(log_softmax(linear(scaled, at + "router.proj")))
+            gate_up, down = weight(at + "experts.gate_up_proj"), weight(at + "experts.down_proj")
+            result = np.zeros_like(x)
+            for t, row in enumerate(norm(x, at + "pre_feedforward_layernorm_2")):
+                chosen = np.argsort(-likelihoods[t], kind="stable")[: config["top_k_experts"]]
+                for expert in chosen:
+                    gate, up = np.split(gate_up[expert] @ row, 2)
+                    share = likelihoods[t, expert] / likelihoods[t, chosen].sum()
+                    share *= weight(at + "router.per_expert_scale")[expert]
+                    result[t] += share * down[expert] @ (_gelu(gate) * up)
+            return result
 
         embedded = x = weight("embed_tokens")[ids] * np.sqrt(hidden)
         latest = {}  # for each kind of layer, the keys and values of each head
@@ -171,7 +217,11 @@ class Spec(tiny.Spec):
 
             h = norm(x, at + "pre_feedforward_layernorm")
             h = _gelu(linear(h, at + "mlp.gate_proj")) * linear(h, at + "mlp.up_proj")
-            x = x + norm(linear(h, at + "mlp.down_proj"), at + "post_feedforward_layernorm")
+            h = linear(h, at + "mlp.down_proj")
+            if has(at + "router.proj"):
+                h = norm(h, at + "post_feedforward_layernorm_1")
+                h += norm(through_experts(x, at), at + "post_feedforward_layernorm_2")
+            x = x + norm(h, at + "post_feedforward_layernorm")
 
             if narrow:
                 own = slice(i * narrow, (i + 1) * narrow)

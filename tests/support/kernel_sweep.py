@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxslide.ops import cpu_kernel
+from jaxslide.ops.experts import Stack, project_by_expert
 from jaxslide.ops.products import project
 
 # Rows, outputs and inputs, for tiles of most heights, several blocks, and tails.
@@ -21,6 +22,11 @@ SHAPES = {
     "bfloat16": DENSE,
     "int8": [*DENSE, (4, 32, 64), (8, 96, 192), (17, 1056, 1088), (125, 64, 128)],  # for AMX
     "int4": [(1, 32, 32), (2, 416, 96), (11, 1568, 64), (12, 96, 160), (23, 32, 32), (70, 288, 96)],
+}
+# Tokens, outputs and inputs. With many tokens, an expert has several blocks of rows.
+DENSE_EXPERTS = [(1, 1, 1), (1, 300, 33), (5, 37, 100), (9, 500, 1100), (150, 19, 65)]
+EXPERT_SHAPES = dict.fromkeys(["float32", "bfloat16", "int8"], DENSE_EXPERTS) | {
+    "int4": [(1, 32, 32), (1, 416, 96), (11, 1568, 64), (150, 288, 96)]
 }
 
 
@@ -53,6 +59,46 @@ def sweep(kind):
         assert (abs(np.array(ours) - theirs) <= 1e-4 * typical).all(), (kind, ours.shape)
 
 
+def stack_of(kind, count, outputs, inputs):
+    """Random experts, and their values as [count, outputs, inputs], which are about 1 in size."""
+    rng = np.random.default_rng(outputs)
+    if kind == "int4":
+        integers = rng.integers(-8, 8, (count, inputs // 32, 32, outputs))
+        scale = rng.normal(0, 0.2, (count, inputs // 32, outputs)).astype(np.float16)
+        values = (integers * scale[:, :, None].astype(float)).reshape(count, inputs, outputs).mT
+        return Stack(integers.astype(jnp.int4), scale), values
+    integers = rng.integers(-128, 128, (count, outputs, inputs))
+    if kind == "int8":
+        scale = rng.normal(0, 0.01, (count, outputs)).astype(np.float32)
+        return Stack(integers.astype(np.int8), scale), integers * scale[..., None].astype(float)
+    return Stack((integers / 64).astype(jnp.dtype(kind))), integers / 64
+
+
+def by_hand(x, experts, values):
+    """Each pair's product by itself. An expert that is not among the `values` gives zeros."""
+    x = np.broadcast_to(x, (*experts.shape, x.shape[-1]))
+    y = np.zeros((*experts.shape, values.shape[1]))
+    for pair, expert in np.ndenumerate(experts):
+        if 0 <= expert < len(values):
+            y[pair] = values[expert] @ x[pair]
+    return y
+
+
+def sweep_experts(kind):
+    for number, (tokens, outputs, inputs) in enumerate(EXPERT_SHAPES[kind]):
+        rng = np.random.default_rng(tokens)
+        stack, values = stack_of(kind, 3, outputs, inputs)
+        x = rng.normal(size=(tokens, 1 + number % 2, inputs)).astype(jnp.bfloat16).astype("float32")
+        experts = rng.integers(-1, 4, (tokens, 2), np.int32)
+        experts[0] = 2, 7
+        lowered = project_by_expert.lower(x, experts, stack, jnp.dtype("float32"))
+        assert lowered.as_text().count("@jaxslide_") == 1
+        errors = lowered.compile()(x, experts, stack) - by_hand(x, experts, values)
+        assert abs(errors).max() < 1e-3 * inputs**0.5, (kind, errors.shape)
+
+
 if __name__ == "__main__":
     for kind in SHAPES:
         sweep(kind)
+    for kind in EXPERT_SHAPES:
+        sweep_experts(kind)

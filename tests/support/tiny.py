@@ -144,14 +144,21 @@ def matrices(model):
     """The values of a quantized model's matrices, read by the documented layouts."""
     found, flat = {}, flatten_dict(model.params, sep=".")
     for module in (name.removesuffix(".scale") for name in flat if name.endswith(".scale")):
-        integers, scale = (
-            np.array(flat[f"{module}.{n}"]).astype(float) for n in ("weight", "scale")
-        )
-        if integers.ndim == 3:
-            integers, scale = np.vstack(integers).T, np.repeat(scale.T, 32, axis=1)
-        name = f"model.{module.replace('layers_', 'layers.')}.weight"
-        found[name] = (integers * scale.reshape(len(integers), -1)).astype(np.float32)
+        if module.endswith("router"):
+            continue
+        parts = [np.array(flat[f"{module}.{n}"]).astype(float) for n in ("weight", "scale")]
+        name = f"model.{module.replace('layers_', 'layers.')}"
+        if ".experts." in name:
+            found[name] = np.stack(list(map(_values_of_matrix, *parts)))
+        else:
+            found[f"{name}.weight"] = _values_of_matrix(*parts)
     return found
+
+
+def _values_of_matrix(integers, scale):
+    if integers.ndim == 3:
+        integers, scale = np.vstack(integers).T, np.repeat(scale.T, 32, axis=1)
+    return (integers * scale.reshape(len(integers), -1)).astype(np.float32)
 
 
 def log_softmax(x):

@@ -16,7 +16,8 @@ SGD = optax.sgd(1.0)
 
 
 @pytest.mark.parametrize(
-    ("flavour", "remat"), [("e2b", True), long("e2b", False), long("dense", True)]
+    ("flavour", "remat"),
+    [("e2b", True), long("e2b", False), long("dense", True), ("moe", True), long("moe", False)],
 )
 @pytest.mark.torch
 def test_the_loss_and_every_gradient_are_those_of_transformers(load_gemma4, flavour, remat):
@@ -34,7 +35,8 @@ def test_the_loss_and_every_gradient_are_those_of_transformers(load_gemma4, flav
     close(loss, expected.item())
     tensors = theirs.model.state_dict(keep_vars=True)
     for name, gradient in named_leaves(optax.tree.sub(state.weights, stepped.weights)).items():
-        close(gradient, tensors[name].grad.numpy(), atol=1e-4 * max(abs(gradient).max(), 1))
+        expected = tensors[gemma4.stored_name(name)].grad.numpy()
+        close(gradient, expected, atol=1e-4 * max(abs(gradient).max(), 1))
 
 
 def test_lora_goes_beside_the_projections_that_each_layer_has(load_gemma4):

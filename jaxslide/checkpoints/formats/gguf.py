@@ -6,7 +6,7 @@ Weights are expanded as they are read, or kept as Q4_0.
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import GROUP, INT4
 from jaxslide.model.sampler import OPTIONS
 from jaxslide.storage.paths import StoredPath, check_not_lfs_pointer, local_copy
-from jaxslide.storage.tensors import Tensor, Tensors, row_slices
+from jaxslide.storage.tensors import Blocks, Tensor, Tensors, row_slices
 
 Metadata = dict[str, Any]
 
@@ -47,6 +47,19 @@ _NAMES = {
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_exps": "experts.gate_proj",
+    "ffn_up_exps": "experts.up_proj",
+    "ffn_gate_up_exps": "experts.gate_up_proj",
+    "ffn_down_exps": "experts.down_proj",
+}
+_WHOLE_NAMES = {  # of the tensors that are not a module's weight
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
 }
 _MEDIA = ("v.", "a.", "mm.")  # the towers for images and audio, which Ollama's files include
 _ROPE_FREQS = "rope_freqs.weight"
@@ -68,6 +81,11 @@ _GEMMA_3_SIZES = {
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
+}
+_EXPERT_SIZES = {
+    "num_experts": "expert_count",
+    "top_k_experts": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
 }
 _SCALED_SIZES = {(34, 2560), (48, 3840), (62, 5376)}  # layers and width of 4B, 12B and 27B
 _PUBLISHED_SIZES = {(18, 640), (26, 1152), *_SCALED_SIZES}
@@ -130,7 +148,7 @@ def _parse(path: Path, *version: int) -> tuple[Metadata, Tensors]:
         tensors |= {name: _zero_centered(tensors[name]) for name in norms}
     elif _ROPE_FREQS in tensors:
         metadata["gemma4.rope_freqs"] = tensors.pop(_ROPE_FREQS).read().tolist()
-    return metadata, tensors
+    return metadata, _with_gate_and_up_joined(tensors)
 
 
 def _is_gemma_4(metadata: Metadata) -> bool:
@@ -153,13 +171,40 @@ def _check_is_gemma(path: Path, metadata: Metadata) -> None:
 
 
 def _hf_name(name: str) -> str:
-    match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", name)
-    if not match:
+    known = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in _NAMES.items()} | _WHOLE_NAMES
+    match = re.fullmatch(r"(?:blk\.(\d+)\.)?(.+)", name)
+    if not match or match[2] not in known:
         return name
     layer = "" if match[1] is None else f"layers.{match[1]}."
-    if match[2] == "layer_output_scale":
-        return f"{layer}layer_scalar"
-    return f"{layer}{_NAMES[match[2]]}.weight" if match[2] in _NAMES else name
+    return layer + known[match[2]]
+
+
+def _with_gate_and_up_joined(tensors: Tensors) -> Tensors:
+    """Some files hold the two halves of the experts' gate_up_proj apart."""
+    result = dict(tensors)
+    for name, gate in tensors.items():
+        experts = name.removesuffix("gate_proj.weight")
+        up = tensors.get(f"{experts}up_proj.weight")
+        if experts.endswith(".experts.") and up and up.shape == gate.shape:
+            del result[name], result[f"{experts}up_proj.weight"]
+            joined = _concatenated(gate, up, axis=-2)
+            if gate.as_int4 and up.as_int4:
+                integers, scales = map(_concatenated, gate.as_int4, up.as_int4)
+                joined = joined._replace(as_int4=(integers, scales))
+            result[f"{experts}gate_up_proj.weight"] = joined
+    return result
+
+
+def _concatenated(first: Tensor, second: Tensor, axis: int = -1) -> Tensor:
+    """Two tensors of one shape, joined along any axis but the first."""
+    shape = list(first.shape)
+    shape[axis] *= 2
+
+    def read_blocks() -> Blocks:
+        for (rows, left), (_, right) in zip(first.blocks(), second.blocks(), strict=True):
+            yield rows, np.concatenate([left, right], axis)
+
+    return Tensor.from_blocks(tuple(shape), first.dtype, read_blocks)
 
 
 def _zero_centered(norm: Tensor) -> Tensor:
@@ -193,12 +238,12 @@ def _tensor(path: Path, stored: Any) -> Tensor:
                 "quantization of this model."
             ) from None
 
-    as_int4 = _q4_0(shape, mapped) if kind.name == "Q4_0" and len(shape) == 2 else None
+    as_int4 = _q4_0(shape, mapped) if kind.name == "Q4_0" and len(shape) > 1 else None
     return Tensor.from_rows(shape, np.dtype(np.float32), read_rows)._replace(as_int4=as_int4)
 
 
 def _q4_0(shape: tuple[int, ...], mapped: Callable[[], np.ndarray]) -> tuple[Tensor, Tensor]:
-    """A Q4_0 matrix as int4's integers and scales.
+    """A Q4_0 matrix, or a stack of them, as int4's integers and scales.
 
     Each of its blocks is a float16 scale and 16 bytes. The low halves of those are the first 16
     integers and the high halves the rest, and each is stored 8 too high.
@@ -206,18 +251,24 @@ def _q4_0(shape: tuple[int, ...], mapped: Callable[[], np.ndarray]) -> tuple[Ten
     layout = np.dtype([("scale", "<f2"), ("pairs", np.uint8, GROUP // 2)])
     integers_shape, scales_shape = INT4.shapes(shape)
 
+    def parts() -> Iterator[tuple[tuple, np.ndarray]]:
+        """Some rows of one matrix at a time: their index in the results, and their blocks."""
+        for matrix in np.ndindex(shape[:-2]):
+            for rows in row_slices(shape[-2:]):
+                yield (*matrix, ..., rows), mapped()[matrix][rows].view(layout)
+
     def read_integers() -> np.ndarray:
         integers = np.empty(integers_shape, np.uint8)
-        for rows in row_slices(shape):
-            pairs = np.ascontiguousarray(mapped()[rows].view(layout)["pairs"].transpose(1, 2, 0))
+        for place, blocks in parts():
+            pairs = np.ascontiguousarray(blocks["pairs"].transpose(1, 2, 0))
             nibbles = np.concatenate([pairs & 15, pairs >> 4], axis=1)
-            integers[..., rows] = nibbles ^ 8  # subtracts 8, in two's complement
+            integers[place] = nibbles ^ 8  # subtracts 8, in two's complement
         return integers.view(INT4.dtype)
 
     def read_scales() -> np.ndarray:
         scales = np.empty(scales_shape, layout["scale"])
-        for rows in row_slices(shape):
-            scales[:, rows] = mapped()[rows].view(layout)["scale"].T
+        for place, blocks in parts():
+            scales[place] = blocks["scale"].T
         return scales
 
     return (
@@ -316,6 +367,9 @@ def _gemma_4_config(own: Metadata, common: hf_config.Json, tensors: Tensors) -> 
             GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": turned_share}
         },
     }
+    if own.get("expert_count"):
+        settings["enable_moe_block"] = True
+        settings |= {name: own[key] for name, key in _EXPERT_SIZES.items()}
     config = hf_config.parse_config({"model_type": GEMMA_4, **common, **settings})
     _check_describes(config, own)
     return config
@@ -323,16 +377,12 @@ def _gemma_4_config(own: Metadata, common: hf_config.Json, tensors: Tensors) -> 
 
 def _refuse_unsupported(own: Metadata, tensors: Tensors) -> None:
     """Raise if a Gemma 4 file has a part that jaxslide does not run, or lacks a setting."""
-    if own.get("expert_count"):
-        raise CheckpointError(
-            f"It is a mixture of experts (gemma4.expert_count={own['expert_count']}), like the "
-            "26B-A4B, which is not supported. Use E2B, E4B, 12B or 31B."
-        )
     if any(".attn_qkv." in name for name in tensors):
         raise CheckpointError(
             "Its attn_qkv tensors are not supported. Convert it again without --fuse-qkv."
         )
-    for key in _GEMMA_4_KEYS:
+    of_experts = _EXPERT_SIZES.values() if own.get("expert_count") else ()
+    for key in (*_GEMMA_4_KEYS, *of_experts):
         if own.get(key) in (None, []):
             raise CheckpointError(f"It lacks gemma4.{key}. Convert it again.")
 

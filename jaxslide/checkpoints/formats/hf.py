@@ -32,13 +32,18 @@ SHARD_BYTES = 512 << 20  # a shard is in memory while it is written
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
+_STACKS = (".experts.gate_up_proj", ".experts.down_proj")
 # Constants, most of which only old versions stored.
 _BUFFERS = ("inv_freq", "position_ids", "embed_scale", compressed.SHAPE)
 
 
 def bare_name(name: str) -> str:
-    """A tensor's name without the wrappers that differ between transformers' layouts."""
-    return _WRAPPERS.sub("", name)
+    """A tensor's name without the wrappers that differ between transformers' layouts.
+
+    A stack of experts becomes the `weight` of a module, so that its scales can lie beside it.
+    """
+    name = _WRAPPERS.sub("", name)
+    return f"{name}.weight" if name.endswith(_STACKS) else name
 
 
 def unused_modules(config: Config) -> tuple[str, ...]:
@@ -172,6 +177,8 @@ def _published_name(name: str, multimodal: bool) -> str:
     """The inverse of `bare_name`, in the layout of Google's own releases."""
     if name.startswith(VISION):
         return name.replace("vision_tower.", "vision_tower.vision_model.")
+    if name.removesuffix(".weight").endswith(_STACKS):
+        name = name.removesuffix(".weight")
     if name != HEAD:
         name = f"model.{name}"
     return f"language_model.{name}" if multimodal else name

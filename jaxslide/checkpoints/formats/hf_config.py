@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxslide.core.config import GEMMA_3, GEMMA_4, GLOBAL, LOCAL, Config, VisionConfig, interleave
+from jaxslide.core.config import (
+    EXPERT_FIELDS,
+    GEMMA_3,
+    GEMMA_4,
+    GLOBAL,
+    LOCAL,
+    Config,
+    VisionConfig,
+    interleave,
+)
 from jaxslide.core.errors import CheckpointError
 
 Json = dict[str, Any]
@@ -73,7 +82,6 @@ _MUST_BE_OFF = {
     "use_bidirectional_attention": "it is an encoder, like EmbeddingGemma, and cannot generate",
     "attention_bias": "Gemma has no attention biases",
     "attn_logit_softcapping": "Gemma has no attention soft cap (set it to null to ignore it)",
-    "enable_moe_block": "it is a mixture of experts, like the 26B-A4B. Use E2B, E4B, 12B or 31B",
 }
 _OF_THE_TOWER = re.compile(
     r"(text|vision|audio)_config|.*_tokens_per_image|(image|video|audio|[be]o[ia])_token_"
@@ -149,7 +157,16 @@ def _gemma_4_fields(text: Json, is_unified: bool) -> Json:
         "use_double_wide_mlp": bool(text.get("use_double_wide_mlp")),
         "hidden_size_per_layer_input": per_layer_size,
         **_global_sizes(text, fields),
+        **_expert_sizes(text),
     }
+
+
+def _expert_sizes(text: Json) -> Json:
+    if not text.get("enable_moe_block"):
+        return {}
+    if lacking := [name for name in EXPERT_FIELDS if not text.get(name)]:
+        raise CheckpointError(f"It sets enable_moe_block, and lacks {lacking[0]}. Fetch it again.")
+    return {name: _count(text, name, 2**16) for name in EXPERT_FIELDS}
 
 
 def _global_sizes(text: Json, fields: Json) -> Json:
@@ -361,6 +378,8 @@ def _gemma_4_json(config: Config) -> Json:
         "use_double_wide_mlp": config.use_double_wide_mlp,
         "hidden_size_per_layer_input": config.hidden_size_per_layer_input,
         "vocab_size_per_layer_input": config.vocab_size,
+        "enable_moe_block": config.num_experts > 0,
+        **{name: getattr(config, name) or None for name in EXPERT_FIELDS},
     }
     # Every reader knows Google's keys. Only the newer form can say that a size is not a global
     # layer's own, or give it KV heads of its own without attention_k_eq_v.

@@ -9,11 +9,11 @@ import jaxslide
 from jaxslide import CheckpointError, Config
 from jaxslide.checkpoints.formats.hf_config import config_json, parse_config
 from jaxslide.checkpoints.formats.hf_generation import parse_stop_tokens
-from jaxslide.core.config import layer_configs
+from jaxslide.core.config import EXPERT_FIELDS, layer_configs
 from tests.support.gemma4_text import CONFIGS
 from tests.support.tiny import GLOBAL, LOCAL
 
-PRESETS = {"E2B": "e2b", "E4B": "e4b", "12B": "gemma-4-12b", "31B": "31b"}
+PRESETS = {"E2B": "e2b", "E4B": "e4b", "12B": "gemma-4-12b", "26B-A4B": "26b", "31B": "31b"}
 TEXT = {"model_type": "gemma4_text"}
 TWO_GLOBAL = {"num_hidden_layers": 4, "layer_types": [LOCAL, GLOBAL] * 2}
 needs_published = pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs the published configs")
@@ -40,7 +40,8 @@ def agrees_with_transformers(top):
     of_all = theirs.per_layer_config[0]
     for name in vars(ours).keys() & vars(of_all).keys() - {"layer_types", "model_type"}:
         if name != "hidden_size_per_layer_input" or "unified" not in top["model_type"]:
-            assert getattr(ours, name) == getattr(of_all, name), name
+            is_unused = name in EXPERT_FIELDS and not getattr(of_all, "enable_moe_block", False)
+            assert getattr(ours, name) == (0 if is_unused else getattr(of_all, name)), name
     return json.loads(whole.to_json_string())
 
 
@@ -55,12 +56,9 @@ def test_published_configs_are_the_presets_in_both_forms(size):
 
 
 @needs_published
-@pytest.mark.parametrize(
-    ("name", "cause"), [("26B-A4B-it", "mixture of experts"), ("E2B-it-assistant", "an assistant")]
-)
-def test_the_published_models_that_do_not_run_are_named(name, cause):
-    with pytest.raises(CheckpointError, match=cause):
-        jaxslide.load(CONFIGS / f"gemma-4-{name}")
+def test_a_published_assistant_is_named():
+    with pytest.raises(CheckpointError, match="an assistant"):
+        jaxslide.load(CONFIGS / "gemma-4-E2B-it-assistant")
 
 
 @pytest.mark.parametrize("model_type", ["gemma4_text", "gemma4_unified_text"])
@@ -73,6 +71,7 @@ def test_the_published_models_that_do_not_run_are_named(name, cause):
         {"num_global_key_value_heads": 2},
         {"num_global_key_value_heads": 2, "attention_k_eq_v": True, "global_head_dim": 64},
         {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 8},
+        {"enable_moe_block": False, "num_experts": 4, "top_k_experts": 2},
         {"per_layer_config": None},
         {"per_layer_config": {}, "global_head_dim": 64},
         TWO_GLOBAL | {"per_layer_config": {i: {"num_key_value_heads": 2} for i in ("01", "03")}},
@@ -113,7 +112,7 @@ def rope(kind, **settings):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"enable_moe_block": True}, "experts, like the 26B"),
+        ({"enable_moe_block": True, "num_experts": 4}, "enable_moe_block, and lacks top_k_experts"),
         ({"model_type": "gemma4_assistant"}, "assistant"),
         ({"model_type": "gemma4_unified_assistant"}, "assistant"),
         ({"model_type": "gemma4_audio"}, "gemma4_audio.*Gemma 3 and Gemma 4"),

@@ -51,7 +51,12 @@ def settings_of(spec):
     if config["use_double_wide_mlp"]:
         shared = config["num_kv_shared_layers"]
         widths = [widths] * (len(is_local) - shared) + [2 * widths] * shared
-    return {
+    experts = {
+        "expert_count": config.get("num_experts"),
+        "expert_used_count": config.get("top_k_experts"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+    }
+    return {key: value for key, value in experts.items() if value} | {
         "block_count": len(is_local),
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
@@ -93,10 +98,19 @@ def vocabulary_of(tokenizer):
     }
 
 
-def write(path, spec, kind=KINDS.F32, architecture="gemma4", keys=None, tensors=None):
+def stored_name(name, names):
+    """The converter makes two exceptions to the gguf package's `names`."""
+    for scale, module in [("scale", "router.proj"), ("per_expert_scale", "experts.down_proj")]:
+        if name.endswith(f"router.{scale}"):
+            return names.get_name(name.replace(f"router.{scale}", module)) + ".scale"
+    return names.get_name(name.removesuffix(".weight")) + ".weight"
+
+
+def write(path, spec, kind=KINDS.F32, architecture="gemma4", keys=None, tensors=None, apart=None):
     """Write `spec` with the gguf package's own names, and give it the rounded weights.
 
-    `keys` and `tensors` are changes to the file, in which None removes one.
+    `keys` and `tensors` are changes to the file, in which None removes one. `apart` is the kind of
+    the experts' up_proj, if that is not joined to their gate_proj.
     """
     writer = gguf.GGUFWriter(path, architecture)
     metadata = {f"{architecture}.{key}": value for key, value in settings_of(spec).items()}
@@ -105,12 +119,22 @@ def write(path, spec, kind=KINDS.F32, architecture="gemma4", keys=None, tensors=
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, spec.config["num_hidden_layers"])
-    for name, weight in spec.weights.items():
-        own = kind if weight.ndim == 2 else KINDS.F32
+
+    def add(stored, weight, own):
         packed = gguf.quants.quantize(weight, own)
-        stored = names.get_name(name.removesuffix(".weight"))
-        writer.add_tensor(f"{stored}.weight", packed, raw_dtype=own)
-        spec.weights[name] = gguf.quants.dequantize(packed, own)
+        writer.add_tensor(stored, packed, raw_dtype=own)
+        return gguf.quants.dequantize(packed, own)
+
+    for name, weight in spec.weights.items():
+        stored = stored_name(name, names)
+        own = kind if weight.ndim > 1 and "router" not in name else KINDS.F32
+        if apart is not None and "gate_up" in stored:
+            gate, up = np.split(weight, 2, axis=1)
+            gate = add(stored.replace("gate_up", "gate"), gate, own)
+            up = add(stored.replace("gate_up", "up"), up, apart)
+            spec.weights[name] = np.concatenate([gate, up], axis=1)
+        else:
+            spec.weights[name] = add(stored, weight, own)
     pairs = spec.config["global_head_dim"] // 2
     turned = int(pairs * spec.config["rope_parameters"][GLOBAL]["partial_rotary_factor"])
     others = {"rope_freqs.weight": [1] * turned + [1e30] * (pairs - turned)} | (tensors or {})
@@ -181,6 +205,27 @@ def test_q4_0_keeps_its_bits_in_the_per_layer_matrices_too(tmp_path, monkeypatch
         close(model([ids(20)])[0][0], spec.logits(ids(20)))
 
 
+@pytest.mark.filterwarnings("error:.*int8")
+@pytest.mark.parametrize("apart", [None, KINDS.Q4_0], ids=["joined", "apart"])
+def test_q4_0_keeps_the_bits_of_the_experts(tmp_path, monkeypatch, apart):
+    monkeypatch.setattr("jaxslide.storage.tensors.BLOCK_VALUES", 500)
+    spec = Spec.create("moe")
+    path = write(tmp_path / "m.gguf", spec, KINDS.Q4_0, apart=apart)
+    check_is_the_same_model(path, spec, tmp_path)
+    ours = tiny.matrices(jaxslide.load(path, dtype="float32", quantize="int4"))
+    assert sum("experts" in name for name in ours) == 4
+    assert all((ours[name] == spec.weights[name]).all() for name in ours)
+
+
+def test_experts_whose_halves_differ_in_kind_are_rounded_to_int8(tmp_path):
+    spec = Spec.create("moe")
+    path = write(tmp_path / "m.gguf", spec, KINDS.Q4_0, apart=KINDS.Q8_0)
+    with pytest.warns(UserWarning, match="rounded to int8: tensors layers.0.experts.gate_up_proj"):
+        ours = tiny.matrices(jaxslide.load(path, dtype="float32", quantize="int4"))
+    name = "model.layers.1.experts.gate_up_proj"
+    close(ours[name], tiny.rounded(spec.weights[name]), atol=1e-7)
+
+
 @pytest.mark.parametrize(
     ("kind", "quantize"), [("Q4_0", "int4"), ("Q8_0", "int8"), ("Q8_0", None)], ids=str
 )
@@ -203,7 +248,7 @@ def test_the_per_layer_table_never_exists_in_float32(tmp_path, monkeypatch, kind
     [
         ({"architecture": "clip"}, "an mmproj file"),
         ({"architecture": "gemma4-assistant"}, "'gemma4-assistant'.* a drafter"),
-        ({"keys": {"gemma4.expert_count": 128}}, "mixture of experts .*26B"),
+        ({"keys": {"gemma4.expert_count": 128}}, "lacks gemma4.expert_used_count"),
         ({"keys": {"gemma4.attention.causal": False}}, "attention.causal=False"),
         ({"keys": {"gemma4.attention.head_count_kv": [1, 2, 1, 1, 1]}}, r"kv=\[1, 2, 1, 1, 1]"),
         ({"keys": {"gemma4.attention.head_count_kv": [1, 1]}}, "each of 5 layers"),
