@@ -1,17 +1,20 @@
 """Drafts guess the next tokens, so that the model can check several in one step."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxslide.core import ring
+from jaxslide.core import axes, ring
 from jaxslide.core.checks import call_donating, check_count, is_deleted
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
+from jaxslide.core.sharding import constrain
 from jaxslide.decoding.prefill import prefill
+from jaxslide.model.assistant import Assistant, check_drafts_for, predict
 from jaxslide.model.cache import (
     KVCache,
     append,
@@ -25,13 +28,23 @@ from jaxslide.model.cache import (
     write_tokens,
 )
 from jaxslide.model.gemma import Gemma, empty_cache, forward, to_logits
+from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.sampling import log_probability
+from jaxslide.ops.writes import write
 
-Choose = Callable[
-    [Float[Array, "batch time vocab"], Int[Array, "batch time"], Int[Array, "batch capacity"]],
-    Int[Array, "batch time"],
-]
-"""From logits, their positions and the ids so far, to tokens: by each row's settings and noise."""
+
+class Choose(Protocol):
+    def __call__(
+        self,
+        logits: Float[Array, "batch time candidates"],
+        positions: Int[Array, "batch time"],
+        history: Int[Array, "batch capacity"],
+        ids: Int[Array, "batch time candidates"] | None = None,
+    ) -> Int[Array, "batch time"]:
+        """The tokens at `positions` after the ids in `history`, by each row's settings and noise.
+
+        The logits are those of the whole vocabulary, or else of `ids` alone.
+        """
 
 
 class Guess(NamedTuple):
@@ -104,6 +117,18 @@ def check_draft(draft: Draft | None, model: Gemma) -> None:
             "protocol is in jaxslide/decoding/drafts.py."
         )
     draft.check(model)
+
+
+def check_guessing(num_tokens: int, min_confidence: float) -> None:
+    check_count("num_tokens", num_tokens, 1, MAX_DRAFT_TOKENS)
+    is_out_of_range = isinstance(min_confidence, int | float) and not 0 <= min_confidence <= 1
+    if is_out_of_range or isinstance(min_confidence, str):  # JAX also puts placeholders here
+        raise ValueError(f"min_confidence must be from 0 to 1, not {min_confidence!r}.")
+
+
+def _check_same_mesh(mesh: Mesh | None, model: Gemma) -> None:
+    if mesh != model.mesh:
+        raise ValueError("The draft is on other devices. Load it with mesh=model.mesh.")
 
 
 class LookupDraft(struct.PyTreeNode):
@@ -182,15 +207,12 @@ class ModelDraft(struct.PyTreeNode):
     always_guesses = True
 
     def __post_init__(self) -> None:
-        check_count("num_tokens", self.num_tokens, 1, MAX_DRAFT_TOKENS)
+        check_guessing(self.num_tokens, self.min_confidence)
         if not isinstance(self.model, Gemma):
             raise ValueError("ModelDraft takes a model from jaxslide.load, not a name or a path.")
-        if isinstance(self.min_confidence, int | float) and not 0 <= self.min_confidence <= 1:
-            raise ValueError(f"min_confidence must be from 0 to 1, not {self.min_confidence}.")
 
     def check(self, model: Gemma) -> None:
-        if self.model.mesh != model.mesh:
-            raise ValueError("The draft is on other devices. Load it with mesh=model.mesh.")
+        _check_same_mesh(self.model.mesh, model)
 
     def start(
         self, model: Gemma, cache: KVCache, prompt_length: int, donate: bool
@@ -264,3 +286,92 @@ class ModelDraft(struct.PyTreeNode):
             )
         cache = cache if donate else copy(cache)
         return cache if cache.max_length == target.max_length else extend(cache, target.max_length)
+
+
+class LastHidden(NamedTuple):
+    """The model's final hidden state at the last token of each row's cache, where it `is_known`."""
+
+    hidden: Float[Array, "batch hidden"]
+    is_known: Bool[Array, " batch"]
+
+
+class AssistantDraft(struct.PyTreeNode):
+    """Guesses with a Gemma 4's own drafter, which reads the model's cache. `load_draft` makes one.
+
+    Attributes:
+        assistant: The drafter.
+        num_tokens: The most tokens to guess in one step.
+        min_confidence: A row stops guessing after a token that the draft gives less probability
+            than this; 0 always guesses `num_tokens`.
+    """
+
+    assistant: Assistant
+    num_tokens: int = struct.field(pytree_node=False, default=4)
+    min_confidence: float = struct.field(default=0.4, kw_only=True)
+
+    always_guesses = True
+
+    def __post_init__(self) -> None:
+        check_guessing(self.num_tokens, self.min_confidence)
+
+    def check(self, model: Gemma) -> None:
+        check_drafts_for(self.assistant.config, model.config)
+        _check_same_mesh(self.assistant.mesh, model)
+
+    def start(
+        self, model: Gemma, cache: KVCache, prompt_length: int, donate: bool
+    ) -> tuple[Self, LastHidden]:
+        """Prefill makes no hidden state, so the first step of a reply has no guess.
+
+        A rewind also needs that step, since it can leave a ring one key short of a whole window.
+        """
+        return self.replace(min_confidence=jnp.float32(self.min_confidence)), _unknown_hidden(cache)
+
+    def guess(
+        self,
+        state: LastHidden,
+        model: Gemma,
+        cache: KVCache,
+        room: Int[Array, " batch"],
+        choose: Choose,
+    ) -> tuple[Guess, LastHidden]:
+        pending = cache.lengths
+
+        def next_token(token: Array, hidden: Array, position: Array, history: Array) -> tuple:
+            candidates, hidden = predict(self.assistant, model, cache, token, hidden)
+            token = choose(candidates.logits, position[:, None], history, candidates.ids)
+            token = jnp.maximum(token, 0)  # where all is ruled out, any real id will do
+            return token, hidden, candidates.probability(token)[:, 0]
+
+        def guess_one(carry: tuple, index: Array) -> tuple[tuple, tuple]:
+            token, hidden, history, is_active = carry
+            is_active &= index < room
+            position = pending + 1 + index
+            compute = partial(next_token, token, hidden, position, history)
+            token, hidden, confidence = or_zeros(is_active.any(), compute)
+            is_guess = is_active & ~jnp.isnan(confidence)
+            history = write(history, token, position, is_guess.astype(jnp.int32))
+            is_active = is_guess & (confidence >= self.min_confidence)
+            return (token, hidden, history, is_active), (token[:, 0], is_guess)
+
+        # The loop has a fixed length, since a GPU would wait for the host at each trip of another.
+        token = ring.read(cache.tokens, pending, 1)
+        carry = (token, state.hidden[:, None], cache.tokens, state.is_known & cache.valid)
+        _, (tokens, are_guesses) = lax.scan(guess_one, carry, jnp.arange(self.num_tokens))
+        return Guess(tokens.T, are_guesses.sum(axis=0, dtype=jnp.int32)), state
+
+    def update(
+        self, state: LastHidden, cache: KVCache, hidden: Float[Array, "batch hidden"]
+    ) -> LastHidden:
+        """A row that has ended gets no more room, and so never uses what it is given here."""
+        return LastHidden(hidden, jnp.ones_like(state.is_known))
+
+    def finish(self, state: LastHidden | None) -> Self:
+        """The state is dropped, since the next call begins with a prefill or a rewind."""
+        return self
+
+
+@axes.jit
+def _unknown_hidden(cache: KVCache) -> LastHidden:
+    hidden = jnp.zeros((cache.batch_size, cache.config.hidden_size), jnp.float32)
+    return constrain(LastHidden(hidden, jnp.zeros_like(cache.valid)), cache.mesh)

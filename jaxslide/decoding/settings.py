@@ -303,6 +303,13 @@ class RowSettings(struct.PyTreeNode):
         needs_noise = any(map(is_random, one_if_shared([row.sampler for row in rows])))
         return cls.stack(model, rows, row_keys(key, batch_size) if needs_noise else None)
 
+    @property
+    def changes_logits(self) -> bool:
+        """Whether `choose` does anything to the logits before it draws, a constraint aside."""
+        has_penalty = not PENALTIES.isdisjoint(self.samplers.options)
+        has_arrays = self.samplers.biases is not None or self.min_new_tokens is not None
+        return has_penalty or has_arrays or bool(self.processes or self.suppress_tokens)
+
     def choose(
         self,
         starts: Int[Array, " batch"],

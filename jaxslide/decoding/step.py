@@ -21,7 +21,7 @@ from jaxslide.model.cache import append, keep_valid, write_tokens
 from jaxslide.model.gemma import Gemma, forward, to_logits
 from jaxslide.ops.backend import wide_if
 from jaxslide.ops.kv import KV
-from jaxslide.ops.sampling import NO_TOKEN, log_probability
+from jaxslide.ops.sampling import NO_TOKEN, draw, log_probability
 from jaxslide.ops.writes import write
 
 
@@ -55,15 +55,23 @@ def step(model: Gemma, draft: Draft | None, state: DecodeState) -> DecodeState:
 def _choose_for_draft(
     state: DecodeState,
     vocab_size: int,
-    logits: Float[Array, "batch time draft_vocab"],
+    logits: Float[Array, "batch time candidates"],
     positions: Int[Array, "batch time"],
     history: Int[Array, "batch capacity"],
+    ids: Int[Array, "batch time candidates"] | None = None,
 ) -> Int[Array, "batch time"]:
-    if state.settings.processes:  # they are written for the model's vocabulary
+    settings = state.settings
+    if ids is not None and not settings.changes_logits:  # no pass over the vocabulary is needed
+        places = draw(settings.samplers, logits, positions, ids)
+        return jnp.take_along_axis(ids, places[..., None], axis=-1, mode="clip")[..., 0]
+    if ids is not None:
+        ruled_out = jnp.full((*positions.shape, vocab_size), -jnp.inf, logits.dtype)
+        logits = jnp.put_along_axis(ruled_out, ids, logits, axis=-1, inplace=False)
+    elif settings.processes:  # they are written for the model's vocabulary
         missing = max(vocab_size - logits.shape[2], 0)
         padding = ((0, 0), (0, 0), (0, missing))
         logits = jnp.pad(logits[:, :, :vocab_size], padding, constant_values=-jnp.inf)
-    return state.settings.choose(state.starts, logits, positions, history)
+    return settings.choose(state.starts, logits, positions, history)
 
 
 def _verify(model: Gemma, state: DecodeState, guess: Guess, may_be_empty: bool = False) -> _Choices:

@@ -27,6 +27,7 @@ from jaxslide.model.weights import cast
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import dot
+from jaxslide.ops.sampling import log_probability
 
 # What a layer must have in common with the layer whose keys it reads.
 _SHARED_WITH_KEYS = (
@@ -62,18 +63,11 @@ class Candidates(NamedTuple):
     logits: Float[Array, "batch time candidates"]
     ids: Int[Array, "batch time candidates"] | None = None
 
-    def at(self, places: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
-        """The ids at these places among the candidates."""
+    def probability(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time"]:
+        """The softmax of each of `tokens` among the candidates."""
         if self.ids is None:
-            return places
-        return jnp.take_along_axis(self.ids, places[..., None], axis=-1, mode="clip")[..., 0]
-
-    def of_vocabulary(self, vocab_size: int) -> Float[Array, "batch time vocab"]:
-        """The logits by id, with minus infinity for an id that is no candidate."""
-        if self.ids is None:
-            return self.logits
-        none = jnp.full((*self.ids.shape[:2], vocab_size), -jnp.inf, self.logits.dtype)
-        return jnp.put_along_axis(none, self.ids, self.logits, axis=-1, inplace=False)
+            return jnp.exp(log_probability(self.logits, tokens))
+        return jnp.where(self.ids == tokens[..., None], jax.nn.softmax(self.logits), 0).sum(axis=-1)
 
 
 class Keys(NamedTuple):
