@@ -33,6 +33,7 @@ __all__ = [
     "generate",
     "load",
     "load_cache",
+    "load_draft",
     "load_state",
     "load_tokenizer",
     "loss",

@@ -2,6 +2,7 @@
 
 from jaxslide import _export
 from jaxslide.checkpoints.caches import load_cache, save_cache
+from jaxslide.checkpoints.drafters import load_draft
 from jaxslide.checkpoints.load import load
 from jaxslide.checkpoints.save import save
 from jaxslide.checkpoints.tokenizer import load_tokenizer

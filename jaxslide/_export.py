@@ -15,8 +15,9 @@ from jax.sharding import Mesh
 
 from jaxslide.core.config import Config, SourceSettings, VisionConfig, stored_fields
 from jaxslide.core.sharding import check_mesh
-from jaxslide.decoding.drafts import LookupDraft, ModelDraft
+from jaxslide.decoding.drafts import AssistantDraft, LookupDraft, ModelDraft
 from jaxslide.decoding.generate import Generation
+from jaxslide.model.assistant import Assistant, AssistantConfig
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.logprobs import Scores
@@ -28,10 +29,22 @@ from jaxslide.training.losses import Batch
 
 VERSION = 1
 PYTREES = (
-    *(Gemma, Adapter, Vision, KVCache, Sampler),
-    *(LookupDraft, ModelDraft, Generation, Scores, Batch),
+    Gemma,
+    Adapter,
+    Vision,
+    Assistant,
+    KVCache,
+    Sampler,
+    LookupDraft,
+    ModelDraft,
+    AssistantDraft,
+    Generation,
+    Scores,
+    Batch,
 )
-_STATIC_TYPES = {kind.__name__: kind for kind in (Config, VisionConfig, Sampler, SourceSettings)}
+_STATIC_TYPES = {
+    kind.__name__: kind for kind in (Config, VisionConfig, AssistantConfig, Sampler, SourceSettings)
+}
 
 
 def _to_json(value: Any) -> Any:

@@ -18,7 +18,7 @@ FOLDER = ROOT / "docs" / "reference"
 NOTE = "<!-- Written by scripts/write_reference.py. Edit the docstrings and the parser instead. -->"
 # The public names, in the order of the index.
 TOPICS = {
-    "Loading and saving": "load load_cache load_tokenizer save save_cache",
+    "Loading and saving": "load load_cache load_draft load_tokenizer save save_cache",
     "Text and conversations": "Chat complete encode encode_with_images Engine Grammar Reply stream",
     "Generating and scoring ids": "FinishReason generate Generation LookupDraft ModelDraft score",
     "The model and its cache": "activations Gemma KVCache Sampler",
@@ -31,7 +31,7 @@ TOPICS = {
 LISTS = {"parameters": "Arguments", "attributes": "Attributes", "raises": "Raises"}
 WIDTH = 88
 # Signatures name these, but only jaxslide makes them and looks inside them.
-INTERNAL = {"Destination", "Hook", "KV", "Request", "SourceSettings", "Vision"}
+INTERNAL = {"Assistant", "Destination", "Hook", "KV", "Request", "SourceSettings", "Vision"}
 API_INTRODUCTION = """\
 Every name here is imported from `jaxslide`, except `EvalModel`, which is in
 `jaxslide.bench.evaluation`. A type such as `Int[Array, "batch time"]` is jaxtyping's way to write

@@ -250,7 +250,7 @@ def _microbatches(add: Add) -> None:
 
 
 def _speed(add: Add) -> None:
-    draft = "guess tokens ahead with a smaller model, or with `lookup` from the text so far"
+    draft = "guess ahead with a Gemma 4's assistant, a smaller model, or `lookup` from the text"
     add("--draft", metavar="SRC", help=draft)
     _count(add, "--draft-tokens", 4, "the most tokens to guess in a step")
     add("--quantize-cache", choices=_CACHE_SCHEMES, help="keep keys and values in 8 bits")

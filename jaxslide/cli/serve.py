@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 
-from jaxslide.cli.setup import load_draft, load_model, make_engine
+from jaxslide.cli.setup import chosen_draft, load_model, make_engine
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import notice
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         model, tokenizer = load_model(
             args, rows=args.batch_size, vision=args.vision, think=args.think
         )
-        engine = make_engine(args, model, tokenizer, load_draft(args, model, tokenizer))
+        engine = make_engine(args, model, tokenizer, chosen_draft(args, model, tokenizer))
         notice("Compiling, so that no request has to wait for that.")
         engine.warm_up()
         app = create_app(

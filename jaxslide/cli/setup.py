@@ -15,6 +15,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from jaxslide.checkpoints.drafters import describe_assistant, is_assistant, load_draft
 from jaxslide.checkpoints.load import load
 from jaxslide.checkpoints.reading import describe
 from jaxslide.checkpoints.sources import DEMO, locate
@@ -26,9 +27,10 @@ from jaxslide.core.config import Config, layer_configs
 from jaxslide.core.limits import MAX_DRAFT_TOKENS
 from jaxslide.core.sharding import DATA, MODEL, suggested_shape
 from jaxslide.core.terminal import as_flag, notice
-from jaxslide.decoding.drafts import Draft, LookupDraft, ModelDraft
+from jaxslide.decoding.drafts import Draft, LookupDraft
 from jaxslide.engine.engine import Engine
 from jaxslide.engine.options import MAX_NEW_TOKENS_WITH_THOUGHT, Options
+from jaxslide.model.assistant import check_drafts_for
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import Sampler, overridden
 from jaxslide.storage.hosts import Hosts
@@ -52,6 +54,7 @@ def load_model(
         )
     # Before the threads start, so that they do not both import and parse the same things.
     config = describe(locate(source)).config
+    _check_assistant(getattr(args, "draft", None), config)
     mesh = choose_mesh(args.mesh, config, rows)
     names = ("dtype", "quantize", "adapter", "force_adapter", "attention")
     options = {name: getattr(args, name) for name in names}
@@ -64,6 +67,15 @@ def load_model(
             )
         model = load(source, mesh=mesh, vision=vision, **options)
     return model, tokenizer.result()
+
+
+def _check_assistant(draft: str | None, config: Config) -> None:
+    """Refuse another size's drafter before the model is loaded, which can take minutes."""
+    if draft is None or draft == "lookup":
+        return
+    source = locate(draft)
+    if is_assistant(source):
+        check_drafts_for(describe_assistant(source), config)
 
 
 def chosen_tokenizer(args: argparse.Namespace, model: PathLike) -> Tokenizer:
@@ -123,7 +135,7 @@ def prepare_decoding(
         "grammar": grammar,
         "sampler": _sampler(args, model.sampler),
         "key": jax.random.key(args.seed),
-        "draft": load_draft(args, model, tokenizer),
+        "draft": chosen_draft(args, model, tokenizer),
         "quantize_cache": args.quantize_cache,
     }
     if args.think:
@@ -179,19 +191,25 @@ def _grammar(schema: str) -> Grammar:
         return Grammar.json(read_text(file, schema))
 
 
-def load_draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Draft | None:
+def chosen_draft(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Draft | None:
     if args.draft is None:
         return None
     if args.draft == "lookup":
         return LookupDraft(args.draft_tokens)
-    ours, theirs = tokenizer.get_vocab(), load_tokenizer(args.draft).get_vocab()
+    if not is_assistant(locate(args.draft)):  # which need not come with a tokenizer
+        _check_same_tokenizer(args.draft, tokenizer)
+    options = {"dtype": args.dtype, "mesh": model.mesh, "quantize": args.quantize}
+    return load_draft(args.draft, num_tokens=args.draft_tokens, **options)
+
+
+def _check_same_tokenizer(draft: str, tokenizer: Tokenizer) -> None:
+    ours = tokenizer.get_vocab()
+    theirs = load_tokenizer(draft).get_vocab()
     if sum(ours.get(token) == index for token, index in theirs.items()) < 0.9 * len(theirs):
         raise ValueError(
-            f"{args.draft} has another tokenizer than the model, so its guesses would be useless. "
+            f"{draft} has another tokenizer than the model, so its guesses would be useless. "
             "Use a smaller Gemma of the same generation, or --draft lookup."
         )
-    small = load(args.draft, dtype=args.dtype, mesh=model.mesh, quantize=args.quantize)
-    return ModelDraft(small, args.draft_tokens)
 
 
 def join_hosts(cluster: str | tuple[str, int, int] | None) -> Hosts:
