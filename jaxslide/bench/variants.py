@@ -20,6 +20,8 @@ from jaxslide.ops import backend
 from jaxslide.ops.kernels import kernels_for
 
 _LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # uniform, with the usual initial deviation of 0.02
+# In a larger stack all experts are alike. That changes no speed, and saves a CPU many minutes.
+_LARGE_STACK = 2**27
 
 
 class Variant(NamedTuple):
@@ -106,10 +108,13 @@ def _random_matrix(
     def draw(key: Array, shape: tuple[int, ...]) -> Array:
         integers = jax.random.bits(key, shape, jnp.uint8).view(jnp.int8)
         if dtype == INT4.dtype:
-            return jnp.rint(integers / 18).astype(jnp.int8)  # a CPU copies int4 to update it
+            return jnp.rint(integers / 18).astype(dtype)
         if dtype == INT8.dtype:
             return integers
         return (integers * (_LARGEST_WEIGHT / 127)).astype(dtype)
 
-    matrix = draw_in_blocks(draw, key, shape).astype(dtype)
+    if len(shape) > 2 and math.prod(shape) > _LARGE_STACK:
+        matrix = jnp.broadcast_to(draw(key, shape[1:]), shape)
+    else:
+        matrix = draw_in_blocks(draw, key, shape)
     return matrix if placement is None else jax.lax.with_sharding_constraint(matrix, placement)

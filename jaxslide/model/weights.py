@@ -32,7 +32,6 @@ from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import look_up
 
 _HUGE = 2**31  # values, as in the per-layer table. A float32 copy of so many is worth avoiding
-_HUGE_STACK = 2**27  # values, as in a layer's experts
 
 
 def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
@@ -165,8 +164,7 @@ def _initialize(config: Config, dtype: jnp.dtype, layers: Iterable[int], key: Ar
 
 def draw_in_blocks(draw: Callable[[Array, Shape], Array], key: Array, shape: Shape) -> Array:
     """`draw(key, shape)` for an array of any size. At once, a CPU needs 16 bytes for each value."""
-    is_matrix = len(shape) == 2
-    if math.prod(shape) < (_HUGE if is_matrix else _HUGE_STACK):
+    if math.prod(shape) < _HUGE:
         return draw(key, shape)
     count = math.gcd(shape[0], 256)
     block = (shape[0] // count, *shape[1:])

@@ -52,7 +52,8 @@ def test_a_plain_folder_has_the_references_logits(plain, e2b):
 
 
 @pytest.mark.parametrize(
-    ("flavour", "unified"), [("e2b", False), ("e4b", False), ("dense", False), ("dense", True)]
+    ("flavour", "unified"),
+    [("e2b", False), ("e4b", False), ("dense", False), ("dense", True), ("moe", False)],
 )
 def test_multimodal_folders_give_their_decoder_in_and_out(flavour, unified, tmp_path):
     spec = gemma4.Spec.create(flavour)
@@ -100,7 +101,7 @@ def test_only_layers_that_share_may_lack_their_keys(tmp_path):
 @pytest.mark.long
 @pytest.mark.torch
 @pytest.mark.skipif(not REFERENCES.exists(), reason="needs transformers' tiny models")
-@pytest.mark.parametrize("flavour", ["e2b", "e4b", "dense"])
+@pytest.mark.parametrize("flavour", ["e2b", "e4b", "dense", "moe"])
 def test_every_form_that_transformers_saves_has_its_logits(flavour, tmp_path):
     pytest.importorskip("torch")
     made = runpy.run_path(str(REFERENCES))
@@ -116,10 +117,11 @@ def test_every_form_that_transformers_saves_has_its_logits(flavour, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.torch
-@pytest.mark.parametrize("preset", ["e2b", "31b"])
+@pytest.mark.parametrize("preset", ["e2b", "26b", "31b"])
 def test_a_random_model_exports(preset, tmp_path):
     config = jaxslide.Config.preset(preset)
     sizes = {"vocab_size": tiny.VOCAB, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
+    sizes["moe_intermediate_size"] = min(config.moe_intermediate_size, 8)
     layers = {"layer_types": [tiny.LOCAL, tiny.GLOBAL] * 2, "sliding_window": 8}
     layers["num_kv_shared_layers"] = min(config.num_kv_shared_layers, 2)
     model = jaxslide.Gemma.random(config.replace(**sizes, **layers), 0, dtype="float32")
@@ -142,6 +144,25 @@ def test_quantized_weights_come_back_and_export_their_values(plain, e2b, quantiz
     same_tree(load_file(tmp_path / "hf/model.safetensors"), expected)
     table = "model.embed_tokens_per_layer.weight"
     close(expected[table], tiny.rounded(e2b.weights[table]), atol=1e-7)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantized_experts_come_back_and_export_their_values(quantize, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxslide.storage.tensors.BLOCK_VALUES", 7000)  # three experts, or six
+    monkeypatch.setattr("jaxslide.checkpoints.precision._VALUES_AT_ONCE", 500)
+    spec = gemma4.Spec.create("moe")
+    model = load(spec.write(tmp_path / "plain"), quantize=quantize)
+    jaxslide.save(model, tmp_path / "saved")
+    convert(tmp_path / "plain", tmp_path / "converted", quantize=quantize, verify=True)
+    for name in ("saved", "converted"):
+        same_tree(load(tmp_path / name), model)
+
+    convert(tmp_path / "saved", tmp_path / "hf", format="hf")
+    values = tiny.matrices(model)
+    same_tree(load_file(tmp_path / "hf/model.safetensors"), spec.weights | values)
+    for name in ("gate_up_proj", "down_proj"):
+        stack = f"model.layers.1.experts.{name}"
+        close(values[stack], spec.weights[stack], atol=0.004 if quantize == "int8" else 0.15)
 
 
 def test_an_export_stops_where_a_turn_ends_or_waits_for_a_tool(plain, tmp_path):
@@ -226,13 +247,13 @@ def test_a_conversation_and_a_training_state_come_back(plain, model, tokenizer, 
         jaxslide.load_state(new_state(model, 1), tmp_path / "state")
 
 
-def with_peft(base, folder):
-    """Save a random adapter on every linear module with PEFT, and return PEFT's logits."""
+def with_peft(base, folder, target_modules="all-linear", **more):
+    """Save a random adapter with PEFT, by default on every linear module, and return its logits."""
     peft = pytest.importorskip("peft")
     import torch
 
     torch.manual_seed(0)
-    options = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    options = peft.LoraConfig(r=2, target_modules=target_modules, init_lora_weights=False, **more)
     model = peft.get_peft_model(transformers_model(base), options).eval()
     model.save_pretrained(folder, save_embedding_layers=False)
     return torch_logits(model, IDS)
@@ -262,6 +283,23 @@ def test_adapters_match_peft_in_and_out(layout, request, tmp_path):
     )
     jaxslide.save(model, tmp_path / "merged", format="hf")
     close(torch_logits(transformers_model(tmp_path / "merged"), IDS), expected)
+
+
+@pytest.mark.long
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_the_experts_or_the_router_is_honoured_or_refused_by_name(tmp_path):
+    base = gemma4.Spec.create("moe").write(tmp_path / "base")
+    dense = r".*\.(self_attn|mlp)\.\w+_proj"
+    expected = with_peft(base, tmp_path / "whole", dense, modules_to_save=["router", "experts"])
+    close(load(tmp_path / "whole")([IDS])[0][0], expected)
+
+    with_peft(base, tmp_path / "router", ["router.proj"])
+    with pytest.raises(CheckpointError, match=r"router\.proj\.lora_A.* is not LoRA on"):
+        load(tmp_path / "router")
+    with_peft(base, tmp_path / "experts", dense, target_parameters=["experts.down_proj"])
+    with pytest.raises(CheckpointError, match=r"target_parameters=.*experts\.down_proj"):
+        load(tmp_path / "experts")
 
 
 def test_an_adapters_keys_for_layers_that_share_are_left_behind(plain, tmp_path):
