@@ -109,7 +109,7 @@ def training_footprint(
     kept = tokens * hidden * config.num_hidden_layers
     head = 2 * LOGIT_ROWS * vocab + 4 * tokens * hidden
     layer = tokens * (6 * wide + 10 * hidden)
-    layer += 2 * _floats_for_experts(config, tokens, mesh)
+    layer += 3 * _floats_for_experts(config, tokens, mesh)
     if model.quantize:  # products before their scales, and the matrices that are widened for them
         layer += 2 * wide * (tokens + hidden)
         head += vocab * hidden if state.dtype == jnp.float32 else 0

@@ -17,10 +17,11 @@ from jaxslide.model.layers import Experts
 from jaxslide.ops import backend, cpu_kernel
 from tests.support import gpus
 from tests.support.checks import long
+from tests.support.compilations import traced_apart
 from tests.support.hlo import Module
 from tests.support.programs import Target, cache_of, has_cpu_trick, memory
 
-pytestmark = pytest.mark.filterwarnings("ignore:Error writing persistent compilation cache")
+pytestmark = pytest.mark.filterwarnings("ignore:Error .* persistent compilation cache")
 FULL = Config.preset("26b")
 SHALLOW = FULL.replace(layer_types=(LOCAL, GLOBAL))
 MATRIX = 2816 * 704  # an expert has three times so many values
@@ -54,8 +55,10 @@ def multiplications(jaxpr):
     return total
 
 
-@pytest.mark.parametrize("tokens", [2048, long(backend.ACCELERATOR_CHUNK), long(256)])
-@pytest.mark.parametrize("forms", ["gpu", long("cpu"), long("tpu")])
+@pytest.mark.parametrize(
+    ("forms", "tokens"),  # in one call, and in the chunks of each platform's prefill
+    [("gpu", 2048), long("gpu", 1024), long("tpu", 1024), long("cpu", 2048), long("cpu", 256)],
+)
 def test_prefill_multiplies_less_than_twice_the_ideal_whatever_is_chosen(forms, tokens):
     apply, *arguments = mix(Target(jax.devices()).model(SHALLOW, "int4"), tokens)
     with backend.forced_forms(forms), cpu_kernel.enabled("0"):
@@ -64,10 +67,11 @@ def test_prefill_multiplies_less_than_twice_the_ideal_whatever_is_chosen(forms, 
     assert 1 <= ratio < 2
 
 
-def stacks(target, model):
-    return [
-        each for rank in (3, 4) for each in target.shards(model, rank) if each.size > 8 * MATRIX
-    ]
+def stacks(target, model, part="weight"):
+    """One device's share of a layer's two stacks, or of their scales."""
+    modules = target.placed(model).params["layers_0"]["experts"].values()
+    arrays = [module[part] for module in modules if part in module]
+    return [each.update(shape=each.sharding.shard_shape(each.shape)) for each in arrays]
 
 
 def made_from(module, arrays):
@@ -127,10 +131,11 @@ def test_a_gpu_decodes_with_the_chosen_experts_where_they_lie(card, quantize, ro
     if rows > 1:
         return
     # Beside the active weights, only the chosen experts' scales are written and read again.
-    scales = [each for each in target.shards(model, rank=3) if len(each) == 128]
-    extra = 2 * sum(2 * each.size for each in made_from(module, scales) if each.dtype == "f16")
+    gathered = made_from(module, stacks(target, model, "scale"))
+    in_a_layer = sum(each.size for each in gathered if each.dtype == "f16") // 2
+    extra = 2 * in_a_layer * jnp.float16.dtype.itemsize
     at_full_depth = target.model(FULL, quantize, gpus.default_dtype(card))
-    ratio = 1 + extra * 15 / weights_read(at_full_depth, 1)
+    ratio = 1 + extra * FULL.num_hidden_layers / weights_read(at_full_depth, 1)
     print(f"\n{ratio:.3f} times the active weights")
     assert ratio < 1.3
 
@@ -180,6 +185,7 @@ def test_every_program_lowers_for_a_tpu(quantize, mesh):
     cache = cache_of(model, 2, 32_768)
     programs = [target.prefill(model, cache), target.decode(model, cache)]
     for program in (*programs, target.train(model, 2, 2048)):
-        text = program.lower("tpu").as_text(debug_info=True)
+        with traced_apart(__name__):  # a shared trace names the file that first needed it
+            text = program.lower("tpu").as_text(debug_info=True)
         assert "stablehlo.dot_general" in text and not has_cpu_trick(text)
         assert "callback" not in text
