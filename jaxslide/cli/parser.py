@@ -14,7 +14,7 @@ Add = Callable[..., object]
 """The `add_argument` of a parser, or of one of its groups."""
 
 _SOURCE = "a hub id (owner/name[@revision]), a Hugging Face or Orbax folder, or a GGUF file"
-_SIZES = "270m, 1b, 4b, 12b, 27b, e2b, e4b, gemma-4-12b or 31b"
+_SIZES = "270m, 1b, 4b, 12b, 27b, e2b, e4b, gemma-4-12b, 26b or 31b"
 # Repeated from core/quantization.py and ops/kernels.py, which import JAX.
 _SCHEMES = ["int8", "int4"]
 _CACHE_SCHEMES = ["int8"]

@@ -34,6 +34,8 @@ from jaxslide.ops.writes import write
 
 
 class Choose(Protocol):
+    """What a draft draws its guesses with, so that it shares the model's sampler and noise."""
+
     def __call__(
         self,
         logits: Float[Array, "batch time candidates"],
@@ -41,7 +43,7 @@ class Choose(Protocol):
         history: Int[Array, "batch capacity"],
         ids: Int[Array, "batch time candidates"] | None = None,
     ) -> Int[Array, "batch time"]:
-        """The tokens at `positions` after the ids in `history`, by each row's settings and noise.
+        """The tokens at `positions`, which follow the ids in `history`.
 
         The logits are those of the whole vocabulary, or else of `ids` alone.
         """
@@ -55,7 +57,7 @@ class Guess(NamedTuple):
 
 
 class Draft(Protocol):
-    """A pytree that guesses tokens, such as a `LookupDraft` or a `ModelDraft`.
+    """A pytree that guesses tokens, such as a `LookupDraft` or an `AssistantDraft`.
 
     What it carries from step to step is its state: None, or any pytree whose arrays have a row
     axis first. The loop updates the state in place, and an engine moves its rows between slots.

@@ -126,7 +126,7 @@ class Drafter(nn.Module):
             keys: For each type of layer. A query sees only those from before its own position.
             starts: The position of each row's first query.
         """
-        at = Positions(starts, ahead=jnp.full(embedded.shape[:2], -1))
+        at = Positions(starts, ahead=jnp.full(embedded.shape[:2], -1))  # hides a query's own key
         x = self.pre_projection(jnp.concatenate([embedded, hidden], axis=-1))
         x = by_rows(x, self.attend.mesh)
         for layer_type, block in zip(self.config.text.layer_types, self.layers, strict=True):
@@ -176,25 +176,24 @@ def predict(
 ) -> tuple[Candidates, Float[Array, "batch 1 backbone"]]:
     """One pass of the drafter, whose query lies just after all that `cache` has read."""
     attend = Attend(model.attention, model.mesh)
-    embedded = (
-        Decoder(model.config, model.dtype, attend).bind({"params": model.params}).embed(tokens)
-    )
+    decoder = Decoder(model.config, model.dtype, attend).bind({"params": model.params})
     keys = {}
     for (index, layer), past in zip(key_owners(model.config).items(), cache.layers, strict=True):
-        unseen = KV.zeros(layer, cache.batch_size, 1, cache.dtype)
+        unseen = KV.zeros(layer, cache.batch_size, 1, cache.dtype)  # the query has no key yet
         keys[model.config.layer_types[index]] = Keys(unseen, past)  # the last of each type stays
     drafter = Drafter(assistant.config, assistant.dtype, attend).bind({"params": assistant.params})
-    return drafter(embedded, hidden, keys, cache.lengths)
+    return drafter(decoder.embed(tokens), hidden, keys, cache.lengths)
 
 
 def check_drafts_for(config: AssistantConfig, model: Config) -> None:
     """Raise unless a model of this architecture has the states and keys that the drafter reads."""
-    ours = _interface(config.text) | {"hidden_size": config.backbone_hidden_size}
+    width = config.backbone_hidden_size
+    ours = _interface(config.text) | {"hidden_size": width}
     theirs = _interface(model)
     for name, value in ours.items():
         if theirs.get(name) != value:
             raise ValueError(
-                f"The draft is the assistant of {_name_of_size(GEMMA_4, ours['hidden_size'])}, and "
+                f"The draft is the assistant of {_name_of_size(GEMMA_4, width)}, and "
                 f"the model is {_name_of_size(model.model_type, model.hidden_size)}. The draft "
                 f"needs {name} to be {value}, and it is {theirs.get(name)}. Use the model's own "
                 'assistant, which for a Gemma 4 has its name followed by "-assistant".'
@@ -209,7 +208,7 @@ def _interface(config: Config) -> dict[str, object]:
     return traits
 
 
-def _name_of_size(model_type: str, width: object) -> str:
+def _name_of_size(model_type: str, width: int) -> str:
     generation = "Gemma 4" if model_type == GEMMA_4 else "Gemma 3"
     for name, size in SIZES.items():
         if (size.model_type, size.hidden_size) == (model_type, width):

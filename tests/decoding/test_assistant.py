@@ -116,7 +116,7 @@ def same_scores(ours, theirs):
 @pytest.mark.long
 @pytest.mark.torch
 @pytest.mark.skipif(not THEIR_MODELS.exists(), reason="needs the reference models")
-@pytest.mark.parametrize("flavour", ["e2b", "e4b", "dense", "unified"])
+@pytest.mark.parametrize("flavour", ["e2b", "e4b", "dense", "moe", "unified"])
 def test_logits_match_transformers_models_of_each_flavour(flavour, tmp_path):
     torch = pytest.importorskip("torch")
     theirs = runpy.run_path(str(THEIR_MODELS))
