@@ -3,6 +3,10 @@
 jaxslide reads a text of twice the window through its cache, and continues it greedily. transformers
 then reads the same tokens in one pass without a cache. Each runs in a process of its own, so that
 only one model is in memory at a time. Unlike jaxslide itself, this script needs torch.
+
+With --draft, jaxslide also continues some passages of the text, with that draft and without it.
+Each passage is read alone and then after all the text before it, so that the acceptance within the
+window can be compared with that past it.
 """
 
 import argparse
@@ -27,13 +31,31 @@ from jaxslide.cli.main import explain
 from jaxslide.cli.setup import choose_mesh
 from jaxslide.cli.values import mesh as mesh_shape
 from jaxslide.core.terminal import notice
+from jaxslide.decoding.drafts import Draft
 from jaxslide.storage.folders import MANIFEST
 from jaxslide.text.files import read_text
 
 NEW_TOKENS = 32
+NUM_PASSAGES = 4
+MAX_DRAFTED_TOKENS = 64  # after each passage
 CHUNK = 128  # tokens whose logits are in memory at once
 FLOAT32_TOLERANCE = 5e-3  # of any one logit
 NARROW_TOLERANCE = 0.05  # of the mean KL divergence, since rounding moves single logits far
+
+
+class Drafting(NamedTuple):
+    """What a draft did after some prompts.
+
+    Attributes:
+        drafted: How many tokens it guessed.
+        accepted: How many of those were right.
+        gaps: For each text that it changed, how far apart the log-probabilities of the two tokens
+            were where the texts part. Rounding can decide a near tie either way.
+    """
+
+    drafted: int
+    accepted: int
+    gaps: list[float]
 
 
 class Run(NamedTuple):
@@ -44,6 +66,7 @@ class Run(NamedTuple):
     window: int
     setting: str
     is_float32: bool
+    drafting: dict[str, Drafting]
 
 
 class Differences(NamedTuple):
@@ -61,7 +84,10 @@ def run_jaxslide(args: argparse.Namespace, logits_file: Path) -> Run:
     config = describe(locate(args.source)).config
     ids = read_ids(args, config)
     mesh = choose_mesh(args.mesh, config, rows=1)
-    model = jaxslide.load(args.source, dtype=args.dtype, quantize=args.quantize, mesh=mesh)
+    options = {"dtype": args.dtype, "quantize": args.quantize, "mesh": mesh}
+    draft = None if args.draft is None else jaxslide.load_draft(args.draft, **options)
+    model = jaxslide.load(args.source, **options)
+    drafting = {} if draft is None else try_draft(model, draft, ids)
     model = model.replace(suppress_tokens=())  # transformers' logits know nothing of them
     cache = model.init_cache(1, len(ids) + NEW_TOKENS)
     shape = (len(ids), config.vocab_size)
@@ -74,9 +100,29 @@ def run_jaxslide(args: argparse.Namespace, logits_file: Path) -> Run:
     precision = model.quantize or model.dtype.name
     setting = f"jaxslide in {precision} on {jax.devices()[0].device_kind}"
     ids += out.tokens[0].tolist()
-    return Run(
-        ids, np.array(out.logprobs[0]), config.sliding_window, setting, precision == "float32"
-    )
+    logprobs = np.array(out.logprobs[0])
+    return Run(ids, logprobs, config.sliding_window, setting, precision == "float32", drafting)
+
+
+def try_draft(model: jaxslide.Gemma, draft: Draft, ids: list[int]) -> dict[str, Drafting]:
+    window = model.config.sliding_window
+    ends = np.linspace(window + 1, len(ids), NUM_PASSAGES).astype(int)
+    prompts = {
+        "within the window": [[ids[0], *ids[end - window // 4 : end]] for end in ends],
+        "past the window": [ids[:end] for end in ends],
+    }
+    options = {"max_new_tokens": min(window // 2, MAX_DRAFTED_TOKENS), "stop_tokens": ()}
+    results = {}
+    for name, rows in prompts.items():
+        out = jaxslide.generate(model, rows, draft=draft, **options)
+        plain = jaxslide.generate(model, rows, **options)
+        differs = np.array(out.tokens != plain.tokens)
+        distances = np.abs(out.logprobs - plain.logprobs)
+        gaps = [
+            float(distances[row, each.argmax()]) for row, each in enumerate(differs) if each.any()
+        ]
+        results[name] = Drafting(int(out.drafted.sum()), int(out.accepted.sum()), gaps)
+    return results
 
 
 def read_ids(args: argparse.Namespace, config: jaxslide.Config) -> list[int]:
@@ -144,9 +190,15 @@ def report(args: argparse.Namespace, run: Run, differences: Differences) -> bool
         f"Greedy tokens that agree: {(shortfall == 0).sum()} of {NEW_TOKENS} "
         f"(log-probabilities within {logprob.max():.1e})"
     )
+    for name, (drafted, accepted, gaps) in run.drafting.items():
+        print(
+            f"Guesses accepted {name}: {accepted} of {drafted} ({accepted / max(drafted, 1):.0%}), "
+            f"and {NUM_PASSAGES - len(gaps)} of {NUM_PASSAGES} texts are unchanged"
+        )
     if run.is_float32 and args.torch_dtype == "float32":
         # A token that differs is no fault where two logits are within rounding of each other.
         errors = [logit.max(), logprob.max(), shortfall.max() / 2]
+        errors += [gap / 2 for each in run.drafting.values() for gap in each.gaps]
         tolerance, measure = FLOAT32_TOLERANCE, "a logit"
     else:
         errors = [shortfall.mean(), *(divergence[part].mean() for part in parts.values())]
@@ -191,6 +243,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add("--text", type=Path, metavar="FILE", help="(default: part of Python's language reference)")
     add("--tokens", type=int, metavar="N", help="how much of it to read (default: two windows)")
+    add("--draft", metavar="SRC", help="also report how often this draft is right")
     add("--dtype", choices=dtypes, default="float32", help="jaxslide's (default: %(default)s)")
     add("--quantize", choices=["int8"], help="round jaxslide's weights; int4 would hide any fault")
     add("--mesh", type=mesh_shape, metavar="DATA,MODEL", help="(default: all of JAX's devices)")

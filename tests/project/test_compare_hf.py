@@ -11,6 +11,7 @@ import pytest
 
 import jaxslide
 from tests.support import gemma4, gemma4_text
+from tests.support.assistants import AssistantSpec
 from tests.support.checks import python
 from tests.support.gemma4_folders import TEXT_IDS, as_published, write_multimodal
 
@@ -57,6 +58,36 @@ def test_gemma_4_passes_whatever_it_suppresses(compare, layout, tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     status, out, _ = compare(tmp_path)
     assert status == 0 and "32 of 32" in out and 0 < largest(out, "past") < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.torch
+def test_a_drafts_acceptance_is_reported_and_a_changed_text_fails(compare, tmp_path, monkeypatch):
+    spec = gemma4.Spec.create(sliding_window=32)
+    folder = spec.write(tmp_path / "model")
+    gemma4_text.tokenizer().save_pretrained(folder)
+    drafter = AssistantSpec.create(spec)
+    drafter.config["text_config"]["sliding_window"] = 32
+
+    def accepted(draft):
+        status, out, _ = compare(folder, "--mesh=1,1", "--draft", draft)
+        found = re.findall(
+            r"accepted (\w+) the window: (\d+) of (\d+).* 4 of 4 texts are unch", out
+        )
+        assert status == 0 and [where for where, _, _ in found] == ["within", "past"]
+        return [int(right) / int(count) for _, right, count in found]
+
+    assert accepted(folder) == [1, 1]
+    assert max(accepted(drafter.write(tmp_path / "drafter"))) < 0.5
+
+    def generate(model, prompts, generate=jaxslide.generate, draft=None, **options):
+        if draft is not None:
+            prompts = [prompt[:-1] for prompt in prompts]
+        return generate(model, prompts, draft=draft, **options)
+
+    monkeypatch.setitem(vars(jaxslide), "generate", generate)
+    status, out, _ = compare(folder, "--mesh=1,1", "--draft", folder)
+    assert status == 1 and "FAILED" in out and "4 of 4 texts" not in out
 
 
 def test_a_window_that_is_off_by_one_fails(compare, folder, monkeypatch):
