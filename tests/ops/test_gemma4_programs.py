@@ -76,21 +76,23 @@ def test_decoding_copies_nothing_and_has_no_open_loop(case):
 
 @gpus.needs_compiler
 @pytest.mark.slow
-@pytest.mark.parametrize("program", ["prefill", "decode"])
+@pytest.mark.parametrize("name", ["prefill", "decode"])
 @pytest.mark.parametrize(
     ("card", "size", "quantize"),
     [("t4", "e2b", "int8"), ("t4", "gemma-4-12b", "int4"), ("h100", "31b", "int8")],
 )
-def test_generating_at_32k_fits_and_plan_agrees(card, size, quantize, program):
+def test_generating_at_32k_fits_and_plan_agrees(card, size, quantize, name):
     target = Target(gpus.devices(card))
     model = target.model(Config.preset(size), quantize, gpus.default_dtype(card))
-    program = getattr(target, program)(model, cache_of(model, 1, 32_768))
+    program = getattr(target, name)(model, cache_of(model, 1, 32_768))
     compiled = program.lower().compile(gpus.NO_AUTOTUNING)
     # The weights that prefill does not use are on the device too.
     unused = program.argument_bytes() - compiled.memory_analysis().argument_size_in_bytes
-    needed, planned = memory(compiled) + unused, sum(footprint(model, 1, 32_768, (1, 1)))
+    needed = memory(compiled) + unused
+    planned = sum(footprint(model, 1, 32_768, (1, 1), on_gpu=True))
     print(f"\n{needed / 1e9:.2f} GB compiled, and {planned / 1e9:.2f} GB planned")
-    assert 0.85 * planned < needed <= planned < 0.75 * DEVICES[card].gigabytes * 1e9
+    assert needed <= planned < 0.75 * DEVICES[card].gigabytes * 1e9
+    assert name == "decode" or needed > 0.85 * planned  # a plan is for the larger of the two
 
 
 @gpus.needs_compiler
