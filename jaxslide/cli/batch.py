@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
 from jaxslide.cli.setup import check_raw, make_engine, plain_options, prepare_decoding
+from jaxslide.core.config import GEMMA_4
 from jaxslide.core.terminal import notice
 from jaxslide.engine.batch import (
     Record,
@@ -81,6 +82,7 @@ def _read(source: Path) -> list[Record]:
 def _identity(args: argparse.Namespace, engine: Engine, defaults: dict[str, Any]) -> Identity:
     """All that decides a reply, apart from its record."""
     model, tokenizer, sampler = engine.model, engine.tokenizer, defaults["sampler"]
+    is_gemma_4 = model.config.model_type == GEMMA_4
     pictures = [f"{image.size} {digest(image.tobytes())}" for image in args.image]
     return {
         **identity_of(model, engine.batch_size, engine.max_length),
@@ -91,6 +93,7 @@ def _identity(args: argparse.Namespace, engine: Engine, defaults: dict[str, Any]
         **{f"{name} in the sampler": getattr(sampler, name) for name in OPTIONS},
         "logit_bias in the sampler": sorted((sampler.logit_bias or {}).items()),
         "list of stop tokens": model.stop_tokens,
+        **({"list of suppressed tokens": model.suppress_tokens} if is_gemma_4 else {}),
         "vocabulary": digest(tokenizer.backend_tokenizer.to_str()),
         "set of special tokens": sorted(map(str, tokenizer.special_tokens_map.items())),
         "chat template": digest(json.dumps(tokenizer.chat_template)),

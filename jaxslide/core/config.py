@@ -206,6 +206,8 @@ class SourceSettings:
     @property
     def image_token(self) -> int | None:
         """The id that stands for part of an image, even if the tower was not loaded."""
+        if self.config.get("model_type") in ("gemma4", "gemma4_unified"):
+            return self.config.get("image_token_id")
         if self.config.get("model_type") != "gemma3":
             return None
         return self.config.get("image_token_index", VisionConfig.image_token_index)

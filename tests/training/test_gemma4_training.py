@@ -7,6 +7,7 @@ import pytest
 
 import jaxslide
 from jaxslide import TrainState, train_step
+from jaxslide.core.config import SourceSettings
 from jaxslide.storage.trees import named_leaves
 from tests.support import gemma4, gemma4_text
 from tests.support.checks import close, long, transformers_model
@@ -77,3 +78,11 @@ def test_dpo_with_lora_follows_the_reference_and_its_gradient(load_gemma4, quant
     merged = named_leaves(jax.device_get(state.model.merged().params))
     tuned = gemma4.Spec(spec.config, {f"model.{name}": w for name, w in merged.items()})
     close(second, np.log1p(np.exp(-0.1 * (margin(tuned) - margin(spec)))))
+
+
+def test_image_tokens_are_refused(load_gemma4):
+    settings = SourceSettings({"model_type": "gemma4", "image_token_id": 9})
+    model = load_gemma4()[0].replace(source_settings=settings)
+    tokens = np.array([[2, 9, 9, 5]])
+    with pytest.raises(ValueError, match="image tokens"):
+        jaxslide.loss(model, jaxslide.Batch(tokens, tokens > 2))
