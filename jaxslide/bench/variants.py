@@ -22,6 +22,8 @@ from jaxslide.ops.kernels import kernels_for
 _LARGEST_WEIGHT = 0.02 * math.sqrt(3)  # uniform, with the usual initial deviation of 0.02
 # In a larger stack all experts are alike. That changes no speed, and saves a CPU many minutes.
 _LARGE_STACK = 2**27
+# It leaves the last chosen expert so small a share that a check survives rounding's choice of it.
+_ROUTER_GAIN = 150
 
 
 class Variant(NamedTuple):
@@ -87,7 +89,9 @@ def random_model(config: Config, variant: Variant, mesh: Mesh | None) -> Gemma:
     def make(
         path: tuple, leaf: jax.ShapeDtypeStruct, placement: jax.sharding.Sharding | None
     ) -> Array:
-        if path[-1].key == "scale" and path[-2].key != "router":
+        if path[-1].key == "scale" and path[-2].key == "router":
+            return jnp.full(leaf.shape, _ROUTER_GAIN, leaf.dtype, device=placement)
+        if path[-1].key == "scale":
             largest = 8 if leaf.dtype == INT4.scale_dtype else 127
             return jnp.full(leaf.shape, _LARGEST_WEIGHT / largest, leaf.dtype, device=placement)
         if leaf.ndim == 1:

@@ -152,8 +152,18 @@ def test_gemma_4s_limits_count_only_what_a_step_and_prefill_use(size):
     assert rates.prefill(config, 1) == pytest.approx(1e14 / (2 * prefilled), 2e-2)
 
 
+def test_the_26bs_limits_count_only_the_chosen_experts():
+    config, rates = SIZES["26b"], roofline.Limits(1e12, 1e14)
+    params = abstract_params(config, jnp.dtype("bfloat16"))
+    shares = {1: 0, 2: 1, 3: 8 / 128}  # of vectors, matrices and stacks
+    active = sum(leaf.size * shares[leaf.ndim] for leaf in jax.tree.leaves(params))
+    assert roofline.layer_weights(config) == active - 262_144 * 2816
+    limit = timing.limit(Gemma(params, config), timing.Case("decode", 1, 1, 512), None, rates)
+    assert limit == pytest.approx(1e12 / (2 * active), 1e-2)
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("flavour", ["e2b", "dense"])
+@pytest.mark.parametrize("flavour", ["e2b", "dense", "moe"])
 @pytest.mark.parametrize("variant", [Variant("float32"), Variant("bfloat16", "int8", "int8")])
 def test_the_probe_passes_gemma_4_and_catches_one_wrong_key(
     load_gemma4, flavour, variant, monkeypatch
