@@ -225,7 +225,8 @@ class Experts(nn.Module):
             gate, up = jnp.split(y, 2, axis=-1)
             y = nn.gelu(gate, approximate=True) * up
             y = project_by_expert(y, experts, down_proj, self.dtype)
-            return (y * shares[..., None]).sum(axis=2)
+            # Term by term: as a reduction, this is a twelfth of a layer's time on a CPU.
+            return sum(jnp.unstack(y * shares[..., None], axis=2), start=jnp.float32(0))
 
         return summed_over_experts(mix, self.mesh, stacks, experts, shares, x)
 
