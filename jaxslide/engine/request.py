@@ -19,7 +19,7 @@ from jaxslide.engine.prefixes import Context
 from jaxslide.engine.prompts import EncodedPrompt
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import is_random, overridden, row_keys
-from jaxslide.text.grammar import Matcher
+from jaxslide.text.matcher import Matcher
 from jaxslide.text.thoughts import ReplyReader, ThoughtState
 from jaxslide.text.tools import split_tool_calls
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of

@@ -1,7 +1,4 @@
-"""`Grammar`, which a reply must match, and `Matcher`, which says what tokens may come next.
-
-llguidance does the work of both.
-"""
+"""`Grammar`: the form that a reply must have, checked and written for llguidance."""
 
 import dataclasses
 import decimal
@@ -10,11 +7,8 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-import numpy as np
-from jaxtyping import UInt8
 
 from jaxslide.core.checks import check_count
 from jaxslide.core.limits import (
@@ -23,11 +17,9 @@ from jaxslide.core.limits import (
     MAX_GRAMMAR_SECONDS,
     MAX_MULTIPLE_DIGITS,
 )
-from jaxslide.decoding.constraints import Constraint
 from jaxslide.text import grammar_trial
-from jaxslide.text.thoughts import ThoughtState
 from jaxslide.text.values import check_json, from_json, to_plain
-from jaxslide.text.vocabulary import Vocabulary, check_text
+from jaxslide.text.vocabulary import check_text
 
 # Otherwise llguidance tokenizes fixed text itself, and would turn any that spells a control
 # token into that token.
@@ -79,7 +71,9 @@ class Grammar:
         """
         if not isinstance(pattern, str) or not pattern:
             raise ValueError(f"The pattern must be a non-empty string, not {pattern!r:.60}.")
-        return cls._checked(f"/{_llguidance().regex_to_lark(check_text(pattern), 'd')}/", "pattern")
+        return cls._checked(
+            f"/{import_llguidance().regex_to_lark(check_text(pattern), 'd')}/", "pattern"
+        )
 
     @classmethod
     def choice(cls, options: Iterable[str]) -> "Grammar":
@@ -99,12 +93,12 @@ class Grammar:
     def _checked(cls, rule: str, kind: str, needs_trial: bool = True) -> "Grammar":
         check_count(f"The length of the {kind}", len(rule), 1, MAX_GRAMMAR_CHARACTERS)
         lark = f"{_OPTIONS}start: {rule}\n"
-        _llguidance()  # raises if it is missing, before another process fails to import it
+        import_llguidance()  # raises if it is missing, before another process fails to import it
         if needs_trial:
             problem = _problem_in_subprocess(lark)
         else:
             problem = grammar_trial.problem_of(lark, num_bytes=0, seconds=0)
-        if cause := _cause(problem):
+        if cause := cause_of(problem):
             raise ValueError(f"This {kind} is not supported: {cause}. Change or remove that part.")
         return cls(lark)
 
@@ -187,7 +181,7 @@ def _escaped(character: str) -> str:
     return character if character.isalnum() else f"\\x{{{ord(character):x}}}"
 
 
-def _cause(message: str) -> str:
+def cause_of(message: str) -> str:
     """llguidance's message on one line, without its excerpts of a grammar that nobody wrote."""
     lines = [line for line in message.splitlines() if line[:1].strip()]
     cause = " ".join(lines[:2]).replace("error: ", "")
@@ -195,99 +189,7 @@ def _cause(message: str) -> str:
     return cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
 
 
-class Matcher(Constraint):
-    """Follows one answer through a grammar. A stop token is allowed only where the text is whole.
-
-    If the prompt asks for a thought or ends inside one, that thought may come first. It can have
-    any token but a stop token.
-    """
-
-    def __init__(
-        self,
-        grammar: Grammar,
-        vocabulary: Vocabulary,
-        stop_tokens: Sequence[int],
-        vocab_size: int,
-        thoughts: ThoughtState,
-    ) -> None:
-        super().__init__()
-        may_think = thoughts.is_due or thoughts.is_open
-        if may_think and (thoughts.start in stop_tokens or thoughts.end in stop_tokens):
-            raise ValueError(
-                "stop_tokens has a marker of a thought, so the reply could end before the answer "
-                "that the grammar is for. Leave that token out."
-            )
-        self._thoughts = thoughts
-        self._matcher = _initial_matcher(grammar, vocabulary, vocab_size).deep_copy()
-        if self.error:
-            raise ValueError(f"The grammar cannot be used: {self.error}")
-        num_bits = 8 * len(self._matcher.compute_bitmask())
-        self._stop_bits = _bits(stop_tokens, num_bits)
-        self._text_bits = ~(self._stop_bits | _bits(vocabulary.controls.values(), num_bits))
-        self._stop_tokens = stop_tokens
-
-    @property
-    def error(self) -> str:
-        """Why llguidance gave up, if it did."""
-        return _cause(self._matcher.get_error())
-
-    def take(self, tokens: list[int]) -> None:
-        for token in tokens:
-            if not self._thoughts.is_thought(token):
-                self._matcher.consume_token(token)
-            self._thoughts = self._thoughts.after(token)
-
-    def masks(self, guesses: list[int]) -> list[UInt8[np.ndarray, " bytes"]]:
-        thoughts = self._thoughts
-        masks = [self._mask(thoughts)]
-        num_consumed = 0
-        for token in guesses:
-            if not _is_set(masks[-1], token) or token in self._stop_tokens:
-                break
-            if not thoughts.is_thought(token):
-                self._matcher.consume_token(token)
-                num_consumed += 1
-            thoughts = thoughts.after(token)
-            masks.append(self._mask(thoughts))
-        if num_consumed:
-            self._matcher.rollback(num_consumed)
-        return masks
-
-    def _mask(self, thoughts: ThoughtState) -> UInt8[np.ndarray, " bytes"]:
-        if thoughts.is_open:
-            return ~self._stop_bits
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8) & self._text_bits
-        if thoughts.is_due and thoughts.start is not None:
-            mask |= _bits([thoughts.start], 8 * len(mask))
-        return mask | self._stop_bits if self._matcher.is_accepting() else mask
-
-
-def _is_set(bits: UInt8[np.ndarray, " bytes"], index: int) -> bool:
-    byte, bit = divmod(index, 8)
-    return 0 <= byte < len(bits) and bool(bits[byte] & (1 << bit))
-
-
-def _bits(ids: Iterable[int], size: int) -> UInt8[np.ndarray, " bytes"]:
-    is_set = np.zeros(size, bool)
-    is_set[list(ids)] = True
-    return np.packbits(is_set, bitorder="little")
-
-
-@functools.lru_cache(maxsize=4)
-def _initial_matcher(grammar: Grammar, vocabulary: Vocabulary, vocab_size: int) -> Any:
-    """A matcher that is only ever copied, so that many replies need one build."""
-    return _llguidance().LLMatcher(_tokenizer(vocabulary, vocab_size), grammar.lark, log_level=0)
-
-
-@functools.lru_cache(maxsize=2)
-def _tokenizer(vocabulary: Vocabulary, vocab_size: int) -> Any:
-    """llguidance's view of the vocabulary, which takes some seconds to build for Gemma's."""
-    any_control = min(vocabulary.controls.values())  # `Matcher` has its own stop tokens
-    size = max(vocab_size, vocabulary.size)
-    return _llguidance().LLTokenizer(vocabulary.to_json(), n_vocab=size, eos_token=any_control)
-
-
-def _llguidance() -> Any:
+def import_llguidance() -> Any:
     try:
         import llguidance
     except ImportError:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxslide
 from jaxslide import FinishReason, Grammar, Sampler
-from jaxslide.text.grammar import Matcher
+from jaxslide.text.matcher import Matcher
 from jaxslide.text.thoughts import ReplyReader, ThoughtState
 from jaxslide.text.vocabulary import vocabulary_of
 from tests.support import gemma4_text, stand_ins, tiny

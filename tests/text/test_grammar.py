@@ -12,6 +12,7 @@ import jaxslide
 from jaxslide import FinishReason, Grammar, Sampler
 from jaxslide.cli.main import main
 from jaxslide.text import grammar as module
+from jaxslide.text.matcher import Matcher
 from tests.support import tiny
 from tests.support.checks import long
 from tests.support.compilations import nothing_compiles
@@ -84,8 +85,8 @@ def test_a_draft_changes_nothing_and_a_step_asks_the_host_once(
         target = jaxslide.load(folder, dtype="float32", mesh=mesh)
     if "lookup" in kind:
         draft = jaxslide.LookupDraft(min_match=1)
-    masks, asked, accepted = module.Matcher.masks, [], 0
-    monkeypatch.setattr(module.Matcher, "masks", lambda *given: asked.append(1) or masks(*given))
+    masks, asked, accepted = Matcher.masks, [], 0
+    monkeypatch.setattr(Matcher, "masks", lambda *given: asked.append(1) or masks(*given))
     loose = [Grammar.regex(r"[ -~]{30}"), Grammar.regex("(ab|c){9}"), Grammar.json(SCHEMA), None]
     for seed in range(4):
         plain = complete(model, tokenizer, seed, grammar=loose)

@@ -176,7 +176,7 @@ def test_pieces_as_ollama_types_them():
 def test_a_file_without_a_template_says_how_to_chat(tmp_path, folder, tokenizer, capsys):
     blob, hello = tmp_path / "sha256-blob", [{"role": "user", "content": "Hello"}]
     write(blob, tiny.tokenizer(template=None))
-    with pytest.raises(ValueError, match='chat_template="gemma3".*--tokenizer'):
+    with pytest.raises(ValueError, match='--tokenizer.*chat_template="gemma3"'):
         jaxslide.encode(jaxslide.load_tokenizer(blob), hello)
     assert main(["convert", str(blob), str(tmp_path / "copy"), "--chat-template=gemma3"]) == 0
 
