@@ -157,16 +157,16 @@ def _is_gemma_4(metadata: Metadata) -> bool:
 
 def _check_is_gemma(path: Path, metadata: Metadata) -> None:
     """Raise unless the file is the whole of a Gemma's decoder."""
+    if metadata.get("split.count", 1) > 1:  # checked first, since only one part has an architecture
+        raise CheckpointError(
+            f"{path} is one of several parts. Join them: llama-gguf-split --merge"
+        )
     architecture = metadata.get("general.architecture")
     if architecture not in ("gemma3", "gemma4"):
         advice = _LOOK_ALIKES.get(str(architecture), "Use a Gemma 3 or Gemma 4 file.")
         raise CheckpointError(
             f"{path} has the architecture {architecture!r}, and jaxslide runs only 'gemma3' and "
             f"'gemma4'. {advice}"
-        )
-    if metadata.get("split.count", 1) > 1:
-        raise CheckpointError(
-            f"{path} is one of several parts. Join them: llama-gguf-split --merge"
         )
 
 

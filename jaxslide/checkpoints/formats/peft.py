@@ -213,6 +213,7 @@ def _with_own_scale(b: Tensor, settings: dict[str, Any], module: str, alpha: flo
 
 def _refuse_unsupported(settings: dict[str, Any], where: str) -> None:
     refused = {key for key, value in settings.items() if value} - _UNDERSTOOD - _WITHOUT_EFFECT
+    refused = {key for key in refused if not key.startswith("unsloth_")}  # notes on the training
     if settings.get("peft_type", "LORA") != "LORA":
         refused = {"peft_type"}
     if settings.get("init_lora_weights") not in _PLAIN_STARTS:

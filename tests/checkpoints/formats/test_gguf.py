@@ -160,6 +160,19 @@ def test_another_architecture(tmp_path, tokenizer):
         jaxslide.load(tmp_path / "m.gguf")
 
 
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_part_of_a_split_file_says_how_to_join_them(tmp_path, number):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "gemma3", split_max_tensors=1)
+    for name in ("token_embd.weight", "output_norm.weight"):
+        writer.add_tensor(name, np.zeros(32, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(CheckpointError, match="one of several parts.*--merge"):
+        jaxslide.load(tmp_path / f"m-0000{number}-of-00002.gguf")
+
+
 def test_pieces_as_ollama_types_them():
     added = ["<table>", "</td>", "\n\n", "▁▁▁", "[multimodal]"]
     markers = ["<start_function_call>", "<escape>"]

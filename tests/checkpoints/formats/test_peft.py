@@ -217,6 +217,13 @@ def test_what_a_plain_merge_would_get_wrong_is_refused_by_name(base, adapter, se
         jaxslide.load(base, adapter=adapter)
 
 
+def test_unsloths_notes_on_its_training_change_nothing(base, adapter):
+    expected = jaxslide.load(base, adapter=adapter)
+    edit(adapter, unsloth_fixed=True, unsloth_training_method="lora", unsloth_version="2026.3")
+    loaded = jaxslide.load(base, adapter=adapter)
+    jax.tree.map(np.testing.assert_array_equal, loaded, expected)
+
+
 Q = "base_model.model.model.layers.0.self_attn.q_proj."
 
 
