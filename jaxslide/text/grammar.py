@@ -1,13 +1,12 @@
 """`Grammar`: the form that a reply must have, checked and written for llguidance."""
 
 import dataclasses
-import decimal
 import functools
 import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxslide.core.checks import check_count
@@ -15,16 +14,18 @@ from jaxslide.core.limits import (
     MAX_GRAMMAR_BYTES,
     MAX_GRAMMAR_CHARACTERS,
     MAX_GRAMMAR_SECONDS,
-    MAX_MULTIPLE_DIGITS,
 )
 from jaxslide.text import grammar_trial
-from jaxslide.text.values import check_json, from_json, to_plain
+from jaxslide.text.json_schemas import enforceable_schema, objects_in, subschemas
+from jaxslide.text.values import from_json
 from jaxslide.text.vocabulary import check_text
 
 # Otherwise llguidance tokenizes fixed text itself, and would turn any that spells a control
 # token into that token.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# What llguidance's message says when it is about a keyword.
+_SIGNS = {"oneOf": "oneOf", "pattern": "regex", "patternProperties": "patternProperties"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +50,12 @@ class Grammar:
         schema = {"type": "object"} if schema is None else from_json(schema, "The schema")
         if not isinstance(schema, Mapping):
             raise ValueError(f'A schema is like {{"type": "integer"}}, not {schema!r:.60}.')
-        if "x-guidance" in schema:
-            raise ValueError("The schema has x-guidance, which could loosen it. Remove that.")
-        schema = check_json(to_plain(schema), "The schema")
-        objects = list(_objects_in(schema))
-        for each in objects:
-            _check_multiple(each.get("multipleOf"))
-        grammar = cls._checked(_json_rule(schema), "JSON schema")
+        schema = enforceable_schema(dict(schema))
+        try:
+            grammar = cls._checked(_json_rule(schema), "JSON schema")
+        except ValueError as error:
+            raise ValueError(f"{error}{_suspects(schema, str(error))}") from None
+        objects = [each for _, each in objects_in(schema)]
         # A random reply may never reach a nested object, so those that can get stuck are tried too.
         if outlines := _outlines(objects):
             in_turn = {"type": "array", "prefixItems": outlines, "minItems": len(outlines)}
@@ -137,24 +137,11 @@ def _json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
 
 
-def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        yield value
-        yield from _objects_in(list(value.values()))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _objects_in(item)
-
-
-def _check_multiple(step: Any) -> None:
-    """llguidance may visit every remainder of a `multipleOf`."""
-    if type(step) not in (int, float):
-        return
-    if len(decimal.Decimal(str(step)).normalize().as_tuple().digits) > MAX_MULTIPLE_DIGITS:
-        raise ValueError(
-            f"This JSON schema is not supported: multipleOf is {step!r:.40}, and the limit is "
-            f"{MAX_MULTIPLE_DIGITS} significant digits. Remove it, and check the reply."
-        )
+def _suspects(schema: dict[str, Any], problem: str) -> str:
+    """A sentence that says where the schema has the keywords that `problem` is about."""
+    keywords = {keyword for keyword, sign in _SIGNS.items() if sign in problem}
+    paths = [path for path, each in subschemas(schema) if keywords & each.keys()]
+    return f" Look at {repr(paths)[1:-1]:.400}." if paths else ""
 
 
 def _outlines(objects: list[dict[str, Any]]) -> list[dict[str, Any]]:

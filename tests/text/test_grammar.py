@@ -130,7 +130,6 @@ def test_a_grammar_that_takes_too_long_to_build_is_refused(monkeypatch):
     "make, given, cause",
     [
         (Grammar.json, {"type": "array", "uniqueItems": True}, "not supported.*uniqueItems"),
-        (Grammar.json, {"type": "string", "format": "tune"}, "not supported.*tune"),
         (Grammar.json, {"type": "integer", "minimum": 5, "maximum": 2}, "not supported"),
         (Grammar.json, {"$ref": "other.json"}, "not supported"),
         (Grammar.json, {"x-guidance": {"lenient": True}}, "x-guidance"),
