@@ -1,20 +1,18 @@
 """`score`: the log-probabilities of continuations, for any number of prompts."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxslide.core import axes, ring
 from jaxslide.core.buckets import bucket, resize_columns, round_up
-from jaxslide.core.checks import as_array, known_max, map_in_turn, require
+from jaxslide.core.checks import as_array, check_one_for_each_row, known_max, map_in_turn, require
 from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible
-from jaxslide.model.logprobs import (
-    Scores,
-    score_targets,
-)
+from jaxslide.model.logprobs import Scores, score_targets
 from jaxslide.model.prompt import Ids, Prompt
 
 _TOKENS_PER_PASS = 4096
@@ -42,6 +40,7 @@ def score(
     mask: Ids | None = None,
     continuation_mask: Ids | None = None,
     cache: KVCache | None = None,
+    temperature: ArrayLike | Sequence[float] | None = None,
     details: bool = False,
 ) -> Float[Array, "batch time"] | Scores:
     """The log-probability of each token of each continuation, laid out as `generate`'s `logprobs`.
@@ -56,6 +55,9 @@ def score(
         mask: False where `prompts` is padding.
         continuation_mask: False where `continuations` is padding.
         cache: What came before the prompts; it is only read. One row serves all rows.
+        temperature: Score the distribution of `logits / temperature`, which a sampler with no other
+            option draws from. One value above 0, or one for each prompt. None is the model's own
+            distribution, of which `generate` gives the `logprobs` at any temperature.
         details: Return `Scores`, which also has the entropy, and which tokens are greedy.
     """
     before = Prompt.create(prompts, mask, model.config.vocab_size)
@@ -73,6 +75,9 @@ def score(
         before, num_reread = last.followed_by(before), last.lengths
     cached = 0 if cache is None else as_array(cache.lengths) - num_reread
     rows = _join(model, before, after, cached)
+    if temperature is not None:
+        temperature, is_positive = _for_each_row(temperature, rows.batch_size)
+        rows = rows.replace(valid=rows.valid & is_positive)
     longest = known_max(rows.lengths, default=rows.width)
     rows = rows.resized(round_up(longest, bucket(longest, minimum=64) // 4))
     targets = np.arange(rows.width) >= before.lengths[:, None]
@@ -84,12 +89,12 @@ def score(
     # The last pass repeats its last row, so that every pass has the same shape.
     index = np.arange(round_up(rows.batch_size, rows_per_pass)).reshape(-1, rows_per_pass)
     index = np.minimum(index, rows.batch_size - 1)
-    passes = jax.tree.map(lambda x: x[index], (rows, targets, num_reread))
+    passes = jax.tree.map(lambda x: x[index], (rows, targets, num_reread, temperature))
 
     def score_pass(inputs: Any) -> Any:
-        (these, wanted, reread), numbers = inputs
+        (these, wanted, reread, divisor), numbers = inputs
         past = None if cache is None else _rows_of(cache, numbers).rewind(reread)
-        scores = score_targets(model, these, wanted, past, details=details)
+        scores = score_targets(model, these, wanted, past, details=details, temperature=divisor)
         return jax.tree.map(as_array, scores)  # waits, or the next passes' copies would pile up
 
     def joined(parts: Any) -> Array:
@@ -97,6 +102,28 @@ def score(
         return jax.device_put(resize_columns(whole, after.width))
 
     return jax.tree.map(joined, map_in_turn(score_pass, (passes, index), (model, cache)))
+
+
+def _for_each_row(
+    temperature: Any, batch_size: int
+) -> tuple[Float[Array | np.ndarray, " batch"], Bool[Array | np.ndarray, " batch"]]:
+    """Each row's temperature, and whether it is one that logits can be divided by."""
+    values = as_array(temperature)
+    if values.dtype.kind not in "iuf" or values.ndim > 1:
+        raise ValueError(
+            f"temperature must be a number, or one for each prompt, not {temperature!r:.40}."
+        )
+    if values.ndim:
+        check_one_for_each_row("temperature", len(values), batch_size)
+    values = values.astype(np.float32) * np.ones(batch_size, np.float32)
+    is_positive = require(
+        (values > 0) & (values < np.inf),
+        lambda row: ValueError(
+            f"temperature must be above 0, not {values[row]}. For greedy decoding's choices, pass "
+            "details=True and read `is_greedy`."
+        ),
+    )
+    return values, is_positive
 
 
 def _rows_of(cache: KVCache, numbers: Int[Array | np.ndarray, " rows"]) -> KVCache:

@@ -1,16 +1,19 @@
 """The log-probabilities of given tokens, without ever holding the logits of a whole sequence.
 
-`score` and the training losses are both built on `score_targets`.
+`score` and the training losses are both built on `read_targets`, which runs the layers, and
+`at_targets`, which makes the logits of a chunk of the targets at a time.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jaxslide.core import axes
 from jaxslide.core.buckets import pad_axis, round_up
@@ -22,6 +25,9 @@ from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.sampling import argmax, log_probability
 
 LOGIT_ROWS = 256  # tokens whose logits exist at once: 256 MiB with Gemma's vocabulary
+
+Measure = Callable[[Float[Array, "batch time vocab"], Array], Float[Array, "batch time"]]
+"""From the logits before some targets, and what else is given for each, to a number for each."""
 
 
 class Scores(struct.PyTreeNode):
@@ -38,6 +44,56 @@ class Scores(struct.PyTreeNode):
     entropy: Float[Array, "batch time"]
 
 
+class Head(NamedTuple):
+    """Just the part of a model that makes logits, and what to divide each row's by, if anything."""
+
+    model: Gemma
+    temperature: Float[Array | np.ndarray, " batch"] | None = None
+
+    @classmethod
+    def of(cls, model: Gemma, temperature: Array | np.ndarray | None = None) -> "Head":
+        name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
+        params = {key: model.params[key] for key in (name, "norm")}  # the norm gives the dtype
+        return cls(model.replace(params=params, adapter=None, vision=None, hooks=()), temperature)
+
+    def logits(self, hidden: Float[Array, "batch time hidden"]) -> Float[Array, "batch time vocab"]:
+        logits = to_logits(self.model, hidden)
+        return logits if self.temperature is None else logits / self.temperature[:, None, None]
+
+
+class TargetStates(NamedTuple):
+    """A model's final hidden states for some rows, and where the targets are among them.
+
+    Attributes:
+        ids: The rows, with their padding moved to the end.
+        hidden: The last norm's output at each of those.
+        places: Each row's targets as indices into `ids`, then zeros. So the target `ids[place]` is
+            predicted from `hidden[place - 1]`, and a row has `(places > 0).sum()` targets.
+        valid: False for a row that failed a check under a trace. Its results must be NaN.
+    """
+
+    ids: Int[Array, "batch time"]
+    hidden: Float[Array, "batch time hidden"]
+    places: Int[Array, "batch time"]
+    valid: Bool[Array | np.ndarray, " batch"]
+
+
+def read_targets(
+    model: Gemma,
+    rows: Prompt,
+    targets: Bool[Array, "batch time"],
+    cache: KVCache | None = None,
+    remat: bool = True,
+) -> TargetStates:
+    """Run the layers. With the targets at the front, the head can skip every later chunk."""
+    ids = rows.packed_ids()
+    hidden = forward(model, ids, cache, remat=remat).hidden
+    packed_places = jnp.cumsum(rows.mask, axis=1) - 1
+    places = pack(packed_places, targets & rows.mask & (packed_places > 0))
+    valid = rows.valid if cache is None else rows.valid & cache.valid
+    return TargetStates(ids, hidden, places, valid)
+
+
 @partial(axes.jit, static_argnames=("remat", "details"))
 def score_targets(
     model: Gemma,
@@ -46,45 +102,58 @@ def score_targets(
     cache: KVCache | None = None,
     remat: bool = True,
     details: bool = False,
+    temperature: Float[Array, " batch"] | None = None,
 ) -> Any:
     """The targets' log-probabilities, or their `Scores`, at the front of each row, then zeros."""
-    ids = rows.packed_ids()
-    hidden = forward(model, ids, cache, remat=remat).hidden
+    states = read_targets(model, rows, targets, cache, remat)
+    head = Head.of(model, temperature)
+    following = jnp.roll(states.ids, -1, axis=1)
+    if details:
+        return _map_chunks(_describe_if, head, states, following)
+    return at_targets(head, states, jax.tree_util.Partial(log_probability), following)
 
-    # The targets' places in `ids`. With those at the front, the head can skip every later chunk.
-    packed_places = jnp.cumsum(rows.mask, axis=1) - 1
-    places = pack(packed_places, targets & rows.mask & (packed_places > 0))
-    batch, time = ids.shape
+
+def at_targets(
+    head: Head, states: TargetStates, measure: Measure, given: Shaped[Array, "batch time ..."]
+) -> Float[Array, "batch time"]:
+    """`measure(logits, given)` before each target, at the front of each row, then zeros.
+
+    `measure` is a pytree, such as a `Partial`, and `given` is laid out like `states.hidden`.
+    Neither takes a gradient.
+    """
+    return _map_chunks(partial(_measure_if, measure), head, states, given)
+
+
+def _map_chunks(
+    function: Callable[..., PyTree], head: Head, states: TargetStates, given: Array
+) -> PyTree:
+    """Apply `function(needed, given, head, hidden)` to a few of each row's targets at a time."""
+    batch, time = states.ids.shape
     chunk = min(max(LOGIT_ROWS // batch, 1), time)
-    places = pad_axis(places, round_up(time, chunk), axis=1)
+    places = pad_axis(states.places, round_up(time, chunk), axis=1)
 
-    # Just what makes logits. The norm's weight gives the dtype.
-    name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
-    params = {key: model.params[key] for key in (name, "norm")}
-    head = model.replace(params=params, adapter=None, hooks=())
-    predict = _describe_if if details else _predict_if
+    def of_chunk(places: Array) -> PyTree:
+        def before(x: Array) -> Array:
+            index = (places - 1).reshape(places.shape + (1,) * (x.ndim - 2))
+            return jnp.take_along_axis(x, index, axis=1, mode="clip")
 
-    def score_chunk(places: Array) -> Any:
-        before = jnp.take_along_axis(hidden, places[:, :, None] - 1, axis=1, mode="clip")
-        scores = predict(places.any(), jnp.take_along_axis(ids, places, 1), head, before)
-        return jax.tree.map(lambda x: jnp.where(places > 0, x, jnp.zeros_like(x)), scores)
-
-    valid = rows.valid if cache is None else rows.valid & cache.valid
+        results = function(places.any(), before(given), head, before(states.hidden))
+        return jax.tree.map(lambda x: jnp.where(places > 0, x, jnp.zeros_like(x)), results)
 
     def in_rows(chunks: Array) -> Array:
         x = chunks.swapaxes(0, 1).reshape(batch, -1)[:, :time]
-        return jnp.where(valid[:, None], x, False if x.dtype == bool else jnp.nan)
+        return jnp.where(states.valid[:, None], x, False if x.dtype == bool else jnp.nan)
 
-    scores = lax.map(score_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
-    return constrain(jax.tree.map(in_rows, scores), model.mesh)
+    results = lax.map(of_chunk, places.reshape(batch, -1, chunk).swapaxes(0, 1))
+    return constrain(jax.tree.map(in_rows, results), head.model.mesh)
 
 
 @jax.checkpoint
-def _describe_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Scores:
+def _describe_if(needed: Bool[Array, ""], tokens: Array, head: Head, hidden: Array) -> Scores:
     """The `Scores` of `tokens` if they are `needed`, or else zeros."""
 
     def describe() -> Scores:
-        logits = to_logits(head, hidden)
+        logits = head.logits(hidden)
         logprobs = jax.nn.log_softmax(logits)
         entropy = -(jnp.exp(logprobs) * logprobs).sum(axis=-1)
         return Scores(log_probability(logits, tokens), argmax(logits) == tokens, entropy)
@@ -92,39 +161,37 @@ def _describe_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Ar
     return or_zeros(needed, describe)
 
 
-def _predict(
-    tokens: Int[Array, "batch time"], head: Gemma, hidden: Float[Array, "batch time hidden"]
-) -> Float[Array, "batch time"]:
-    return log_probability(to_logits(head, hidden), tokens)
-
-
 @jax.custom_vjp
-def _predict_if(needed: Bool[Array, ""], tokens: Array, head: Gemma, hidden: Array) -> Array:
-    """`_predict` if it is `needed`, or else zeros. No logits are kept for the backward pass."""
-    return or_zeros(needed, lambda: _predict(tokens, head, hidden))
+def _measure_if(
+    measure: Measure, needed: Bool[Array, ""], given: Array, head: Head, hidden: Array
+) -> Array:
+    """The measure if it is `needed`, or else zeros. No logits are kept for the backward pass."""
+    return or_zeros(needed, lambda: measure(head.logits(hidden), given))
 
 
-def _predict_with_slopes(needed: Array, tokens: Array, head: Gemma, hidden: Array) -> tuple:
+def _measure_with_slopes(
+    measure: Measure, needed: Array, given: Array, head: Head, hidden: Array
+) -> tuple:
     """Each result depends on one hidden state, so its gradient is taken while the logits exist."""
 
     def both() -> tuple[Array, Array]:
-        logprobs, pull_back = jax.vjp(partial(_predict, tokens, head), hidden)
-        return logprobs, pull_back(jnp.ones_like(logprobs))[0]
+        results, pull_back = jax.vjp(lambda hidden: measure(head.logits(hidden), given), hidden)
+        return results, pull_back(jnp.ones_like(results))[0]
 
-    logprobs, slopes = or_zeros(needed, both)
-    return logprobs, (needed, tokens, head, hidden, slopes)
+    results, slopes = or_zeros(needed, both)
+    return results, (measure, needed, given, head, hidden, slopes)
 
 
 def _pull_back_if(saved: tuple, cotangent: Array) -> tuple:
     # JAX's own derivative of a `cond` would copy the head's weights from one branch to the next.
     # This makes the logits again, and the compiler drops it if the head is frozen, as under LoRA.
-    needed, tokens, head, hidden, slopes = saved
+    measure, needed, given, head, hidden, slopes = saved
     (for_head,) = lax.cond(
         needed,
-        lambda: jax.vjp(lambda head: _predict(tokens, head, hidden), head)[1](cotangent),
+        lambda: jax.vjp(lambda head: measure(head.logits(hidden), given), head)[1](cotangent),
         lambda: jax.tree.map(jax.custom_derivatives.zero_from_primal, (head,)),
     )
-    return None, None, for_head, cotangent[..., None] * slopes
+    return None, None, None, for_head, cotangent[..., None] * slopes
 
 
-_predict_if.defvjp(_predict_with_slopes, _pull_back_if)
+_measure_if.defvjp(_measure_with_slopes, _pull_back_if)

@@ -13,7 +13,7 @@ from jaxslide.core import axes
 from jaxslide.core.buckets import resize_columns
 from jaxslide.model.cache import check_max_length
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.logprobs import score_targets
+from jaxslide.model.logprobs import TargetStates, read_targets, score_targets
 from jaxslide.model.prompt import Prompt
 
 LossFunction = Callable[[Gemma, Any], tuple[ArrayLike, ArrayLike]]
@@ -82,6 +82,11 @@ def dpo_loss(
     chosen, rejected = jnp.split((policy - reference).sum(axis=1), 2)
     is_real = _count_targets(*sides[0]) > 0
     return is_real * -jax.nn.log_sigmoid(beta * (chosen - rejected)), is_real
+
+
+def target_states(model: Gemma, batch: Batch, remat: bool = True) -> TargetStates:
+    """The final hidden states of a batch, and where its targets are, for a loss to build on."""
+    return read_targets(model, *_rows(model, batch), remat=remat)
 
 
 def check_batch(model: Gemma, batch: Batch) -> Batch:

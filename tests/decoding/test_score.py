@@ -6,6 +6,7 @@ import jaxslide
 from jaxslide import Sampler
 from jaxslide.decoding import score
 from tests.support.checks import close, rows
+from tests.support.compilations import nothing_compiles
 from tests.support.tiny import ids, log_softmax
 
 
@@ -89,3 +90,27 @@ def test_many_choices_after_a_cache_need_few_copies_of_it(
     sizes.clear()
     close(jax.jit(scores)(cache), expected)
     assert sizes == [most_rows]  # one pass in a loop, whose memory the others use too
+
+
+def test_scores_at_a_temperature_are_those_of_the_divided_logits(model, spec):
+    prompts, replies = [ids(9), ids(3, 1)], [ids(20, 2), ids(20, 3)]
+
+    def expected(*temperatures):
+        for prompt, reply, temperature in zip(prompts, replies, temperatures, strict=True):
+            logits = spec.logits(prompt + reply)[len(prompt) - 1 : -1]
+            yield log_softmax(logits / temperature)[np.arange(20), reply]
+
+    def scores(temperature):
+        return jaxslide.score(model, prompts, replies, temperature=temperature)
+
+    close(scores(0.7), list(expected(0.7, 0.7)))
+    each = list(expected(1, 2.5))
+    with nothing_compiles():
+        close(scores([1, 2.5]), each)
+    value_and_slope = jax.jit(jax.value_and_grad(lambda temperature: scores(temperature).sum()))
+    above, below = (np.sum(list(expected(near, near))) for near in (0.701, 0.699))
+    np.testing.assert_allclose(value_and_slope(0.7)[1], (above - below) / 0.002, rtol=0.01)
+    assert np.isnan(value_and_slope(-1.0)[0])
+    for bad in (0, -1.0, float("nan"), "hot", [1.0], [[1.0, 1.0]]):
+        with pytest.raises(ValueError, match="temperature"):
+            scores(bad)
