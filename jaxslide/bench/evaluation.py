@@ -12,7 +12,14 @@ from tqdm.auto import tqdm
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.decoding.score import score
 from jaxslide.engine.engine import Engine, prepare_request, replies_in_order
-from jaxslide.engine.json_options import FIELDS, ReplyFields, key_of, options_from, read_fields
+from jaxslide.engine.json_options import (
+    FIELDS,
+    ReplyFields,
+    changes_nothing,
+    key_of,
+    options_from,
+    read_fields,
+)
 from jaxslide.engine.request import Request
 from jaxslide.text.encoding import encode, render
 from jaxslide.text.vocabulary import vocabulary_of
@@ -134,7 +141,8 @@ class EvalModel(TemplateLM):
             given.setdefault("temperature", 1.0)
         given["stop"] = [text for text in given.pop("until") if text]
         given["max_tokens"] = given.pop("max_gen_toks")
-        if unknown := given.keys() - set(FIELDS):
+        others = {name: value for name, value in given.items() if name not in FIELDS}
+        if unknown := [name for name, value in others.items() if not changes_nothing(name, value)]:
             raise ValueError(f"The task generates with {', '.join(unknown)}, which jaxslide lacks.")
         options = options_from(read_fields(ReplyFields, given), {"key": self._key, "row": row})
         ids = self._fitted(self.tok_encode(context), options.max_new_tokens)

@@ -8,17 +8,12 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
+from jaxslide.cli import values
 from jaxslide.cli.setup import check_raw, make_engine, plain_options, prepare_decoding
 from jaxslide.core.config import GEMMA_4
 from jaxslide.core.terminal import notice
-from jaxslide.engine.batch import (
-    Record,
-    RequestMaker,
-    check_record,
-    from_cells,
-    open_output,
-    passed_through,
-)
+from jaxslide.engine import batch, openai_batch
+from jaxslide.engine.batch_output import Record, open_output
 from jaxslide.engine.engine import Engine
 from jaxslide.engine.options import read_keywords, split_keywords
 from jaxslide.model.sampler import OPTIONS
@@ -41,42 +36,71 @@ def run(args: argparse.Namespace) -> None:
     if target.exists() and target.samefile(source):
         raise ValueError("The output would replace the input. Name another file.")
     check_raw(args)
+    are_calls = openai_batch.is_call(records[0])
+    if are_calls:
+        _check_flags_for_calls(args)
+    has_failed = openai_batch.has_failed if are_calls else batch.has_failed
 
-    with open_output(target, records, args.overwrite) as output:
+    with open_output(target, records, has_failed, args.overwrite) as output:
         flags = dict(vars(args))
         args.vision |= any(record.get("images") or record.get("image") for record in records)
         model, tokenizer, options = prepare_decoding(args, args.batch_size)
         engine = make_engine(args, model, tokenizer, options["draft"])
         (defaults,) = split_keywords(read_keywords(options), 1)
-        output.begin(_identity(args, engine, defaults), flags)
-        if not (args.raw or tokenizer.chat_template):
-            notice("This model has no chat template, so it continues each prompt, as with --raw.")
-        is_raw = args.raw or not tokenizer.chat_template
+        identity = _identity(args, engine, defaults)
+        if are_calls and isinstance(flags["max_new_tokens"], values.Default):
+            del defaults["max_new_tokens"]  # a call then has the server's limit
+            identity["max_new_tokens"] = None
+        output.begin(identity, flags, [batch.digest_of_images(record) for record in records])
 
-        replies = output.write(RequestMaker(engine, defaults, args.system, is_raw, args.image))
+        lines = _answerer(args, engine, defaults, are_calls).lines(records, output.num_done)
         with tqdm(total=len(records), initial=output.num_done, unit="record", smoothing=0) as bar:
-            for _ in replies:
+            for _ in output.write(lines):
                 bar.set_postfix(tokens=engine.stats.generated_tokens, refresh=False)
                 bar.update()
     if output.num_failed:
         raise ValueError(
-            f"{output.num_failed} of {len(records)} records failed. In {target}, the `reply` of "
-            "each has the `error`. The others are answered."
+            f"{output.num_failed} of {len(records)} records failed. In {target}, the "
+            f"`{'response' if are_calls else 'reply'}` of each has the `error`. The others are "
+            "answered."
         )
     notice(f"{target} has the replies to all {len(records)} records.")
 
 
 def _read(source: Path) -> list[Record]:
-    records = [
-        check_record(f"{source}, {place}", from_cells(each) if isinstance(each, Row) else each)
+    placed = [
+        (f"{source}, {place}", batch.from_cells(each) if isinstance(each, Row) else each)
         for place, each in read_records(source, PROMPTS)
     ]
+    if placed and openai_batch.is_call(placed[0][1]):
+        return openai_batch.check_calls(placed)
+    records = [batch.check_record(place, each) for place, each in placed]
     if not any(record.keys() & {"prompt", "messages"} for record in records):
         raise ValueError(f"{source} has no record with a `prompt` or `messages`.")
-    copied = dict.fromkeys(name for record in records for name in passed_through(record))
+    copied = dict.fromkeys(name for record in records for name in batch.passed_through(record))
     if copied:
         notice(f"These fields are only copied to the output: {list_names(list(copied))}.")
     return records
+
+
+def _check_flags_for_calls(args: argparse.Namespace) -> None:
+    for name in ("raw", "system", "image"):
+        if getattr(args, name):
+            raise ValueError(
+                f"--{name} cannot go with an OpenAI Batch file, in which each `body` has its whole "
+                "prompt. Leave it out."
+            )
+
+
+def _answerer(
+    args: argparse.Namespace, engine: Engine, defaults: dict[str, Any], are_calls: bool
+) -> batch.Answerer | openai_batch.Answerer:
+    if are_calls:
+        return openai_batch.Answerer(engine, defaults, args.model or "demo")
+    has_template = bool(engine.tokenizer.chat_template)
+    if not (args.raw or has_template):
+        notice("This model has no chat template, so it continues each prompt, as with --raw.")
+    return batch.Answerer(engine, defaults, args.system, args.raw or not has_template, args.image)
 
 
 def _identity(args: argparse.Namespace, engine: Engine, defaults: dict[str, Any]) -> Identity:

@@ -17,6 +17,10 @@ class CacheError(ValueError):
     """A cache was asked for something that it cannot do exactly."""
 
 
+class PromptTooLongError(CacheError):
+    """A prompt leaves no room for a reply."""
+
+
 @contextlib.contextmanager
 def when_out_of_memory(advice: str) -> Iterator[None]:
     """Add `advice` to an error from running out of memory. Also works as a decorator."""

@@ -19,12 +19,24 @@ from jaxslide.text.grammar import Grammar
 from jaxslide.text.thoughts import ENABLE_THINKING
 from jaxslide.text.tools import read_tools, signature_of
 
-# These are not supported, but clients spell out the value that changes nothing.
+# Whatever their values, these change nothing in a Gemma's reply.
+_IGNORED = (
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
+    *("prompt_cache_options", "prompt_cache_retention", "use_cache"),
+)
+# These are not supported, but clients spell out the value that changes nothing. The names are
+# OpenAI's, transformers' and vLLM's.
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
     "suffix": "",
     "parallel_tool_calls": True,
     "modalities": ["text"],
+    "functions": [],
+    "function_call": "auto",
+    **dict.fromkeys(["n", "num_beams", "num_return_sequences", "length_penalty", "typical_p"], 1),
+    **dict.fromkeys(["logprobs", "top_logprobs", "prompt_logprobs", "echo"], False),
+    **dict.fromkeys(["use_beam_search", "no_repeat_ngram_size"], False),
+    **{name: [] for name in ("stop_token_ids", "stop_sequences")},
 }
 _COUNTS = {
     "max_new_tokens": ("max_tokens", "max_completion_tokens", "max_new_tokens"),
@@ -92,6 +104,13 @@ class ReplyFields(_SamplerFields):
 
 FIELDS = tuple(ReplyFields.model_fields)
 Fields = TypeVar("Fields", bound=pydantic.BaseModel)
+
+
+def changes_nothing(name: str, value: Any) -> bool:
+    """Whether a field that is not supported may be left out without a word."""
+    if name == "function_call" and value == "none":  # like "auto", since there are no functions
+        return True
+    return value is None or name in _IGNORED or value == NEUTRAL.get(name)
 
 
 def read_fields(kind: type[Fields], record: Mapping[str, Any]) -> Fields:
@@ -175,9 +194,11 @@ def _grammar(response_format: dict[str, Any]) -> Grammar | None:
         return None
     if kind == "json_object":
         schema = response_format.get("schema")
-    elif kind == "json_schema" and isinstance(described, dict) and "schema" in described:
-        schema = described["schema"]
-        if not isinstance(schema, dict):
+    elif kind == "json_schema" and isinstance(described, dict):
+        schema = described.get("schema")
+        if schema is None and described.keys() - {"name", "description", "strict", "schema"}:
+            raise ValueError('In `json_schema`, the schema goes under "schema", beside a "name".')
+        if not isinstance(schema, dict | None):
             raise ValueError(f"`schema` must be an object, not {schema!r:.60}.")
     else:
         raise ValueError(

@@ -6,17 +6,18 @@ Each size is checked before the work that grows with it.
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxslide.core import limits
 from jaxslide.core.checks import check_count
+from jaxslide.core.errors import PromptTooLongError
 from jaxslide.engine.engine import Engine, check_fits, request_for
 from jaxslide.engine.json_options import (
     FIELDS,
-    NEUTRAL,
     Integer,
     ReplyFields,
+    changes_nothing,
     key_of,
     options_from,
     read_fields,
@@ -27,20 +28,10 @@ from jaxslide.engine.request import Request
 from jaxslide.storage.identity import digest
 from jaxslide.text.images import check_sent_images
 from jaxslide.text.messages import image_parts, read_messages
-from jaxslide.text.thoughts import ENABLE_THINKING, can_think
+from jaxslide.text.thoughts import can_think
 from jaxslide.text.values import TOO_DEEP, to_plain, without_nulls
 from jaxslide.text.vocabulary import vocabulary_of
 
-# These cannot change a reply.
-_IGNORED = {
-    "user",
-    "safety_identifier",
-    "metadata",
-    "store",
-    "service_tier",
-    "prediction",
-    "prompt_cache_retention",
-}
 _TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 _LONGEST_NUMBER = 400  # digits, which is more than any float has
 
@@ -94,7 +85,7 @@ class Call:
     num_images: int
 
     @classmethod
-    def read(cls, data: bytearray, is_chat: bool, engine: Engine) -> "Call":
+    def read(cls, data: bytes | bytearray, is_chat: bool, engine: Engine) -> "Call":
         body = _read_body(data, ChatBody if is_chat else TextBody)
         prompts: list[Any]
         pictures: list[Any] = []
@@ -119,26 +110,32 @@ class Call:
         return self.num_images > 0 or self.body.response_format is not None
 
     def requests(
-        self, engine: Engine, client: Sequence[str], pan_and_scan: bool, think: bool
+        self, engine: Engine, defaults: Mapping[str, Any], client: Sequence[str] | None
     ) -> Iterator[Request]:
         """Choice i of each prompt has the noise of row i, so a prompt's place plays no part.
 
-        With `think`, a chat thinks unless the call turns that off.
+        Args:
+            engine: The engine.
+            defaults: Arguments of `Options` for what the call leaves out, in place of OpenAI's.
+            client: What tells its sender from others, who share no prefix with it. None if all
+                calls are one user's.
         """
         response = self.response
         defaults = {
             "max_new_tokens": engine.max_length if response.is_chat else _TEXT_TOKENS,
             "sampler": engine.model.sampler,
             "key": key_of(secrets.randbits(64)),
+            **defaults,
             "top_logprobs": response.top_logprobs,
-            "pan_and_scan": pan_and_scan,
         }
         may_think = response.is_chat and can_think(vocabulary_of(engine.tokenizer))
-        if think and may_think:
-            defaults["chat_template_kwargs"] = {ENABLE_THINKING: True}
+        if not may_think:
+            defaults["chat_template_kwargs"] = {}
         options = options_from(self.body, defaults, can_think=may_think)
-        scope = digest(json.dumps([*client, self.body.prompt_cache_key]))
-        owner = Owner(scope, call=object())
+        owner = None
+        if client is not None:
+            scope = digest(json.dumps([*client, self.body.prompt_cache_key]))
+            owner = Owner(scope, call=object())
 
         num_listed = 0
         for given in self.prompts:
@@ -159,7 +156,7 @@ class Call:
                 yield request
 
 
-def _read_body(data: bytearray, kind: type[ChatBody | TextBody]) -> ChatBody | TextBody:
+def _read_body(data: bytes | bytearray, kind: type[ChatBody | TextBody]) -> ChatBody | TextBody:
     # Parsing cannot be interrupted, and each value takes many times the memory of its text.
     if sum(map(data.count, (b",", b"[", b"{"))) > limits.MAX_BODY_VALUES:
         raise ValueError(
@@ -176,10 +173,12 @@ def _read_body(data: bytearray, kind: type[ChatBody | TextBody]) -> ChatBody | T
         raise ValueError(f"The body must be an object, not {parsed!r:.60}.")
 
     fields = without_nulls(parsed)
+    if fields.get("logprobs") is False:  # which is a count in a completion
+        del fields["logprobs"]
     for name, value in fields.items():
         if name in FIELDS:
             fields[name] = to_plain(value)  # which limits the depth
-        elif name not in kind.model_fields and name not in _IGNORED and value != NEUTRAL.get(name):
+        elif name not in kind.model_fields and not changes_nothing(name, value):
             raise ValueError(f"`{name:.60}` is not supported here. Leave it out.")
     return read_fields(kind, fields)
 
@@ -242,7 +241,7 @@ def _check_length(engine: Engine, prompt: Any, body: Body, in_images: int) -> No
         return check_fits(engine, len(prompt))
     limit = limits.MAX_REQUEST_CHARACTERS_PER_TOKEN * max(engine.max_length, 4096)
     if size > limit:
-        raise ValueError(
+        raise PromptTooLongError(
             f"The prompt has {size:,} characters, and the limit is {limit:,} for a --max-length of "
             f"{engine.max_length} tokens. Shorten it."
         )

@@ -1,13 +1,18 @@
-"""An engine's events as OpenAI's choices. A whole reply is written as a stream's only chunk."""
+"""OpenAI's responses: an engine's events as choices, what goes around those, and errors.
+
+A whole reply is written as a stream's only chunk.
+"""
 
 import functools
 import itertools
 import json
 import re
 import secrets
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxslide.core.errors import PromptTooLongError
 from jaxslide.decoding.state import FinishReason
 from jaxslide.engine.openai_requests import ResponseOptions
 from jaxslide.engine.request import Event, Reply, Request, Token
@@ -18,6 +23,9 @@ from jaxslide.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+_LONGEST_ERROR = 1000  # one may quote what a client sent
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 class Spelling(NamedTuple):
@@ -119,6 +127,12 @@ class Choice:
         self.is_first = False
         return written
 
+    def opening(self) -> Json:
+        """The first chunk of a chat's stream. OpenAI's client would count a token in it twice."""
+        logprobs = None if self.options.top_logprobs is None else self.logprobs([])
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self.index, "logprobs": logprobs, "finish_reason": None, "delta": delta}
+
     def content(self, text: str, thought: Json, last: Event) -> Json:
         """The fields that hold the new `text`, with those of `thought` beside them."""
         raise NotImplementedError
@@ -138,7 +152,7 @@ class ChatChoice(Choice):
     _num_sent = 0  # of its characters
 
     def content(self, text: str, thought: Json, last: Event) -> Json:
-        message: Json = {"role": "assistant"} if self.is_first else {}
+        message: Json = {} if self.options.streams else {"role": "assistant", "refusal": None}
         message |= thought
         written: Json = {"delta" if self.options.streams else "message": message}
         self._text += text
@@ -225,6 +239,38 @@ class TextChoice(Choice):
         settled = self._detokenizer.add([token])
         self._length += len(settled)
         return self._length - min(len(self.vocabulary.decode([token])), len(settled))
+
+
+def choices_for(
+    options: ResponseOptions, vocabulary: Vocabulary, requests: Sequence[Request]
+) -> list[Choice]:
+    kind = ChatChoice if options.is_chat else TextChoice
+    return [kind(options, vocabulary, index, request) for index, request in enumerate(requests)]
+
+
+def head(options: ResponseOptions, model_name: str) -> Json:
+    """The fields that come before the choices, which are the same in every chunk of a stream."""
+    chat = "chat.completion.chunk" if options.streams else "chat.completion"
+    return {
+        "id": f"{'chatcmpl' if options.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+        "object": chat if options.is_chat else "text_completion",
+        "created": int(time.time()),
+        "model": model_name,
+        **({"usage": None} if options.streams and options.streams_usage else {}),
+    }
+
+
+def error_json(status: int, message: str, cause: BaseException | None = None) -> Json:
+    """The body that goes with an HTTP status. By its code, a client knows to shorten a prompt."""
+    is_too_long = isinstance(cause, PromptTooLongError)
+    usual_type = "server_error" if status >= 500 else "invalid_request_error"
+    error = {
+        "message": message[:_LONGEST_ERROR],
+        "type": _ERROR_TYPES.get(status, usual_type),
+        "param": None,
+        "code": "context_length_exceeded" if is_too_long else _ERROR_CODES.get(status),
+    }
+    return {"error": error}
 
 
 def usage(replies: Sequence[Reply], n: int) -> Json:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.errors import CacheError
+from jaxslide.core.errors import PromptTooLongError
 from jaxslide.engine.options import Options
 from jaxslide.engine.prefixes import Context, Owner, shared_length
 from jaxslide.model.gemma import Gemma
@@ -105,7 +105,7 @@ def keys_of(ids: list[int], images: dict[int, ImageInput]) -> Int[np.ndarray, " 
 
 def check_prompt_length(length: int, limit: int, advice: str) -> None:
     if length >= limit:
-        raise CacheError(
+        raise PromptTooLongError(
             f"The prompt is {length} tokens, and the limit is {limit} for a prompt and its reply "
             f"together. {advice}"
         )

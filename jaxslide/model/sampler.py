@@ -199,7 +199,10 @@ GREEDY = Sampler(temperature=0.0)
 
 
 def overridden(default: Sampler, given: Mapping[str, Any]) -> Sampler:
-    """`default` with the options that flags or a request name. A `top_k` of -1 is none."""
+    """`default` with the options that flags or a request name.
+
+    As in other servers, a `top_k` of -1 is none, and a `top_p` of 0 is greedy.
+    """
     changes = {name: given[name] for name in OPTIONS if given.get(name) is not None}
     if changes.get("top_k") == -1:
         changes["top_k"] = None
@@ -208,6 +211,8 @@ def overridden(default: Sampler, given: Mapping[str, Any]) -> Sampler:
         changes.setdefault("temperature", 1.0)
     if biases := given.get("logit_bias"):
         changes["logit_bias"] = {**(default.logit_bias or {}), **_read_biases(biases)}
+    if changes.get("top_p") == 0:
+        return default.replace(**changes | {"top_p": None}).replace(temperature=0.0)
     return default.replace(**changes)
 
 

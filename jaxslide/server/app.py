@@ -19,9 +19,10 @@ from jaxslide.core.limits import MAX_BODIES_BYTES, MAX_BODY_BYTES
 from jaxslide.engine.engine import Engine
 from jaxslide.engine.openai_requests import Call, ResponseOptions
 from jaxslide.server.access import Access, client_of
-from jaxslide.server.errors import client_has_left, error_json, refusing_bad_input, server_failed
+from jaxslide.server.errors import client_has_left, json_of, refusing_bad_input, server_failed
 from jaxslide.server.responses import Writer
 from jaxslide.server.worker import Ticket, Worker
+from jaxslide.text.thoughts import ENABLE_THINKING
 from jaxslide.text.vocabulary import vocabulary_of
 
 Result = TypeVar("Result")
@@ -43,7 +44,9 @@ def create_app(
     keys = [api_key] if isinstance(api_key, str) else api_key or ()
     access = Access(keys, allow_origins, allow_hosts, is_on_loopback)
     worker = Worker(engine, max_queue)
-    intake = _Intake(engine, worker, pan_and_scan, think)
+    thinking = {ENABLE_THINKING: True} if think else {}
+    defaults = {"pan_and_scan": pan_and_scan, "chat_template_kwargs": thinking}
+    intake = _Intake(engine, worker, defaults)
     vocabulary = vocabulary_of(engine.tokenizer)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxslide"}
     card["max_model_len"] = engine.max_length
@@ -61,7 +64,7 @@ def create_app(
         if not isinstance(error, HTTPException):  # Starlette raises ours again, for the log
             error = client_has_left() if isinstance(error, ClientDisconnect) else server_failed()
         worker.metrics.errors.labels(error.status_code).inc()
-        return _json(error_json(error), status_code=error.status_code, headers=error.headers)
+        return _json(json_of(error), status_code=error.status_code, headers=error.headers)
 
     # No pages of documentation, which would load their scripts from another host.
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_site)])
@@ -107,11 +110,10 @@ def create_app(
 class _Intake:
     """Reads calls and makes their requests, in a few threads and a bounded amount of memory."""
 
-    def __init__(self, engine: Engine, worker: Worker, pan_and_scan: bool, think: bool) -> None:
+    def __init__(self, engine: Engine, worker: Worker, defaults: dict[str, Any]) -> None:
         self._engine = engine
         self._worker = worker
-        self._pan_and_scan = pan_and_scan
-        self._think = think
+        self._defaults = defaults
         # Images and grammars have their own threads, so that plain calls never wait for them.
         self._quick = ThreadPoolExecutor(2)
         self._slow = ThreadPoolExecutor(2)
@@ -123,7 +125,7 @@ class _Intake:
             call = await _run(self._quick, partial(Call.read, body, is_chat, self._engine))
             ticket = self._worker.reserve(call.num_choices, call.num_images)
             self._close_when_gone(http, ticket)
-            requests = call.requests(self._engine, client_of(http), self._pan_and_scan, self._think)
+            requests = call.requests(self._engine, self._defaults, client_of(http))
             try:
                 threads = self._slow if call.may_take_long else self._quick
                 self._worker.submit(ticket, await _run(threads, partial(ticket.collect, requests)))

@@ -3,12 +3,10 @@
 import contextlib
 import dis
 from collections.abc import Iterator
-from typing import Any
 
 from starlette.exceptions import HTTPException
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_LONGEST_MESSAGE = 1000  # one may quote what a client sent
+from jaxslide.engine.openai_responses import Json, error_json
 
 
 def client_has_left() -> HTTPException:
@@ -19,10 +17,8 @@ def server_failed() -> HTTPException:
     return HTTPException(500, "The server failed. Its log says why.")
 
 
-def error_json(error: HTTPException) -> dict[str, Any]:
-    usual = "server_error" if error.status_code >= 500 else "invalid_request_error"
-    kind, message = _TYPES.get(error.status_code, usual), error.detail[:_LONGEST_MESSAGE]
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+def json_of(error: HTTPException) -> Json:
+    return error_json(error.status_code, error.detail, error.__cause__)
 
 
 @contextlib.contextmanager
@@ -36,7 +32,7 @@ def refusing_bad_input() -> Iterator[None]:
     except ValueError as error:
         if not _is_from_a_check(error):
             raise
-        raise HTTPException(400, str(error)) from None
+        raise HTTPException(400, str(error)) from error
 
 
 def _is_from_a_check(error: ValueError) -> bool:

@@ -3,8 +3,6 @@
 import asyncio
 import json
 import logging
-import secrets
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -14,9 +12,9 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from jaxslide.engine.openai_requests import ResponseOptions
-from jaxslide.engine.openai_responses import ChatChoice, Json, TextChoice, usage
+from jaxslide.engine.openai_responses import Json, choices_for, head, usage
 from jaxslide.engine.request import Event, Reply
-from jaxslide.server.errors import error_json, server_failed
+from jaxslide.server.errors import json_of, server_failed
 from jaxslide.server.worker import Ticket
 from jaxslide.text.vocabulary import Vocabulary
 
@@ -28,19 +26,9 @@ class Writer:
         self, options: ResponseOptions, ticket: Ticket, vocabulary: Vocabulary, name: str
     ) -> None:
         self._options, self._ticket = options, ticket
-        kind = ChatChoice if options.is_chat else TextChoice
-        self._choices = [
-            kind(options, vocabulary, index, request)
-            for index, request in enumerate(ticket.requests)
-        ]
+        self._choices = choices_for(options, vocabulary, ticket.requests)
         self._replies: dict[int, Reply] = {}
-        chat = "chat.completion.chunk" if options.streams else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if options.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat if options.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": name,
-        }
+        self._head = head(options, name)
 
     async def response(self) -> Response:
         if self._options.streams:
@@ -64,15 +52,19 @@ class Writer:
 
     async def _stream(self) -> AsyncIterator[str]:
         start = f'data: {json.dumps(self._head).removesuffix("}")}, "choices": ['
+        # They wait for a first token, so that its time can be measured. Clients need them in order.
+        unopened = list(self._choices) if self._options.is_chat else []
         try:
             async for index, event in self._ticket.events():
+                while unopened:
+                    yield _data(self._head | {"choices": [unopened.pop(0).opening()]})
                 yield f"{start}{await self._chunk(index, [event])}]}}\n\n"
         except HTTPException as error:  # the status has been sent already
-            yield _data(error_json(error))
+            yield _data(json_of(error))
             return
         except Exception:
             logging.getLogger("jaxslide").exception("A stream failed.")
-            yield _data(error_json(server_failed()))
+            yield _data(json_of(server_failed()))
             return
         if self._options.streams_usage:
             yield _data(self._head | {"choices": [], "usage": self._usage()})

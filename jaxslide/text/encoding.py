@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.errors import CacheError
+from jaxslide.core.errors import PromptTooLongError
 from jaxslide.core.limits import MAX_CHARACTERS_PER_TOKEN
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.vision import require_vision
@@ -242,7 +242,7 @@ def views_of(
     num_tokens = len(pictures) * config.mm_tokens_per_image
     limit = model.config.max_position_embeddings
     if num_tokens > limit:
-        raise CacheError(
+        raise PromptTooLongError(
             f"{len(pictures)} images take {num_tokens} tokens, and the model's limit is {limit}. "
             "Give fewer."
         )
@@ -255,7 +255,7 @@ def encode_with_views(
     """The ids of a rendered prompt, given how many views each of its images has."""
     limit = model.config.max_position_embeddings
     if len(text.text) > MAX_CHARACTERS_PER_TOKEN * limit:  # tokenizing it could take a minute
-        raise CacheError(
+        raise PromptTooLongError(
             f"The prompt has {len(text.text):,} characters, far more than fit in the model's "
             f"limit of {limit} tokens. Shorten it."
         )

@@ -25,7 +25,7 @@ _BOOKKEEPING = re.compile(
     r"|(prompt|example|sample|task|request)_id"
     r"|meta|metadata|source|split|category|model|status"
     r"|time|timestamp|date|created|created_at|updated_at"
-    r"|annotations|logprobs|cache_control|detail"
+    r"|annotations|logprobs|cache_control|prompt_cache_breakpoint|detail"
     r"|unnamed: 0|__index_level_0__"  # the index of a table from pandas
 )
 

@@ -9,7 +9,8 @@ import pytest
 
 import jaxslide
 from jaxslide import Sampler
-from jaxslide.engine.batch import open_output
+from jaxslide.engine.batch import has_failed
+from jaxslide.engine.batch_output import open_output
 from tests.support import pictures, stand_ins, tiny
 from tests.support.checks import with_our_devices
 from tests.support.servers import wait_until
@@ -97,7 +98,7 @@ def test_a_run_resumes_from_half_a_line_unless_another_holds_the_file(batch, tmp
     batch()
     whole = (out := tmp_path / "out.jsonl").read_bytes()
     out.write_bytes(whole[: whole.index(b"Question 4")])
-    with open_output(out, records, overwrite=False):
+    with open_output(out, records, has_failed, overwrite=False):
         assert "Another process" in batch(status=1)
     assert "4/7" in batch() and out.read_bytes() == whole
 

@@ -58,7 +58,7 @@ def test_a_thought_is_the_reasoning_content_whole_or_streamed(saying, gemma4):
 def test_a_reply_without_a_thought_has_no_such_field(saying):
     server, _ = saying(f"{OPEN}{END}Yes")
     (choice,) = json.loads(fetch(server, "/v1/chat/completions", {"messages": HI})[1])["choices"]
-    assert choice["message"] == {"role": "assistant", "content": "Yes"}
+    assert choice["message"] == {"role": "assistant", "content": "Yes", "refusal": None}
 
 
 @pytest.mark.parametrize(
