@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from jaxslide.cli.main import main
-from tests.cli.test_batch import read, user, write
+from tests.cli.test_batch import user, write
 from tests.support import stand_ins
 from tests.support.engines import engine_of
 from tests.support.openai_forms import validated
@@ -29,7 +29,8 @@ def batch(folder, tmp_path, capsys):
         code = main(["batch", str(source), str(out), *shared, *flags])
         err = capsys.readouterr().err
         assert code == status, err
-        return read(out) if out.exists() else None, err
+        *finished, _ = out.read_bytes().split(b"\n") if out.exists() else [b""]
+        return [json.loads(line) for line in finished], err
 
     return batch
 
@@ -124,7 +125,7 @@ def test_a_bad_call_fails_alone(batch, monkeypatch):
 )
 def test_a_file_that_cannot_be_answered_is_refused_whole(batch, records, flags, cause):
     lines, err = batch(records, *flags, status=1)
-    assert lines is None and cause in err
+    assert not lines and cause in err
 
 
 def test_a_record_with_a_prompt_keeps_fields_of_the_same_names(batch, monkeypatch):
