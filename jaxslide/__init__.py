@@ -26,6 +26,7 @@ __all__ = [
     "TrainState",
     "activations",
     "complete",
+    "distill_loss",
     "dpo_loss",
     "encode",
     "encode_with_images",

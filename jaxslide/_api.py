@@ -23,6 +23,7 @@ from jaxslide.model.sampler import Sampler
 from jaxslide.text.encoding import encode, encode_with_images
 from jaxslide.text.grammar import Grammar
 from jaxslide.training.data.dataset import make_batch
+from jaxslide.training.distillation import distill_loss
 from jaxslide.training.finetune import finetune
 from jaxslide.training.losses import Batch, dpo_loss
 from jaxslide.training.state import TrainState, load_state, save_state

@@ -23,7 +23,8 @@ TOPICS = {
     "Generating and scoring ids": "FinishReason generate Generation LookupDraft ModelDraft score",
     "The model and its cache": "activations Gemma KVCache Sampler",
     "Training": (
-        "Batch dpo_loss finetune load_state loss make_batch save_state train_step TrainState"
+        "Batch distill_loss dpo_loss finetune load_state loss make_batch save_state train_step "
+        "TrainState"
     ),
     "Evaluation": "EvalModel",
     "Configuration and errors": "CacheError CheckpointError Config",
