@@ -25,11 +25,12 @@ from jaxslide.checkpoints.checkpoint import (
     validated_tower,
 )
 from jaxslide.checkpoints.formats import compressed, gguf, hf, hf_config, hf_generation, peft
-from jaxslide.checkpoints.sources import Source, locate, refuse_deepmind
+from jaxslide.checkpoints.sources import HubSource, Source, locate, refuse_deepmind
 from jaxslide.checkpoints.tokenizer import read_tokenizer
 from jaxslide.core.config import GEMMA_4, Config, SourceSettings, stored_fields
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import INT4, quantization_of
+from jaxslide.core.terminal import notice
 from jaxslide.storage import orbax
 from jaxslide.storage.folders import MANIFEST, read_manifest
 from jaxslide.storage.paths import PathLike, read_json
@@ -37,6 +38,7 @@ from jaxslide.storage.tensors import Tensors
 
 KIND = "checkpoint"
 VERSION = 2
+RUN_STATE = "training-state"  # in the folder of a fine-tune
 
 
 def open_checkpoint(
@@ -58,11 +60,28 @@ def open_checkpoint(
             "images. Use Gemma 3's 4B, 12B or 27B in the Hugging Face or Orbax format."
         )
     adapters = [] if adapter is None else [locate(adapter)]
+    for location in (source, *adapters):
+        _say_if_unfinished(location)
     if not source.gguf and source.file(peft.CONFIG):
         adapters.insert(0, source)
     for location in adapters:
         checkpoint = _adapted(checkpoint, base, location, force_adapter)
     return checking_base(checkpoint, base.name)
+
+
+def _run_manifest(source: Source) -> hf_config.Json:
+    """That of the training state, if `source` is the folder of a fine-tune."""
+    if source.gguf or isinstance(source, HubSource):
+        return {}
+    return _read_if_there(source, f"{RUN_STATE}/{MANIFEST}")
+
+
+def _say_if_unfinished(source: Source) -> None:
+    manifest = _run_manifest(source)
+    step = manifest.get("step")
+    steps = manifest.get("settings", {}).get("steps")
+    if step is not None and step != steps:
+        notice(f"{source.name} is an unfinished run, at step {step} of {steps}.")
 
 
 def _refuse_gemma_4_images(config: Config, where: str) -> None:
@@ -129,7 +148,7 @@ def base_beneath(name: str) -> str | None:
         source = locate(name)
         base = peft.base_of(source)
         if base is not source:
-            return base.name
+            return base.full_name
         if not source.gguf:
             _, manifest = _read_settings(source)
             if manifest and manifest.get("lora"):
@@ -174,6 +193,11 @@ def _read_settings(source: Source) -> tuple[hf_config.Json, hf_config.Json | Non
     manifest = read_manifest(manifest_path.parent, KIND, VERSION) if manifest_path else None
     if not config_path:
         refuse_deepmind(source)
+        if _run_manifest(source):
+            raise CheckpointError(
+                f"{source.name} is an unfinished run of an earlier release, which stored no model "
+                "until the end. Repeat its finetune command: the folder loads once that resumes."
+            )
         raise CheckpointError(
             f"{source.name} is not a checkpoint: it has no config.json. Give the folder that does, "
             "or add the name of a .gguf file."

@@ -2,14 +2,20 @@
 
 import dataclasses
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
-from jaxslide.checkpoints.adapters import with_adapter
+from jaxslide.checkpoints import tokenizer_files
+from jaxslide.checkpoints.adapters import identity_of_base, replaced_weights, with_adapter
 from jaxslide.checkpoints.checkpoint import Checkpoint, StoredAdapter, validated, validated_tower
+from jaxslide.checkpoints.formats import peft
+from jaxslide.checkpoints.reading import KIND, VERSION, open_checkpoint
+from jaxslide.checkpoints.sources import locate
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.checkpoints.tokenizer_files import write_tokenizer
 from jaxslide.checkpoints.writing import (
+    MODEL_FILES,
     Format,
     commit_checkpoint,
     destination_check,
@@ -19,8 +25,10 @@ from jaxslide.checkpoints.writing import (
 )
 from jaxslide.core.errors import CheckpointError
 from jaxslide.model.gemma import Gemma
-from jaxslide.storage.folders import Destination, claim
+from jaxslide.storage import orbax
+from jaxslide.storage.folders import Destination, claim, read_manifest, write_manifest
 from jaxslide.storage.hosts import Hosts
+from jaxslide.storage.identity import Identity, first_difference
 from jaxslide.storage.paths import PathLike
 from jaxslide.storage.trees import tensors_of
 
@@ -46,26 +54,78 @@ def save(
         overwrite: Replace the checkpoint at `path`. Other files in that folder are kept.
     """
     with claim(path, destination_check(format, overwrite), Hosts.holding(model)) as destination:
-        write_model(model, destination, format, tokenizer, base)
+        checkpoint = for_format(_checkpoint_of(model, tokenizer, base), format)
+        stage_checkpoint(checkpoint, destination, format)
+        commit_checkpoint(destination, format, keep_extras=tokenizer is None)
 
 
-def write_model(
-    model: Gemma,
-    destination: Destination,
-    format: Format,
-    tokenizer: Tokenizer | None,
-    base: PathLike | None,
-) -> None:
-    """`save`, into a folder that the caller has claimed."""
-    checkpoint = for_format(_checkpoint_of(model, tokenizer, base), format)
-    stage_checkpoint(checkpoint, destination, format)
-    commit_checkpoint(destination, format, keep_extras=tokenizer is None)
+@dataclasses.dataclass
+class RepeatedSave:
+    """Saves a model into a claimed folder again and again, while it is trained.
+
+    The settings, the tokenizer and the weights beneath an adapter are written only the first time.
+    """
+
+    destination: Destination
+    format: Literal["orbax", "peft"]
+    tokenizer: Tokenizer
+    base: str | None
+    _is_first: bool = True
+    _peft_adapter: StoredAdapter | None = None
+
+    def check(self, model: Gemma) -> None:
+        """Raise what would keep the model from being saved, or from being loaded afterwards."""
+        checkpoint = _checkpoint_of(model, self.tokenizer, self.base)
+        with tempfile.TemporaryDirectory() as scratch:
+            write_settings(checkpoint, "orbax", Path(scratch))
+        if self.format == "peft":
+            _check_is_base(self.base, checkpoint)
+
+    def commit(self, model: Gemma, also_owned: Sequence[str] = ()) -> None:
+        """Put the model in place, in one commit with what the caller has staged and so owns."""
+        checkpoint = _checkpoint_of(model, self.tokenizer, self.base)
+        owned = self._stage_all(checkpoint) if self._is_first else self._stage_trained(checkpoint)
+        last = peft.CONFIG if self.format == "peft" else "config.json"
+        self.destination.commit([*owned, *also_owned], last=last)
+        self._is_first = False
+
+    def _stage_all(self, checkpoint: Checkpoint) -> Sequence[str]:
+        checkpoint = for_format(checkpoint, self.format)
+        stage_checkpoint(checkpoint, self.destination, self.format)
+        if self.format == "peft":  # it has the base's checksums, for which all weights were read
+            self._peft_adapter = checkpoint.adapter
+        return MODEL_FILES + tokenizer_files.FILES
+
+    def _stage_trained(self, checkpoint: Checkpoint) -> Sequence[str]:
+        adapter = checkpoint.adapter
+        if adapter and self._peft_adapter:
+            adapter = self._peft_adapter._replace(tensors=adapter.tensors)
+            peft.write(self.destination, adapter, replaced_weights(checkpoint))
+            return ()
+        trained = {*adapter.tensors, *adapter.replaced} if adapter else set(checkpoint.tensors)
+        earlier = read_manifest(self.destination.folder, KIND, VERSION)
+        manifest, parts = orbax.rewrite(self.destination, earlier, checkpoint.all_tensors, trained)
+        self.destination.add(lambda folder: write_manifest(folder, KIND, VERSION, manifest))
+        return parts
 
 
-def check_can_be_saved(model: Gemma, tokenizer: Tokenizer, base: PathLike | None) -> None:
-    """Raise what `write_model` would raise for anything but the weights' values."""
-    with tempfile.TemporaryDirectory() as scratch:
-        write_settings(_checkpoint_of(model, tokenizer, base), "orbax", Path(scratch))
+def _check_is_base(base: str | None, checkpoint: Checkpoint) -> None:
+    """Raise unless an adapter that is saved alone will find its weights under the name `base`."""
+    if base is None:
+        raise CheckpointError(
+            "An adapter that is kept alone must name the model beneath it. Give that model's hub "
+            "id or folder as base=, or leave out adapter_only (--adapter-only)."
+        )
+
+    def of_norm(each: Checkpoint) -> Identity:  # tells models apart, and is quick to read
+        norm = {"norm.weight": each.tensors["norm.weight"]}
+        return {"norm": identity_of_base(dataclasses.replace(each, tensors=norm))}
+
+    if first_difference(of_norm(open_checkpoint(locate(base))), of_norm(checkpoint)):
+        raise CheckpointError(
+            f"{base} has other weights than this model, so the adapter alone could not be loaded. "
+            "Name the model's own source as base=, or leave out adapter_only (--adapter-only)."
+        )
 
 
 def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | None) -> Checkpoint:
@@ -74,12 +134,13 @@ def _checkpoint_of(model: Gemma, tokenizer: Tokenizer | None, base: PathLike | N
             "A checkpoint cannot hold hooks, which are code. Save model.without_hooks(), and add "
             "them again after loading."
         )
+    write_tokenizer = partial(tokenizer_files.write_tokenizer, tokenizer)
     checkpoint = Checkpoint(
         model.config,
         tuple(map(int, model.stop_tokens)),
         model.sampler,
         tensors_of(model.params),
-        write_extras=(lambda _: None) if tokenizer is None else partial(write_tokenizer, tokenizer),
+        write_extras=(lambda _: None) if tokenizer is None else write_tokenizer,
         source_settings=model.source_settings,
         suppress_tokens=tuple(map(int, model.suppress_tokens)),
     )

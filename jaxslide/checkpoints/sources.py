@@ -56,6 +56,11 @@ class Source:
     name: str
     gguf: str | None = None
 
+    @property
+    def full_name(self) -> str:
+        """What `locate` finds this source by."""
+        return f"{self.name}/{self.gguf}" if self.gguf else self.name
+
     def file(self, name: str) -> StoredPath | None:
         """The path of a file of the checkpoint, or None if it has no such file."""
         path = stored_path(self.name) / name
@@ -82,6 +87,10 @@ class HubSource(Source):
     """A repository on the Hub. Its large files are downloaded when they are asked for."""
 
     revision: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return super().full_name + (f"@{self.revision}" if self.revision else "")
 
     @cached_property
     def _snapshot(self) -> "Snapshot":

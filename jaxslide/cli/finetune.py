@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         *models, tokenizer = load_model(args, rows=args.batch_size // args.microbatches)
         # Training copies the weights, so the model should be freed then. A variable or a call
         # with `**` would keep it alive, hence the list and the keywords spelled out.
-        metrics = finetune(
+        result = finetune(
             models.pop(),
             tokenizer,
             args.data,
@@ -35,24 +35,34 @@ def run(args: argparse.Namespace) -> None:
             batch_size=recipe.batch_size,
             microbatches=recipe.microbatches,
             learning_rate=recipe.learning_rate,
+            warmup_steps=recipe.warmup_steps,
+            weight_decay=recipe.weight_decay,
             max_length=recipe.max_length,
             lora_rank=recipe.lora_rank,
+            lora_alpha=recipe.lora_alpha,
             lora_layers=recipe.lora_layers,
             lora_projections=recipe.lora_projections,
             dpo_beta=recipe.dpo_beta,
             seed=recipe.seed,
             save_every=args.save_every,
+            keep_best=args.keep_best,
+            adapter_only=args.adapter_only,
             overwrite=args.overwrite,
-            base=args.model,
-        ).metrics
-    before, after = metrics[0]["validation_loss"], metrics[-1]["validation_loss"]
-    show(f"Validation loss went from {before:.4f} to {after:.4f}.\n")
-    notice(f"Saved. Try it: jaxslide generate --model {shlex.quote(args.out)} PROMPT")
+            base=args.model or ("demo" if args.adapter_only else None),
+        )
+    losses = {line["step"]: line.get("validation_loss") for line in result.metrics}
+    show(f"Validation loss went from {losses[0]:.4f} to {losses[result.step]:.4f}.\n")
+    flags = f"--model {shlex.quote(args.out)}"
+    if args.adapter_only and result.model.quantize:
+        flags += f" --quantize {result.model.quantize}"
+    notice(f"Saved. Try it: jaxslide generate {flags} PROMPT")
 
 
 def _checked_flags(args: argparse.Namespace) -> Recipe:
     """Check the flags before the model is loaded, which can take minutes."""
     check_count("--save-every", args.save_every, 1)
+    if args.adapter_only and not args.lora_rank:
+        raise ValueError("--adapter-only needs a --lora-rank above 0.")
     for path in (args.data, args.validation):
         if path and not stored_path(path).exists():
             raise ValueError(f"{path} does not exist.")

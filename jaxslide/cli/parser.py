@@ -127,6 +127,10 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     validation = "the validation data (default: a tenth of the data, up to 64 examples)"
     add("--validation", metavar="FILE", help=validation)
     add("--overwrite", action="store_true", help="replace a finished or different run in DIR")
+    alone = "keep the adapter without the weights beneath it, as a PEFT folder that names --model"
+    add("--adapter-only", action="store_true", help=alone)
+    best = "end with the checkpoint that has the lowest validation loss, and not the last one"
+    add("--keep-best", action="store_const", const="validation_loss", help=best)
     _hosts(add)
     _model(parser)
 
@@ -142,7 +146,13 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     _count(add, "--seed", 0, "decides the adapter's first values and the order of the data")
     rate = "the peak of the schedule (default: 3e-4, or 2e-5 without LoRA or with DPO)"
     add("--learning-rate", type=float, metavar="X", help=rate)
+    warmup = "the steps in which the rate rises to its peak (default: a twentieth of all)"
+    add("--warmup-steps", type=int, metavar="N", help=warmup)
+    decay = "AdamW's decay of the trained matrices (default: 0)"
+    add("--weight-decay", type=float, metavar="X", help=decay)
     _lora_rank(add)
+    alpha = "divided by the rank, the scale of the adapter (default: twice the rank)"
+    add("--lora-alpha", type=float, metavar="X", help=alpha)
     layers = "the layers to adapt, such as 0,4,12-17 (default: all)"
     add("--lora-layers", type=values.layers, metavar="LIST", help=layers)
     projections = "the projections to adapt, such as q_proj,v_proj (default: attention and the MLP)"

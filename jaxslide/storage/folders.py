@@ -60,16 +60,22 @@ class Destination:
         hosts: The hosts that write it. The first one does whatever has to be done only once.
         is_shared: Whether every one of them sees it.
         check_lock: Raises if another process has taken the folder over.
+        subfolder: Where in the folder the files are to go, if not at its top.
     """
 
     folder: StoredPath
     hosts: Hosts
     is_shared: bool
     check_lock: Callable[[], None]
+    subfolder: str = ""
 
     @property
     def staged(self) -> StoredPath:
-        return self.folder / STAGED
+        return self.folder / STAGED / self.subfolder
+
+    def within(self, subfolder: str) -> "Destination":
+        """The same destination, for staging files that one `commit` is to put in a subfolder."""
+        return dataclasses.replace(self, subfolder=subfolder)
 
     def add(self, write: Callable[[Path], Any]) -> None:
         """Stage the files that `write` puts in a local folder."""
@@ -84,7 +90,7 @@ class Destination:
         """Put the staged files in place.
 
         Args:
-            owned: Patterns for the folder's entries that go, even if nothing takes their place.
+            owned: Patterns for the files and folders that go, even if nothing takes their place.
             last: The file without which the folder does not load. It goes first and comes last, so
                 that other programs never load a mixture.
         """
@@ -210,8 +216,8 @@ def _write_journal(folder: StoredPath, owned: Sequence[str], last: str) -> None:
     """From the moment that the journal has its name, the staged files count as written."""
 
     def is_owned(name: str) -> bool:
-        entry = name.partition("/")[0]
-        return any(fnmatchcase(entry, pattern) for pattern in owned)
+        parts = name.split("/")
+        return any(fnmatchcase("/".join(parts[: each.count("/") + 1]), each) for each in owned)
 
     staged = set(files_under(folder / STAGED))
     dropped = [name for name in files_under(folder) if is_owned(name) and name not in staged]
@@ -256,6 +262,8 @@ def _follow_journal(folder: StoredPath) -> None:
     for name in staged:
         move_file(_inside(folder, f"{STAGED}/{name}"), _inside(folder, name))
     remove_file(folder / JOURNAL)
+    remove_tree(folder / STAGED)  # its empty folders would be in the way of the next commit
+    make_folder(folder / STAGED)
 
 
 def _inside(folder: StoredPath, name: object) -> StoredPath:

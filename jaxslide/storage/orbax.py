@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -36,25 +36,58 @@ _FILE_BYTES = 128 << 20
 # Writing
 
 
-def write(destination: Destination, tensors: Tensors) -> dict[str, Any]:
-    """Stage `tensors`, and return what the manifest is to say about them."""
-    sharded = {}
-    if destination.hosts.count > 1 and destination.is_shared:
-        sharded = {name: tensor for name, tensor in tensors.items() if tensor.read_shards}
-    whole = {name: tensor for name, tensor in tensors.items() if name not in sharded}
-    parts = [part for part in (sharded, *split_by_size(whole, PART_BYTES)) if part]
+def write(destination: Destination, *groups: Tensors) -> dict[str, Any]:
+    """Stage tensors, and return what the manifest is to say about them.
 
+    No part has tensors of two `groups`, so that one can be rewritten without the others.
+    """
+    parts = []
+    for tensors in groups:
+        sharded = {name: each for name, each in tensors.items() if _is_sharded(destination, each)}
+        whole = {name: each for name, each in tensors.items() if name not in sharded}
+        parts += [part for part in (sharded, *split_by_size(whole, PART_BYTES)) if part]
+    return {
+        "parts": [{name: _layout_text(tensor) for name, tensor in part.items()} for part in parts],
+        "checksums": _write_parts(destination, dict(enumerate(parts))),
+    }
+
+
+def rewrite(
+    destination: Destination, manifest: dict[str, Any], tensors: Tensors, changed: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Stage again those parts of an earlier `write` of `tensors` that hold a `changed` one.
+
+    Returns the new manifest, and the paths of the parts that are to be replaced.
+    """
+    parts = {
+        number: {name: tensors[name] for name in listing}
+        for number, listing in enumerate(manifest["parts"])
+        if any(name in changed for name in listing)
+    }
+    sums = manifest["checksums"] | _write_parts(destination, parts)
+    return manifest | {"checksums": sums}, [_part_path(number) for number in parts]
+
+
+def _is_sharded(destination: Destination, tensor: Tensor) -> bool:
+    """Whether each host writes its own shards of it."""
+    return destination.hosts.count > 1 and destination.is_shared and bool(tensor.read_shards)
+
+
+def _part_path(number: int) -> str:
+    return f"{ARRAYS}/{number:05}"
+
+
+def _write_parts(destination: Destination, parts: dict[int, Tensors]) -> dict[str, str]:
+    """Stage each part under its number, and return the checksums."""
     sums: dict[str, int] = {}
-    for number, part in enumerate(parts):
+    for number, part in parts.items():
         # If the disk fills up under Orbax, each transfer in progress prints a traceback.
         needed = sum(device_bytes(tensor.shape, tensor.dtype) for tensor in part.values())
         destination.on_first_host(partial(check_room, destination.folder, needed))
-        write_part = _write_shards if part is sharded else _write_whole
-        sums |= write_part(destination, destination.staged / ARRAYS / f"{number:05}", part)
-    return {
-        "parts": [{name: _layout_text(tensor) for name, tensor in part.items()} for part in parts],
-        "checksums": {name: f"{value:016x}" for name, value in sums.items()},
-    }
+        is_sharded = all(_is_sharded(destination, tensor) for tensor in part.values())
+        write_part = _write_shards if is_sharded else _write_whole
+        sums |= write_part(destination, destination.staged / _part_path(number), part)
+    return {name: f"{value:016x}" for name, value in sums.items()}
 
 
 def _layout_text(tensor: Tensor) -> str:

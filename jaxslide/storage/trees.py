@@ -14,7 +14,14 @@ from jaxtyping import Array, PyTree
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.sharding import shardings, with_contexts_types
 from jaxslide.storage import orbax
-from jaxslide.storage.folders import MANIFEST, check_replaceable, claim, holds, write_manifest
+from jaxslide.storage.folders import (
+    MANIFEST,
+    Destination,
+    check_replaceable,
+    claim,
+    holds,
+    write_manifest,
+)
 from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike, StoredPath
 from jaxslide.storage.tensors import MAX_COPY_BYTES, Tensor, Tensors, aligned_empty, on_host
@@ -102,9 +109,16 @@ def save_tree(
     is_kind = partial(holds, kind=kind)
     check = partial(check_replaceable, kind=kind, overwrite=overwrite, is_kind=is_kind)
     with claim(path, check, Hosts.holding(tree)) as destination:
-        details |= orbax.write(destination, tensors_of(tree))
-        destination.add(lambda folder: write_manifest(folder, kind, version, details))
+        stage_tree(tree, destination, kind, version, **details)
         destination.commit((orbax.ARRAYS,), last=MANIFEST)
+
+
+def stage_tree(
+    tree: PyTree, destination: Destination, kind: str, version: int, **details: Any
+) -> None:
+    """Stage the files of `save_tree`, for a caller that commits them together with others."""
+    details |= orbax.write(destination, tensors_of(tree))
+    destination.add(lambda folder: write_manifest(folder, kind, version, details))
 
 
 def load_tree(

@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
+import optax
 
 from jaxslide.checkpoints.reading import base_beneath
+from jaxslide.checkpoints.save import RepeatedSave
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.checks import check_count
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.limits import DEFAULT_LORA_RANK
 from jaxslide.core.terminal import notice
@@ -26,16 +27,16 @@ from jaxslide.training.data.dataset import (
 )
 from jaxslide.training.loop import Loop
 from jaxslide.training.losses import LossFunction, dpo_loss
+from jaxslide.training.metrics import Evaluate, Metrics, OnStep, Watch
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import (
     DifferentRunError,
-    Metrics,
     RunFolder,
     claim_run,
     finished_model,
     holds_run,
-    run_identity,
 )
+from jaxslide.training.run_identity import behaviour_of_optimizer, run_identity
 
 Report = Callable[[str], object]
 """A function that takes one notice, such as `print`."""
@@ -48,10 +49,12 @@ class Finetuned:
     Attributes:
         model: The trained model, with its adapter unmerged.
         metrics: The lines of metrics.jsonl. The first and the last have a `validation_loss`.
+        step: The step that `model` is from: the last, or the one that `keep_best` chose.
     """
 
     model: Gemma
     metrics: Metrics = dataclasses.field(repr=False)
+    step: int
 
 
 def finetune(
@@ -66,19 +69,27 @@ def finetune(
     batch_size: int = 4,
     microbatches: int = 1,
     learning_rate: float | None = None,
+    warmup_steps: int | None = None,
+    weight_decay: float | None = None,
+    optimizer: optax.GradientTransformation | None = None,
     max_length: int = 1024,
     lora_rank: int = DEFAULT_LORA_RANK,
+    lora_alpha: float | None = None,
     lora_layers: Sequence[int] | None = None,
     lora_projections: Sequence[str] | None = None,
     dpo_beta: float | None = None,
     loss_fn: LossFunction | None = None,
     seed: int = 0,
     save_every: int = 50,
+    on_step: OnStep | None = None,
+    evaluate: Evaluate | None = None,
+    keep_best: str | None = None,
+    adapter_only: bool = False,
     overwrite: bool = False,
     base: str | None = None,
     report: Report = notice,
 ) -> Finetuned:
-    """Train with Adam, and keep the checkpoints, the metrics and the result in the folder `out`.
+    """Train a model, and keep the checkpoints, the metrics and the result in the folder `out`.
 
     Calling it again with the same arguments resumes the run, and with more steps or epochs extends
     it. The result has the trained `model` and the `metrics`.
@@ -95,16 +106,28 @@ def finetune(
         batch_size: The examples in a step.
         microbatches: The slices that a batch is computed in, to save memory.
         learning_rate: The peak of the schedule. None is 3e-4, or 2e-5 without LoRA or with DPO.
+        warmup_steps: The steps in which the rate rises to its peak. None is a twentieth of all.
+        weight_decay: AdamW's decay of the trained matrices. None is 0.
+        optimizer: Any optax optimizer, in place of Adam with clipping and the three options above.
         max_length: The most tokens in an example.
         lora_rank: The rank of the adapter to train. 0 trains every weight instead.
+        lora_alpha: Divided by the rank, the scale of the adapter. None is twice the rank.
         lora_layers: The indices of the layers to adapt. None is all.
         lora_projections: The projections to adapt, such as "q_proj". None is those of attention and
             the MLP.
         dpo_beta: The `beta` of `dpo_loss`; None is 0.1. Giving one also has the effect of
             `make_batch`'s `pairs=True`.
         loss_fn: As for `train_step`. It is given a `Batch`, in which some rows may have no targets.
+            Its further totals, if it returns any, are added to the metrics.
         seed: Decides the adapter's first values, the order of the data and what is held out.
         save_every: The steps between validations and checkpoints.
+        on_step: Called with each new line of the metrics.
+        evaluate: Called with the model at step 0 and at each checkpoint. It returns a dict of
+            numbers, which are added to the metrics. The next step reuses that model's memory.
+        keep_best: Return and save the checkpoint with the highest of this number from `evaluate`,
+            or with the lowest "validation_loss". A run still resumes from its last checkpoint.
+        adapter_only: Keep the adapter without the weights beneath it, in PEFT's format. `load`
+            finds those by `base`, which must be given.
         overwrite: Replace a finished or different run in `out`. This run, if unfinished, resumes.
         base: The name of the model, for an exported adapter to refer to.
         report: Called with each notice, such as which records were left out. By default, they go
@@ -116,14 +139,21 @@ def finetune(
         batch_size=batch_size,
         microbatches=microbatches,
         learning_rate=learning_rate,
+        warmup_steps=warmup_steps,
+        weight_decay=weight_decay,
         max_length=max_length,
         lora_rank=lora_rank,
+        lora_alpha=lora_alpha,
         lora_layers=lora_layers,
         lora_projections=lora_projections,
         dpo_beta=dpo_beta,
         seed=seed,
     ).for_model(model)
-    check_count("save_every", save_every, 1)
+    watch = Watch(save_every, on_step, evaluate, keep_best)
+    if optimizer is not None:
+        recipe.check_takes(optimizer)
+    if adapter_only and not lora_rank:
+        raise ValueError("adapter_only needs a lora_rank above 0.")
     if loss_fn is not None and dpo_beta is not None:
         raise ValueError("loss_fn takes the place of DPO, so dpo_beta would have no effect.")
     with contextlib.ExitStack() as held:
@@ -134,6 +164,7 @@ def finetune(
         )
         recipe = recipe.for_data(training)
         identity = run_identity(recipe, model, training, held_out, loss_fn)
+        identity["keep_best"] = keep_best
         if any(each != identity for each in out.hosts.on_each(lambda: identity)):
             raise ValueError("The hosts have different data, models or flags. Give each the same.")
         if loss_fn is None and recipe.dpo_beta is not None:
@@ -142,13 +173,16 @@ def finetune(
             report(f"Training obeys the model's hooks, but {out.folder} will not hold them.")
         if base is not None and model.adapter is not None:
             base = base_beneath(base)
-        folder = RunFolder(out, identity, tokenizer, base)
-        loop = Loop(recipe, training, held_out, loss_fn, folder, save_every)
 
-        state = recipe.initial_state(model)
+        state = recipe.initial_state(model, optimizer or recipe.optimizer())
         del model  # full fine-tuning has its own copy
+        identity["optimizer"] = optimizer and behaviour_of_optimizer(state, identity["steps"])
+        saver = RepeatedSave(out, "peft" if adapter_only else "orbax", tokenizer, base)
+        folder = RunFolder(saver, identity)
         folder.check_export(state)
-        metrics = [{"step": 0, "epoch": 0.0, "validation_loss": loop.validation_loss(state.model)}]
+        schedule = None if optimizer else recipe.schedule()
+        loop = Loop(recipe, training, held_out, loss_fn, schedule, folder, watch)
+        metrics = [{"step": 0, "epoch": 0.0} | loop.validate(state.model)]
         try:
             if holds_run(out.folder) and (not overwrite or folder.is_unfinished()):
                 state, metrics = loop.resumed(state, metrics)
@@ -157,7 +191,9 @@ def finetune(
             if not overwrite:
                 raise
         state = loop.run(state, metrics)
-        return Finetuned(finished_model(state, tokenizer), metrics)
+        if keep_best:
+            report(f"Kept the model of step {state.step}, which has the best {keep_best}.")
+        return Finetuned(finished_model(state, tokenizer), metrics, int(state.step))
 
 
 def _read_data(

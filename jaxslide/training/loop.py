@@ -3,99 +3,132 @@
 import dataclasses
 import math
 
+import jax
 import numpy as np
+import optax
 from tqdm.auto import tqdm
 
 from jaxslide.model.gemma import Gemma
 from jaxslide.training.data.dataset import Examples
 from jaxslide.training.losses import LossFunction
+from jaxslide.training.metrics import VALIDATION_LOSS, Metrics, Watch, as_numbers, read_metrics
 from jaxslide.training.recipe import Recipe
-from jaxslide.training.run_folder import Metrics, RunFolder
+from jaxslide.training.run_folder import RunFolder, finished_model
 from jaxslide.training.state import TrainState
-from jaxslide.training.step import total_and_weight, train_step
+from jaxslide.training.step import loss_sums, train_step
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """The training loop, with everything that stays the same from step to step."""
+    """The training loop, with everything that stays the same from step to step.
+
+    `schedule` is None for a caller's optimizer, whose learning rate is not known.
+    """
 
     recipe: Recipe
     training: Examples
     validation: Examples
     loss_fn: LossFunction | None
+    schedule: optax.Schedule | None
     folder: RunFolder
-    save_every: int
+    watch: Watch
 
     def run(self, state: TrainState, metrics: Metrics) -> TrainState:
-        """Train from `state`, which is consumed, to the end, and add each step to `metrics`."""
+        """Train from `state`, which is consumed, and add each step to `metrics`.
+
+        Returns the run's result: the last state, or the best one without its optimizer's state.
+        """
         num_steps = self.recipe.steps
         assert num_steps
-        schedule = self.recipe.schedule()
         first_step = int(state.step)
         if first_step == 0:
-            self.folder.save(state, metrics)
-        held_out_loss = metrics[-1]["validation_loss"]
+            state = self._checkpoint(state, metrics)
+            self.watch.show(metrics[0])
+        else:  # the folder may have no model yet, or have it in the other format
+            state = self.folder.result(state) if first_step == num_steps else state
+            self.folder.export(state)
+        held_out_loss = metrics[-1][VALIDATION_LOSS]
         with tqdm(total=num_steps, initial=first_step, desc="Training", unit="step") as bar:
             for step in range(first_step + 1, num_steps + 1):
-                state, loss = train_step(
-                    state,
-                    self.recipe.batch_for(step - 1, self.training),
-                    microbatches=self.recipe.microbatches,
-                    donate=True,
-                    loss_fn=self.loss_fn,
-                )
-                row = {
-                    "step": step,
-                    "epoch": step * self.recipe.batch_size / len(self.training),
-                    "learning_rate": float(schedule(step - 1)),
-                    "loss": float(loss),
-                }
-                is_checkpoint_due = step % self.save_every == 0 or step == num_steps
+                state, line = self._step(state, step)
+                is_checkpoint_due = step % self.watch.save_every == 0 or step == num_steps
                 if is_checkpoint_due:
-                    held_out_loss = self.validation_loss(state.model)
-                    row["validation_loss"] = held_out_loss
-                if not all(map(math.isfinite, row.values())):
-                    raise self._diverged(state, step)
-                metrics.append(row)
+                    line |= self.validate(state.model)
+                    held_out_loss = line[VALIDATION_LOSS]
+                if not (math.isfinite(line["loss"]) and math.isfinite(held_out_loss)):
+                    raise self._diverged(state, step, metrics)
+                metrics.append(line)
                 if is_checkpoint_due:
-                    self.folder.save(state, metrics)
-                losses = f"loss {row['loss']:.3f}, validation {held_out_loss:.3f}"
+                    state = self._checkpoint(state, metrics)
+                self.watch.show(line)
+                losses = f"loss {line['loss']:.3f}, validation {held_out_loss:.3f}"
                 bar.set_postfix_str(losses, refresh=False)
                 bar.update()
-        self.folder.export(state)
         return state
+
+    def _step(self, state: TrainState, step: int) -> tuple[TrainState, dict[str, float]]:
+        """Take a step, counted from 1, and make its line of the metrics."""
+        state, loss, aux = train_step(
+            state,
+            self.recipe.batch_for(step - 1, self.training),
+            microbatches=self.recipe.microbatches,
+            donate=True,
+            loss_fn=self.loss_fn,
+            has_aux=True,
+        )
+        line = {"step": step, "epoch": step * self.recipe.batch_size / len(self.training)}
+        if self.schedule is not None:
+            line["learning_rate"] = float(self.schedule(step - 1))
+        line |= {"loss": float(loss), "grad_norm": float(aux.pop("grad_norm"))}
+        return state, line | as_numbers(aux, "loss_fn", line)
+
+    def _checkpoint(self, state: TrainState, metrics: Metrics) -> TrainState:
+        """Add the caller's evaluation to the last line, and save."""
+        model = finished_model(state, self.folder.saver.tokenizer)
+        numbers = self.watch.evaluated(model, metrics[-1])
+        del model  # in bfloat16, it is a copy of fully trained weights
+        # Hosts that disagreed on the best checkpoint would write different files.
+        metrics[-1] |= self.folder.destination.hosts.on_first(lambda: numbers)
+        return self.folder.save(state, metrics)
 
     def resumed(self, first: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
         """The folder's latest state and its metrics, given those of step 0."""
         state = self.folder.restore(first)
         step = int(state.step)
-        validation_loss = self.validation_loss(state.model)
-        self.folder.check_loss(state, validation_loss)
-        metrics = metrics + self.folder.read_metrics(step)[1:]
+        validated = self.validate(state.model)
+        self.folder.check_loss(state, validated[VALIDATION_LOSS])
+        if step > 0:
+            metrics = read_metrics(self.folder.path, step) or metrics
         if metrics[-1]["step"] < step:  # the file is missing
-            metrics.append({"step": step})
-        metrics[-1]["validation_loss"] = validation_loss
+            metrics = [*metrics, {"step": step}]
+        metrics[-1] |= validated
         return state, metrics
 
-    def validation_loss(self, model: Gemma) -> float:
-        """The loss of all examples together, in batches that are no larger than a step's."""
+    def validate(self, model: Gemma) -> dict[str, float]:
+        """The loss of all held-out examples together, and any further totals of `loss_fn`.
+
+        The batches are no larger than a step's.
+        """
         size = self.recipe.batch_size // self.recipe.microbatches
         count = len(self.validation)
-        total = 0.0
-        weight = 0.0
+        of_batches = []
         for first in range(0, count, size):
             examples = self.validation.take(np.arange(first, min(first + size, count)))
             batch = self.recipe.collate(examples, size)
-            batch_total, batch_weight = total_and_weight(model, batch, self.loss_fn)
-            total += float(batch_total)
-            weight += float(batch_weight)
-        return total / (weight or 1)
+            of_batches.append(jax.tree.map(float, loss_sums(model, batch, self.loss_fn)))
+        total, weight, aux = jax.tree.map(lambda *values: sum(values), *of_batches)
+        totals = {"loss": total} | as_numbers(aux, "loss_fn", {})
+        return {f"validation_{name}": value / (weight or 1) for name, value in totals.items()}
 
-    def _diverged(self, state: TrainState, step: int) -> ValueError:
-        """Export the last good checkpoint, and say so."""
-        state = self.folder.restore(state)
-        self.folder.export(state)
+    def _diverged(self, state: TrainState, step: int, metrics: Metrics) -> ValueError:
+        """Say which model the folder is left with."""
+        kept = max(line["step"] for line in metrics if VALIDATION_LOSS in line)
+        which = "last good"
+        if self.watch.keep_best:
+            best = self.folder.result(state)
+            self.folder.export(best)
+            kept, which = int(best.step), "best"
         return ValueError(
-            f"The loss is not finite at step {step}. {self.folder.path} keeps the last good "
-            f"checkpoint, of step {state.step}. Try a lower learning_rate (--learning-rate)."
+            f"The loss is not finite at step {step}. {self.folder.path} keeps the {which} "
+            f"checkpoint, of step {kept}. Try a lower learning_rate (--learning-rate)."
         )

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import jax
@@ -18,7 +19,7 @@ from jaxslide.model.lora import StackedAdapter, Targets
 from jaxslide.training.data.dataset import Examples, collate
 from jaxslide.training.data.examples import Example
 from jaxslide.training.losses import DPO_BETA, Batch
-from jaxslide.training.state import TrainState
+from jaxslide.training.state import TrainState, check_optimizer
 
 _RANGES = {
     "batch_size": (1, MAX_ROWS),
@@ -34,6 +35,7 @@ class Recipe:
     """The arguments of `finetune` that decide its result, which it describes.
 
     A run stores the fields under these names, as `for_model` and `for_data` have completed them.
+    An option that is not used ends as None, which is what a run from before that option has for it.
     """
 
     steps: int | None
@@ -41,8 +43,11 @@ class Recipe:
     batch_size: int
     microbatches: int
     learning_rate: float | None
+    warmup_steps: int | None
+    weight_decay: float | None
     max_length: int
     lora_rank: int
+    lora_alpha: float | None
     lora_layers: Sequence[int] | None
     lora_projections: Sequence[str] | None
     dpo_beta: float | None
@@ -53,7 +58,12 @@ class Recipe:
             check_count(name, getattr(self, name), *bounds)
         if self.steps is not None:
             check_count("steps", self.steps, 1, MAX_STEPS)
-        for name in ("epochs", "learning_rate", "dpo_beta"):
+        if self.warmup_steps is not None:
+            check_count("warmup_steps", self.warmup_steps, 0, MAX_STEPS)
+        decay = 0 if self.weight_decay is None else self.weight_decay
+        if not (isinstance(decay, numbers.Real) and 0 <= float(decay) < math.inf):
+            raise ValueError(f"weight_decay must be 0 or more, not {decay!r}.")
+        for name in ("epochs", "learning_rate", "lora_alpha", "dpo_beta"):
             value = getattr(self, name)
             is_positive = isinstance(value, numbers.Real) and 0 < float(value) < math.inf
             if value is not None and not is_positive:
@@ -62,8 +72,16 @@ class Recipe:
             raise ValueError("Give steps or epochs, not both.")
         if self.batch_size % self.microbatches:
             raise ValueError("batch_size must be a multiple of microbatches.")
-        if not self.lora_rank and (self.lora_layers, self.lora_projections) != (None, None):
-            raise ValueError("lora_layers and lora_projections need a lora_rank above 0.")
+        for name in ("lora_alpha", "lora_layers", "lora_projections"):
+            if not self.lora_rank and getattr(self, name) is not None:
+                raise ValueError(f"{name} needs a lora_rank above 0.")
+
+    def check_takes(self, optimizer: optax.GradientTransformation) -> None:
+        """Raise unless a caller's optimizer can take the place of this recipe's."""
+        check_optimizer(optimizer)
+        for name in ("learning_rate", "warmup_steps", "weight_decay"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} would have no effect beside optimizer. Set it in that.")
 
     def for_model(self, model: Gemma) -> Self:
         """Limit the length to the model's context, and check and sort LoRA's targets."""
@@ -71,6 +89,7 @@ class Recipe:
         return dataclasses.replace(
             self,
             max_length=min(self.max_length, model.config.max_position_embeddings),
+            lora_alpha=None if self.lora_alpha == 2 * self.lora_rank else self.lora_alpha,
             lora_layers=None if self.lora_layers is None else targets.layers,
             lora_projections=None if self.lora_projections is None else targets.projections,
         )
@@ -85,6 +104,8 @@ class Recipe:
         else:
             exact_steps = self.epochs * len(examples) / self.batch_size
             steps = max(math.ceil(round(exact_steps, 6)), 1)  # a float's error adds no step
+        if (self.warmup_steps or 0) >= steps:
+            raise ValueError(f"warmup_steps (--warmup-steps) must be below the {steps} steps.")
         default_rate = 3e-4 if self.lora_rank and not is_dpo else 2e-5
         default_beta = DPO_BETA if is_dpo else None
         return dataclasses.replace(
@@ -92,6 +113,7 @@ class Recipe:
             steps=steps,
             epochs=None,
             learning_rate=self.learning_rate or default_rate,
+            weight_decay=self.weight_decay or None,
             dpo_beta=self.dpo_beta or default_beta,
         )
 
@@ -101,19 +123,28 @@ class Recipe:
         return optax.warmup_cosine_decay_schedule(
             init_value=self.learning_rate / 10,
             peak_value=self.learning_rate,
-            warmup_steps=self.steps // 20,
+            warmup_steps=self.steps // 20 if self.warmup_steps is None else self.warmup_steps,
             decay_steps=self.steps,
             end_value=self.learning_rate / 10,
         )
 
-    def initial_state(self, model: Gemma) -> TrainState:
-        """The state for Adam with gradient clipping. An earlier adapter stays frozen."""
+    def optimizer(self) -> optax.GradientTransformation:
+        """Adam with gradient clipping, or AdamW for the matrices if there is weight decay."""
+        adam = optax.adam(self.schedule())
+        if self.weight_decay:
+            are_matrices = partial(jax.tree.map, lambda weight: weight.ndim > 1)
+            adam = optax.adamw(self.schedule(), weight_decay=self.weight_decay, mask=are_matrices)
+        return optax.chain(optax.clip_by_global_norm(1.0), adam)
+
+    def initial_state(self, model: Gemma, optimizer: optax.GradientTransformation) -> TrainState:
+        """The state before the first step. An earlier adapter stays frozen."""
         if not self.lora_rank:
             model = model.merged()
         else:
             earlier = model.adapter
             model = model.replace(adapter=None).with_lora(
                 self.lora_rank,
+                alpha=self.lora_alpha,
                 key=jax.random.key(self.seed),
                 layers=self.lora_layers,
                 projections=self.lora_projections,
@@ -122,7 +153,6 @@ class Recipe:
             if earlier and new:
                 stacked = StackedAdapter(new.params, new.alpha, earlier.replaced, earlier)
                 model = model.replace(adapter=stacked)
-        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(self.schedule()))
         return TrainState.create(model, optimizer)
 
     def batch_for(self, step: int, examples: Examples) -> Batch:

@@ -1,45 +1,35 @@
-"""The folder of a fine-tune: its latest checkpoint and metrics, and in the end the model."""
+"""The folder of a fine-tune: its latest checkpoint, with the metrics and the model so far."""
 
 import contextlib
 import dataclasses
-import hashlib
-import itertools
-import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from tqdm.auto import tqdm
+import jax
 
-from jaxslide.checkpoints.fingerprints import identity_of
-from jaxslide.checkpoints.save import check_can_be_saved, write_model
+from jaxslide.checkpoints.fingerprints import fingerprint
+from jaxslide.checkpoints.formats import peft
+from jaxslide.checkpoints.reading import RUN_STATE as STATE
+from jaxslide.checkpoints.save import RepeatedSave
 from jaxslide.checkpoints.tokenizer import Tokenizer
 from jaxslide.checkpoints.tokenizer_files import end_of_text
-from jaxslide.checkpoints.writing import MODEL_FILES, is_checkpoint
-from jaxslide.core.errors import CheckpointError
+from jaxslide.checkpoints.writing import is_checkpoint
 from jaxslide.core.sharding import place
-from jaxslide.core.terminal import as_flag
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage import orbax
 from jaxslide.storage.folders import Destination, check_replaceable, claim, holds, read_manifest
 from jaxslide.storage.hosts import Hosts
-from jaxslide.storage.identity import Identity, as_stored, behaviour, first_difference
+from jaxslide.storage.identity import Identity
 from jaxslide.storage.paths import PathLike, StoredPath
-from jaxslide.training.data.dataset import Examples
-from jaxslide.training.losses import LossFunction
-from jaxslide.training.recipe import Recipe
-from jaxslide.training.state import KIND, VERSION, TrainState, read_state, write_state
+from jaxslide.storage.trees import stage_tree
+from jaxslide.training.metrics import Metrics, merit, write_metrics
+from jaxslide.training.run_identity import behaviour_of_loss, what_differs
+from jaxslide.training.state import KIND, VERSION, TrainState, read_state
 
-STATE = "training-state"
-METRICS = "metrics.jsonl"
-METRICS_VERSION = 1
-_FLAGS = [field.name for field in dataclasses.fields(Recipe)]
-_LOSS = "value of loss_fn"
-# What an error calls the parts of a run's identity whose names say too little.
-_DESCRIPTIONS = {"hooks": "set of hooks", _LOSS: "loss_fn, which gave its checkpoint another loss"}
-
-Metrics = list[dict[str, float]]
-"""For each step, its `step`, `epoch`, `learning_rate`, `loss` and, at a checkpoint, its
-`validation_loss`."""
+BEST = "best-weights"
+_BEST_KIND = "best weights"
+_BEST_VERSION = 1
 
 
 class DifferentRunError(ValueError):
@@ -69,32 +59,6 @@ def claim_run(path: PathLike, overwrite: bool, hosts: Hosts) -> Iterator[Destina
         yield destination
 
 
-def run_identity(
-    recipe: Recipe,
-    model: Gemma,
-    training: Examples,
-    validation: Examples,
-    loss_fn: LossFunction | None,
-) -> Identity:
-    """All that decides a run. Each checkpoint adds the value of a `loss_fn`."""
-    parts = dataclasses.asdict(recipe)
-    parts |= identity_of(model, recipe.batch_size // recipe.microbatches, recipe.max_length)
-    parts |= {"data": _digest(training), "validation": _digest(validation)}
-    return as_stored(parts | {"loss_fn": None if loss_fn is None else "own"})
-
-
-def _digest(examples: Examples) -> str:
-    """The hash of `repr(list(examples))`, as runs have stored it, without holding that text."""
-    digest = hashlib.sha256(b"[")
-    every = itertools.chain(examples, examples.rejected or ())
-    for index, example in enumerate(tqdm(every, "Fingerprinting", delay=1, unit="example")):
-        if index > 0:
-            digest.update(b", ")
-        digest.update(repr(example).encode())
-    digest.update(b"]")
-    return digest.hexdigest()
-
-
 def finished_model(state: TrainState, tokenizer: Tokenizer) -> Gemma:
     """The model with its adapters joined into one. It stops at the end of a text, as it learned."""
     model = state.model
@@ -106,77 +70,86 @@ def finished_model(state: TrainState, tokenizer: Tokenizer) -> Gemma:
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """Where one run keeps its work. It holds a model only while that is the latest checkpoint's.
+    """Where one run keeps its work. A checkpoint replaces all of it in one commit.
 
     Attributes:
-        destination: From `claim_run`.
+        saver: Writes the model, into the folder from `claim_run`.
         identity: From `run_identity`. Only a run with the same one may resume, or with more steps.
-        tokenizer: To store beside the trained model.
-        base: The name of the model that the adapter is trained on, if it has one.
     """
 
-    destination: Destination
+    saver: RepeatedSave
     identity: Identity
-    tokenizer: Tokenizer
-    base: str | None
+
+    @property
+    def destination(self) -> Destination:
+        return self.saver.destination
 
     @property
     def path(self) -> StoredPath:
         return self.destination.folder
 
-    def save(self, state: TrainState, metrics: Metrics) -> None:
-        """Write the metrics and then the checkpoint, so that a kill cannot lose metrics.
-
-        At step 0 the order is reversed, since it is the checkpoint that marks a folder as a run.
-        """
-        if state.step > 0:
-            self._write_metrics(metrics)
+    def save(self, state: TrainState, metrics: Metrics) -> TrainState:
+        """Write a checkpoint. Returns the state to go on from, or after the last step `result`."""
+        step = int(state.step)
+        line = metrics[-1]
         self.destination.check_held()
-        identity = self.identity | self._behaviour(state, metrics[-1]["validation_loss"])
-        write_state(state, self.path / STATE, overwrite=True, settings=identity)
-        if state.step == 0:
-            self._write_metrics(metrics)
+        self.destination.add(partial(write_metrics, metrics))
+        stage_tree(
+            state.replace(frozen=None),
+            self.destination.within(STATE),
+            KIND,
+            VERSION,
+            step=step,
+            frozen=fingerprint(state.frozen),
+            settings=self.identity | self._behaviour(state, line["validation_loss"]),
+        )
+        owned = [STATE, BEST] if step == 0 else [STATE]  # the best weights may be another run's
+        if self._is_best(line):
+            best = state.replace(frozen=None, opt_state=None)
+            value = merit(line, self.identity["keep_best"])
+            stage_tree(best, self.destination.within(BEST), _BEST_KIND, _BEST_VERSION, merit=value)
+            owned.append(BEST)
+        elif step == self.identity["steps"]:
+            state = self.result(state)
+        self.saver.commit(self._to_save(state), owned)
+        return state
+
+    def _is_best(self, line: dict[str, float]) -> bool:
+        """Whether `keep_best` prefers this line's checkpoint to all earlier ones."""
+        name = self.identity["keep_best"]
+        if name is None:
+            return False
+        return line["step"] == 0 or merit(line, name) > self._best_manifest()["merit"]
+
+    def _best_manifest(self) -> dict[str, Any]:
+        return read_manifest(self.path / BEST, _BEST_KIND, _BEST_VERSION)
+
+    def result(self, state: TrainState) -> TrainState:
+        """The run's best weights and their step, or without `keep_best` the `state` as it is."""
+        if self.identity["keep_best"] is None:
+            return state
+        for moment in jax.tree.leaves(state.opt_state):  # training is over, and this makes room
+            moment.delete()
+        return read_state(state.replace(opt_state=None), self.path / BEST, self._best_manifest())
 
     def _behaviour(self, state: TrainState, validation_loss: float) -> Identity:
-        """A user's `loss_fn` cannot be hashed, so it is known by the value that it gives."""
-        if not self.identity["loss_fn"]:
-            return {}
-        is_exact = state.dtype == "float32" and not state.frozen.quantize
-        tolerance = (1e-4 if is_exact else 1e-2) * (abs(validation_loss) + 0.1)
-        return {_LOSS: behaviour([validation_loss], [tolerance])}
-
-    def _write_metrics(self, metrics: Metrics) -> None:
-        """Replace the whole file, since one in a bucket cannot be appended to, and any model."""
-        text = "".join(json.dumps({"version": METRICS_VERSION, **row}) + "\n" for row in metrics)
-        self.destination.add(lambda folder: (folder / METRICS).write_text(text, encoding="utf-8"))
-        self.destination.commit(MODEL_FILES, last=METRICS)
-
-    def read_metrics(self, last_step: int) -> Metrics:
-        """The metrics up to a checkpoint's step. Later steps are about to be taken again."""
-        path = self.path / METRICS
-        try:
-            lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-            rows = [json.loads(line) for line in lines if line.strip()]
-            if all(row.pop("version") == METRICS_VERSION for row in rows):
-                return [row for row in rows if row["step"] <= last_step]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
-        raise CheckpointError(
-            f"{path} is damaged, or from a later jaxslide. Move it away to resume without it."
-        )
+        return behaviour_of_loss(state, validation_loss) if self.identity["loss_fn"] else {}
 
     def is_unfinished(self) -> bool:
-        """Whether it holds a run of this length that has yet to write its model."""
+        """Whether it holds a run of this length that has yet to write its last model."""
         manifest = read_manifest(self.path / STATE, KIND, VERSION)
         if manifest.get("settings", {}).get("steps") != self.identity["steps"]:
             return False
-        # Versions 1 and 2 may have an earlier run's model beside them, so the step counts too.
         step = orbax.read(self.path / STATE / orbax.ARRAYS, manifest)["step"].read()
-        return bool(step < self.identity["steps"]) or not is_checkpoint(self.path)
+        # Versions 1 and 2 wrote the model after the last checkpoint.
+        has_model = is_checkpoint(self.path) or (self.path / peft.CONFIG).exists()
+        return bool(step < self.identity["steps"]) or not has_model
 
     def restore(self, state: TrainState) -> TrainState:
         """The latest checkpoint, given any state of the same run."""
         manifest = self._checked_manifest(self.identity)
+        if self.identity["keep_best"]:
+            self._best_manifest()  # if it is lost, that should be known before any step
         return read_state(state, self.path / STATE, manifest)
 
     def check_loss(self, state: TrainState, validation_loss: float) -> None:
@@ -186,16 +159,7 @@ class RunFolder:
     def _checked_manifest(self, ours: Identity) -> dict[str, Any]:
         """The checkpoint's manifest. Raises if its run differs from `ours`."""
         manifest = read_manifest(self.path / STATE, KIND, VERSION)
-        # A run of version 1 lacks some of these, and had none of them set.
-        saved = dict.fromkeys([*_FLAGS, "model", "data", "loss_fn"]) | manifest.get("settings", {})
-        if "steps" in ours and saved["steps"] and ours["steps"] > saved["steps"]:
-            saved["steps"] = ours["steps"]  # an extension
-        if name := first_difference(saved, ours):
-            is_flag = name in (*_FLAGS, "model", "dtype", "data", "validation")
-            spelled = as_flag(name) if is_flag else name
-            if name == "data" and manifest["version"] < 3:
-                spelled += ", or with records that its release read wrongly (see the changelog)"
-            what = _DESCRIPTIONS.get(name, spelled)
+        if what := what_differs(manifest, ours):
             raise DifferentRunError(
                 f"{self.path} holds a run with a different {what}. Repeat its settings to resume "
                 "it, or with more steps to extend it. Or else choose another folder, or start "
@@ -204,14 +168,14 @@ class RunFolder:
         return manifest
 
     def export(self, state: TrainState) -> None:
-        """Write the trained model into the folder."""
-        write_model(self._to_save(state), self.destination, "orbax", self.tokenizer, self.base)
+        """Write the model of `state`, and leave the checkpoint as it is."""
+        self.saver.commit(self._to_save(state))
 
     def check_export(self, state: TrainState) -> None:
-        """Raise now what `export` would raise after the last step."""
-        check_can_be_saved(self._to_save(state), self.tokenizer, self.base)
+        """Raise, before anything is written, what would keep the model from being saved."""
+        self.saver.check(self._to_save(state))
 
     def _to_save(self, state: TrainState) -> Gemma:
         """Fully trained weights stay in the float32 that they were trained in."""
-        model = finished_model(state, self.tokenizer).without_hooks()
+        model = finished_model(state, self.saver.tokenizer).without_hooks()
         return model.replace(params=state.weights) if model.adapter is None else model

@@ -27,11 +27,13 @@ class TrainState(struct.PyTreeNode):
 
     Attributes:
         weights: What is trained, in float32: the model's adapter if it has one, else all of it.
+            None if the model is frozen.
         opt_state: The optimizer's state.
         step: How many steps have been taken.
         frozen: The rest of the model, which is not trained.
         optimizer: The optax optimizer.
         dtype: The dtype that the model computes in.
+        extra: Your own weights, which are trained too, or None.
     """
 
     weights: PyTree = struct.field(repr=False)
@@ -40,32 +42,49 @@ class TrainState(struct.PyTreeNode):
     frozen: Gemma = struct.field(repr=False)
     optimizer: optax.GradientTransformation = struct.field(pytree_node=False, repr=False)
     dtype: jnp.dtype = struct.field(pytree_node=False)
+    extra: PyTree = struct.field(repr=False, default=None)
 
     @classmethod
     @axes.on_any_mesh
-    def create(cls, model: Gemma, optimizer: optax.GradientTransformation) -> "TrainState":
+    def create(
+        cls,
+        model: Gemma,
+        optimizer: optax.GradientTransformation,
+        *,
+        extra: PyTree = None,
+        freeze_model: bool = False,
+    ) -> "TrainState":
         """The state before the first step. It has its own copy of the weights to train.
 
         Args:
             model: The model to start from. If it has an adapter (`with_lora`), only that is
                 trained. Otherwise all of `params` are, and they must not be quantized.
             optimizer: Any optax optimizer, such as `optax.adam(3e-4)`.
+            extra: A pytree of further float arrays to train, such as a head or a soft prompt. The
+                loss is then `loss_fn(model, batch, extra)`, and the optimizer's parameters are
+                `{"weights": state.weights, "extra": state.extra}`.
+            freeze_model: Train only `extra`.
         """
-        if model.adapter is None:
-            if model.quantize:
-                raise ValueError(
-                    f"{model.quantize} weights cannot be trained. Train an adapter on them "
-                    "(with_lora, --lora-rank), or load the model without quantizing it."
-                )
-            weights = model.params
-            frozen = model.replace(params=None)
-        else:
-            weights = model.adapter.params
-            frozen = model.replace(adapter=model.adapter.replace(params=None))
+        check_optimizer(optimizer)
+        _check_extra(extra, freeze_model)
+        weights, frozen = (None, model) if freeze_model else _split(model)
         # A copy, so that a donating step leaves the caller's model alone.
-        weights = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), weights)
-        opt_state, step = place((optimizer.init(weights), jnp.zeros((), jnp.int32)), model.mesh)
-        return cls(weights, opt_state, step, frozen, optimizer, model.dtype)
+        weights, extra = jax.tree.map(lambda each: jnp.array(each, jnp.float32), (weights, extra))
+        step = jnp.zeros((), jnp.int32)
+        state = cls(weights, None, step, frozen, optimizer, model.dtype, place(extra, model.mesh))
+        opt_state, step = place((optimizer.init(state.trained), step), model.mesh)
+        return state.replace(opt_state=opt_state, step=step)
+
+    @property
+    def trained(self) -> PyTree:
+        """The optimizer's parameters: `weights`, or a dict of `weights` and `extra`."""
+        if self.extra is None:
+            return self.weights
+        return {"weights": self.weights, "extra": self.extra}
+
+    def with_trained(self, trained: PyTree) -> "TrainState":
+        """The same state with other values for `trained`."""
+        return self.replace(weights=trained) if self.extra is None else self.replace(**trained)
 
     @property
     def mesh(self) -> Mesh | None:
@@ -76,13 +95,46 @@ class TrainState(struct.PyTreeNode):
     @axes.on_any_mesh
     def model(self) -> Gemma:
         """The model as trained so far, in the dtype that it came in."""
+        if self.weights is None:
+            return self.frozen
         if self.frozen.adapter is not None:
             return self.frozen.replace(adapter=self.frozen.adapter.replace(params=self.weights))
         return self.frozen.replace(params=optax.tree.cast(self.weights, self.dtype))
 
 
+def _split(model: Gemma) -> tuple[PyTree, Gemma]:
+    """The weights to train, and the model without them."""
+    if model.adapter is not None:
+        return model.adapter.params, model.replace(adapter=model.adapter.replace(params=None))
+    if model.quantize:
+        raise ValueError(
+            f"{model.quantize} weights cannot be trained. Train an adapter on them "
+            "(with_lora, --lora-rank), or load the model without quantizing it."
+        )
+    return model.params, model.replace(params=None)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError(
+            f"optimizer must be one of optax's, such as optax.adam(3e-4), not {optimizer!r:.60}."
+        )
+
+
+def _check_extra(extra: PyTree, freeze_model: bool) -> None:
+    leaves = jax.tree.leaves_with_path(extra)
+    if freeze_model and not leaves:
+        raise ValueError("With freeze_model=True and no extra=, there is nothing to train.")
+    for path, leaf in leaves:
+        if not jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating):
+            raise ValueError(
+                f"extra{jax.tree_util.keystr(path)} must be an array of floats to be trained, not "
+                f"{leaf!r:.60}. Give loss_fn other values through jax.tree_util.Partial."
+            )
+
+
 def save_state(state: TrainState, path: PathLike, *, overwrite: bool = False) -> None:
-    """Write the trained weights, the optimizer's state and the step to a folder.
+    """Write the trained weights, `extra`, the optimizer's state and the step to a folder.
 
     The folder is written completely or not at all. The frozen weights are left out.
 
@@ -91,13 +143,8 @@ def save_state(state: TrainState, path: PathLike, *, overwrite: bool = False) ->
         path: A new or empty folder, which may be in a bucket (gs://).
         overwrite: Replace the training state at `path`.
     """
-    write_state(state, path, overwrite)
-
-
-def write_state(state: TrainState, path: PathLike, overwrite: bool, **details: Any) -> None:
-    """The same as `save_state`, with further `details` in the folder's manifest."""
     changing = state.replace(frozen=None)
-    save_tree(changing, path, KIND, VERSION, overwrite, frozen=fingerprint(state.frozen), **details)
+    save_tree(changing, path, KIND, VERSION, overwrite, frozen=fingerprint(state.frozen))
 
 
 def load_state(state: TrainState, path: PathLike) -> TrainState:

@@ -1,7 +1,8 @@
 """The loss of a batch, and one step of training."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,27 @@ from jaxslide.training.state import TrainState
 _without_remat = partial(default_loss, remat=False)
 
 
+Aux = dict[str, Any]
+"""Named scalars that are reported beside the loss."""
+
+
+class Sums(NamedTuple):
+    """What a loss function returned, as scalars that can be summed over several batches."""
+
+    total: Float[Array, ""]
+    weight: Float[Array, ""]
+    aux: Aux
+
+
 @axes.on_any_mesh
-def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Float[Array, ""]:
+def loss(
+    model: Gemma,
+    batch: Any,
+    *,
+    loss_fn: LossFunction | None = None,
+    extra: PyTree = None,
+    has_aux: bool = False,
+) -> Any:
     """The loss that `train_step` would report for a batch, without taking a step.
 
     Args:
@@ -29,16 +49,18 @@ def loss(model: Gemma, batch: Any, *, loss_fn: LossFunction | None = None) -> Fl
         batch: A `Batch`. With `loss_fn`, any pytree of arrays that have a row axis first.
         loss_fn: As for `train_step`. None is the mean cross-entropy of the targets, or `dpo_loss`
             for a batch of pairs.
+        extra: The third argument of `loss_fn`, such as `state.extra`.
+        has_aux: Return `(loss, aux)`, with `aux` as from `train_step` but without `grad_norm`.
     """
-    return _ratio(*total_and_weight(model, batch, loss_fn))
+    total, weight, aux = loss_sums(model, batch, loss_fn, extra)
+    value, aux = _divided((total, aux), weight)
+    return (value, aux) if has_aux else value
 
 
-def total_and_weight(
-    model: Gemma, batch: Any, loss_fn: LossFunction | None
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The numerator and the denominator of `loss`, which can be summed over several batches."""
-    batch, loss_fn = _checked(model, batch, loss_fn, remat=True)
-    return _sums(model, batch, loss_fn)
+def loss_sums(model: Gemma, batch: Any, loss_fn: LossFunction | None, extra: PyTree = None) -> Sums:
+    """The numerator and the denominator of `loss`, and the numerators of `aux`."""
+    batch, loss_fn = _checked(model, batch, loss_fn, extra, remat=True)
+    return _sums(model, batch, loss_fn, extra)
 
 
 @when_out_of_memory("Raise microbatches, or use fewer or shorter rows, or LoRA.")
@@ -51,7 +73,8 @@ def train_step(
     remat: bool = True,
     donate: bool = False,
     loss_fn: LossFunction | None = None,
-) -> tuple[TrainState, Float[Array, ""]]:
+    has_aux: bool = False,
+) -> tuple[Any, ...]:
     """Take one compiled optimizer step. Returns the new state, and the loss before the step.
 
     If the loss or a gradient is not finite, the state is returned as it was, with a loss of NaN.
@@ -65,22 +88,31 @@ def train_step(
         donate: Reuse the memory of `state`, which becomes unusable, as does its `model`.
         loss_fn: A pure `loss_fn(model, batch) -> (total, weight)`, of scalars or arrays. The loss
             is the sum of all totals over the sum of all weights, which take no gradient. None is
-            the cross-entropy, or `dpo_loss` for a batch of pairs.
+            the cross-entropy, or `dpo_loss` for a batch of pairs. If the state has `extra`, that is
+            a third argument. A third result is a dict of further totals, for `has_aux`.
+        has_aux: Return `(state, loss, aux)`. In the dict `aux`, each further total is summed and
+            divided as the loss is, and `grad_norm` is the gradient's norm before any clipping.
     """
-    batch, loss_fn = _checked(state.frozen, batch, loss_fn, remat)
+    batch, loss_fn = _checked(state.frozen, batch, loss_fn, state.extra, remat)
     num_rows = len(jax.tree.leaves(batch)[0])
     if num_rows % check_count("microbatches", microbatches, 1):
         raise ValueError(f"{microbatches} microbatches do not divide {num_rows} rows evenly.")
     # The frozen weights are a separate argument, so that they are neither donated nor copied.
     step = _donating_step if donate else _copying_step
-    changing, value = step(state.replace(frozen=None), state.frozen, batch, loss_fn, microbatches)
-    return changing.replace(frozen=state.frozen), value
+    changing = state.replace(frozen=None)
+    changing, value, aux = step(changing, state.frozen, batch, loss_fn, microbatches)
+    state = changing.replace(frozen=state.frozen)
+    return (state, value, aux) if has_aux else (state, value)
 
 
 def _checked(
-    model: Gemma, batch: Any, loss_fn: LossFunction | None, remat: bool
+    model: Gemma, batch: Any, loss_fn: LossFunction | None, extra: PyTree, remat: bool
 ) -> tuple[Any, LossFunction]:
     """The batch and the loss function, as a compiled program takes them."""
+    if loss_fn is None and extra is not None:
+        raise ValueError(
+            "The built-in losses do not use extra. Give a loss_fn(model, batch, extra)."
+        )
     if loss_fn is None:
         batch = check_batch(model, batch)
         loss_fn = default_loss if remat else _without_remat
@@ -100,21 +132,32 @@ def _checked(
 
 
 @axes.jit
-def _sums(
-    model: Gemma, batch: PyTree, loss_fn: LossFunction
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
+def _sums(model: Gemma, batch: PyTree, loss_fn: Callable[..., Any], extra: PyTree) -> Sums:
+    if extra is not None:  # as part of the function, it is not split by rows as the batch is
+        loss_fn = jax.tree_util.Partial(_call_with_extra, loss_fn, extra)
     result = axes.call_back(loss_fn, model, batch)
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3):
         raise ValueError(
             "loss_fn must return a total and a weight, such as (losses.sum(), mask.sum()). A mean "
             "alone could not be combined over microbatches."
         )
-    total, weight = (jnp.sum(part, dtype=jnp.float32) for part in result)
-    return total, lax.stop_gradient(weight)
+    aux = result[2] if len(result) == 3 else {}
+    if not isinstance(aux, dict) or "grad_norm" in aux:
+        raise ValueError(
+            "After its total and weight, loss_fn may return only a dict of totals, such as "
+            '{"accuracy": is_right.sum()}, in which none is named grad_norm.'
+        )
+    add_up = partial(jnp.sum, dtype=jnp.float32)
+    weight, aux = lax.stop_gradient((add_up(result[1]), jax.tree.map(add_up, aux)))
+    return Sums(add_up(result[0]), weight, aux)
 
 
-def _ratio(total: Float[Array, "*shape"], weight: Float[Array, ""]) -> Float[Array, "*shape"]:
-    return total / jnp.where(weight == 0, 1, weight)
+def _call_with_extra(loss_fn: Callable[..., Any], extra: PyTree, model: Gemma, batch: Any) -> Any:
+    return loss_fn(model, batch, extra)
+
+
+def _divided(totals: PyTree, weight: Float[Array, ""]) -> Any:
+    return jax.tree.map(lambda total: total / jnp.where(weight == 0, 1, weight), totals)
 
 
 def _deal_rows(array: Array, num_slices: int) -> Array:
@@ -124,31 +167,35 @@ def _deal_rows(array: Array, num_slices: int) -> Array:
 
 def _step(
     state: TrainState, frozen: Gemma, batch: PyTree, loss_fn: LossFunction, microbatches: int
-) -> tuple[TrainState, Float[Array, ""]]:
-    @partial(jax.value_and_grad, has_aux=True)
-    def sums_and_grads(weights: PyTree, rows: PyTree) -> tuple[Array, Array]:
-        return _sums(state.replace(weights=weights, frozen=frozen).model, rows, loss_fn)
+) -> tuple[TrainState, Float[Array, ""], Aux]:
+    @partial(jax.grad, has_aux=True)
+    def grads_and_sums(trained: PyTree, rows: PyTree) -> tuple[Array, Sums]:
+        current = state.with_trained(trained).replace(frozen=frozen)
+        sums = _sums(current.model, rows, loss_fn, current.extra)
+        return sums.total, sums
 
-    def accumulate(so_far: PyTree, rows: PyTree) -> tuple[PyTree, None]:
-        return optax.tree.add(so_far, sums_and_grads(state.weights, rows)), None
+    def accumulate(so_far: PyTree, rows: PyTree) -> tuple[PyTree, Sums]:
+        grads, sums = grads_and_sums(state.trained, rows)
+        return optax.tree.add(so_far, grads), sums
 
     if microbatches == 1:
-        (total, weight), grads = sums_and_grads(state.weights, batch)
+        grads, sums = grads_and_sums(state.trained, batch)
     else:
         slices = jax.tree.map(partial(_deal_rows, num_slices=microbatches), batch)
-        zero = jnp.zeros_like(state.step, jnp.float32)  # in shard_map, it varies as the rest does
-        zeros = ((zero, zero), optax.tree.zeros_like(state.weights))
-        ((total, weight), grads), _ = lax.scan(accumulate, zeros, slices)
+        grads, of_slices = lax.scan(accumulate, optax.tree.zeros_like(state.trained), slices)
+        sums = jax.tree.map(jnp.sum, of_slices)
     # Divided only now, so that slicing the batch cannot change the weight of a row.
-    value, grads = jax.tree.map(partial(_ratio, weight=weight), (total, grads))
+    value, grads, aux = _divided((sums.total, grads, sums.aux), sums.weight)
+    grad_norm = optax.tree.norm(grads)
 
     optimizer = optax.with_extra_args_support(state.optimizer)
-    updates, opt_state = optimizer.update(grads, state.opt_state, state.weights, value=value)
-    weights = optax.apply_updates(state.weights, updates)
-    stepped = state.replace(weights=weights, opt_state=opt_state, step=state.step + 1)
-    finite = jnp.isfinite(value) & jnp.isfinite(weight) & jnp.isfinite(optax.tree.norm(grads))
+    updates, opt_state = optimizer.update(grads, state.opt_state, state.trained, value=value)
+    stepped = state.with_trained(optax.apply_updates(state.trained, updates))
+    stepped = stepped.replace(opt_state=opt_state, step=state.step + 1)
+    finite = jnp.isfinite(value) & jnp.isfinite(sums.weight) & jnp.isfinite(grad_norm)
     state = jax.tree.map(partial(jnp.where, finite), stepped, state)
-    return constrain((state, jnp.where(finite, value, jnp.nan)), frozen.mesh)
+    value = jnp.where(finite, value, jnp.nan)
+    return constrain((state, value, aux | {"grad_norm": grad_norm}), frozen.mesh)
 
 
 _copying_step = axes.jit(_step, static_argnames="microbatches")

@@ -10,9 +10,10 @@ import pytest
 
 import jaxslide
 from jaxslide.checkpoints.convert import convert
+from jaxslide.checkpoints.save import RepeatedSave
 from jaxslide.cli import finetune
 from jaxslide.cli.main import main
-from jaxslide.training import loop, run_folder
+from jaxslide.training import loop
 from tests.support.checks import long, python, same_tree, with_our_devices
 
 KILLED = """
@@ -107,8 +108,8 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
     def diverging(state, batch, **options):
         if state.step == 30:
             kept.append(jax.tree.map(np.array, state.model))
-        state, loss = step(state, batch, **options)
-        return state, float("nan") if state.step == 34 else loss
+        state, loss, aux = step(state, batch, **options)
+        return state, float("nan") if state.step == 34 else loss, aux
 
     monkeypatch.setattr(loop, "train_step", diverging)
     assert main(command(tmp_path, "--lora-rank=4")) == 1
@@ -127,6 +128,10 @@ def test_mistakes_stop_it_before_training(command, tmp_path, capsys):
         (["--batch-size=1000000"], "--batch-size is 1,000,000, and the limit"),
         (["--out=~nobody-here/out"], "home folder"),
         (["--microbatches=3"], "multiple"),
+        (["--weight-decay=-1"], "--weight-decay must be 0 or more"),
+        (["--warmup-steps=60"], "below the 60 steps"),
+        (["--lora-alpha=4", "--lora-rank=0"], "--lora-alpha needs a --lora-rank"),
+        (["--adapter-only", "--lora-rank=0"], "--adapter-only needs a --lora-rank"),
         ([f"--out={tmp_path}", "--overwrite"], "never overwritten"),
         ([f"--out={base}", "--overwrite"], "never replaced"),
     ]:
@@ -146,6 +151,6 @@ def test_a_run_holds_its_folder_from_start_to_end(command, tmp_path, capsys, mon
         return run
 
     monkeypatch.setattr(finetune, "load_model", beside_a_rival(finetune.load_model))
-    monkeypatch.setattr(run_folder, "write_model", beside_a_rival(run_folder.write_model))
-    assert main(arguments) == 0 and rivals == [1, 1]
-    assert capsys.readouterr().err.count("Another process is writing") == 2
+    monkeypatch.setattr(RepeatedSave, "commit", beside_a_rival(RepeatedSave.commit))
+    assert main(arguments) == 0 and rivals == [1] * 4
+    assert capsys.readouterr().err.count("Another process is writing") == 4

@@ -180,13 +180,12 @@ def test_overwrite_resumes_this_run_and_replaces_any_other(model, tokenizer, tmp
         assert metrics == logged(tmp_path) and len(metrics) == 9
         return "Resuming at step 4." in notices
 
-    jaxslide.finetune(*given, **QUICK)
+    first = jaxslide.finetune(*given, **QUICK).model
     (tmp_path / "notes.txt").write_text("mine")
     other = QUICK | {"seed": 1}
     killed(6, *given, overwrite=True, **other)
     assert len(logged(tmp_path)) == 5
-    with pytest.raises(jaxslide.CheckpointError, match="no config.json"):
-        jaxslide.load(tmp_path)  # the first run's model is not beside the second's metrics
+    assert not np.array_equal(jaxslide.load(tmp_path)([ids(20)])[0], first([ids(20)])[0])
     assert resumes(**other) and not resumes(**other)
     killed(6, *given, overwrite=True, **other)
     assert not resumes(**QUICK) and (tmp_path / "notes.txt").read_text() == "mine"

@@ -9,7 +9,7 @@ import pytest
 from jaxslide.training.data.dataset import read_dataset, show_targets
 from jaxslide.training.data.examples import Example
 from jaxslide.training.recipe import Recipe
-from jaxslide.training.run_folder import run_identity
+from jaxslide.training.run_identity import run_identity
 from tests.support.tiny import TURNS, VOCAB
 
 RECORDS = [{"messages": TURNS}, {"prompt": "Café?", "completion": "Oui\u2028!"}, {"text": "Plain"}]
