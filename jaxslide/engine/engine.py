@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import jax
@@ -290,10 +290,14 @@ def enqueue(engine: Engine, request: Request) -> Request:
     return request
 
 
-def replies_in_order(engine: Engine, requests: Iterable[Request | Reply]) -> Iterator[Reply]:
+def replies_in_order(
+    engine: Engine,
+    requests: Iterable[Request | Reply],
+    on_event: Callable[[Event], object] = lambda event: None,
+) -> Iterator[Reply]:
     """The replies to `requests`, among which one that failed is its reply already.
 
-    Only a few are taken ahead.
+    Only a few are taken ahead. `on_event` gets all the events of a reply before that is yielded.
     """
     if engine.busy:
         raise ValueError("The engine has other requests. Step until it is not busy, first.")
@@ -307,7 +311,8 @@ def replies_in_order(engine: Engine, requests: Iterable[Request | Reply]) -> Ite
                 return
             reply = queue[0].reply if isinstance(queue[0], Request) else queue[0]
             if reply is None:
-                engine.step()
+                for event in engine.step():
+                    on_event(event)
             else:
                 queue.popleft()
                 yield reply

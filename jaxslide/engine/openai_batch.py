@@ -3,6 +3,7 @@
 A call is read and answered by the code that the server uses.
 """
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -16,7 +17,7 @@ from jaxslide.engine.batch_output import Record
 from jaxslide.engine.engine import Engine, replies_in_order
 from jaxslide.engine.openai_requests import Call, ResponseOptions
 from jaxslide.engine.openai_responses import Json, choices_for, error_json, head, usage
-from jaxslide.engine.request import Event, Reply, Request, Token
+from jaxslide.engine.request import Event, Reply, Request
 from jaxslide.storage.identity import digest
 from jaxslide.text.values import check_json, meaningful_fields, to_plain, without_nulls
 from jaxslide.text.vocabulary import vocabulary_of
@@ -79,10 +80,14 @@ class Answerer:
         rows = range(first_row, len(records))
         calls, ahead = itertools.tee(self._prepare(row, records[row]) for row in rows)
         requests = (request for call in ahead for request in call.requests)
-        replies = replies_in_order(self.engine, requests)
+        events: dict[Request, list[Event]] = collections.defaultdict(list)
+        replies = replies_in_order(
+            self.engine, requests, lambda new: events[new.request].append(new)
+        )
         for row, call in zip(rows, calls, strict=True):
             own_replies = list(itertools.islice(replies, len(call.requests)))
-            status, body = self._response(call, own_replies)
+            own_events = [events.pop(request) for request in call.requests]
+            status, body = self._response(call, own_replies, own_events)
             response = {"status_code": status, "request_id": secrets.token_hex(16), "body": body}
             names = {"id": _id_of(records[row]), "custom_id": records[row]["custom_id"]}
             yield names | {"response": response, "error": None}
@@ -100,7 +105,9 @@ class Answerer:
         except ValueError as error:
             return _Prepared(error, [])
 
-    def _response(self, call: _Prepared, replies: list[Reply]) -> tuple[int, Json]:
+    def _response(
+        self, call: _Prepared, replies: list[Reply], events: list[list[Event]]
+    ) -> tuple[int, Json]:
         """The status and the body that the server would send."""
         if isinstance(call.options, ValueError):
             return 400, error_json(400, str(call.options), cause=call.options)
@@ -108,9 +115,8 @@ class Answerer:
             if reply.error:
                 return 422, error_json(422, reply.error)
         choices = choices_for(call.options, vocabulary_of(self.engine.tokenizer), call.requests)
-        events = map(_as_one_event, call.requests, replies)
         return 200, head(call.options, self.model_name) | {
-            "choices": [each.chunk([event]) for each, event in zip(choices, events, strict=True)],
+            "choices": [each.chunk(own) for each, own in zip(choices, events, strict=True)],
             "usage": usage(replies, call.options.n),
         }
 
@@ -127,12 +133,3 @@ def _check_envelope(record: Record) -> None:
 def _id_of(record: Record) -> str:
     """A response does not repeat its call, so a resumed run knows the call by this."""
     return f"batch_req_{digest(json.dumps(record))}"
-
-
-def _as_one_event(request: Request, reply: Reply) -> Event:
-    tops: list[dict[int, float]] = [{} for _ in reply.tokens]
-    if reply.top_tokens is not None and reply.top_logprobs is not None:
-        pairs = zip(reply.top_tokens, reply.top_logprobs, strict=True)
-        tops = [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in pairs]
-    tokens = list(map(Token, reply.tokens, reply.logprobs, tops))
-    return Event(request, reply.text, tokens, reply, reply.reasoning or "")
