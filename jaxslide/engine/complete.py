@@ -87,12 +87,13 @@ def complete(
         details: Return a `Reply` for each prompt, which also has its thought, its tokens and why it
             ended. A row that fails is then `INVALID`. Otherwise it raises.
         **options: Those of `generate`, such as `max_new_tokens`, `sampler`, `key` and `draft`, and
-            five that concern text. `stop` is a string or a list of strings that end a reply and are
+            some that concern text. `stop` is a string or a list of strings that end a reply and are
             left out of its text. `grammar` is a `Grammar` for all prompts, or a list with one for
             each. `tools` and `chat_template_kwargs` are as for `encode`, and `pan_and_scan` is as
-            for `encode_with_images`. With `chat_template_kwargs={"enable_thinking": True}`, Gemma 4
-            thinks first: `stop` and `grammar` then apply to the answer alone, and the default of
-            `max_new_tokens` is 4,096.
+            for `encode_with_images`. `tool_choice` is "auto", "none", "required" or a tool's name,
+            and `parallel_tool_calls=False` ends a reply at its first call. With
+            `chat_template_kwargs={"enable_thinking": True}`, Gemma 4 thinks first: `stop` and
+            `grammar` then apply to the answer alone, and the default of `max_new_tokens` is 4,096.
 
     Raises:
         CacheError: A prompt is beyond the model's limit, or does not begin with the text in

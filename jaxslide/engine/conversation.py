@@ -12,7 +12,7 @@ from jaxslide.core.errors import CheckpointError
 from jaxslide.engine.options import Options
 from jaxslide.engine.prefixes import Context, shared_length
 from jaxslide.engine.prompts import EncodedPrompt, ImageInput, keys_of
-from jaxslide.engine.request import Reply, Request
+from jaxslide.engine.request import Reply
 from jaxslide.model.cache import KVCache
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.prompt import image_starts
@@ -27,7 +27,6 @@ from jaxslide.text.encoding import (
     with_pictures,
 )
 from jaxslide.text.messages import THOUGHT_FIELDS, Message, image_parts, read_messages
-from jaxslide.text.tools import text_around_calls
 from jaxslide.text.values import to_plain
 from jaxslide.text.vocabulary import Vocabulary
 
@@ -102,13 +101,11 @@ def reply_message(vocabulary: Vocabulary, text: str, reasoning: str | None) -> d
     return message
 
 
-def reply_turn(vocabulary: Vocabulary, request: Request) -> Turn:
+def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
     """A finished reply, with its calls in the form in which the template takes them back."""
-    reply = request.reply
-    assert reply is not None
     message = reply_message(vocabulary, reply.text, reply.reasoning)
     if reply.tool_calls and "tool_calls" in vocabulary.template.words:
-        message["content"] = text_around_calls(vocabulary, request.answer_ids, reply.text)
+        message["content"] = reply.text_without_calls
         message["tool_calls"] = to_plain(reply.tool_calls)
     return Turn(message, reply=reply)
 

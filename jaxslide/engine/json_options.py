@@ -17,7 +17,6 @@ from jaxslide.engine.options import Options, read_keywords
 from jaxslide.model.sampler import GREEDY, OPTIONS, overridden, threefry_keys
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.thoughts import ENABLE_THINKING
-from jaxslide.text.tools import read_tools, signature_of
 
 # Whatever their values, these change nothing in a Gemma's reply.
 _IGNORED = (
@@ -29,7 +28,6 @@ _IGNORED = (
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
     "suffix": "",
-    "parallel_tool_calls": True,
     "modalities": ["text"],
     "functions": [],
     "function_call": "auto",
@@ -38,6 +36,7 @@ NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(["use_beam_search", "no_repeat_ngram_size"], False),
     **{name: [] for name in ("stop_token_ids", "stop_sequences")},
 }
+_AS_IN_PYTHON = ("stop", "tools", "tool_choice", "parallel_tool_calls")
 _COUNTS = {
     "max_new_tokens": ("max_tokens", "max_completion_tokens", "max_new_tokens"),
     "min_new_tokens": ("min_tokens", "min_new_tokens"),
@@ -90,6 +89,7 @@ class ReplyFields(_SamplerFields):
     response_format: dict | None = None
     tools: list | None = None
     tool_choice: str | dict | None = None
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict | None = None
     reasoning_effort: str | None = None
 
@@ -137,7 +137,7 @@ def options_from(
     `can_think` says whether the prompt goes through a chat template that can turn thinking on.
     """
     given = {name: getattr(fields, name) for name in FIELDS if getattr(fields, name) is not None}
-    keywords: dict[str, Any] = {} if fields.stop is None else {"stop": fields.stop}
+    keywords: dict[str, Any] = {name: given[name] for name in _AS_IN_PYTHON if name in given}
     default_arguments = defaults.get("chat_template_kwargs", {})
     keywords["chat_template_kwargs"] = default_arguments | _template_arguments(fields, can_think)
     keywords["sampler"] = overridden(defaults.get("sampler", GREEDY), given)
@@ -155,10 +155,6 @@ def options_from(
     arguments = {**defaults, **read_keywords(keywords)}
     if fields.seed is not None:
         arguments |= {"key": key_of(fields.seed), "row": 0}
-    if tools := _tools(fields):
-        arguments["tools"] = tools
-    if fields.tool_choice == "none":
-        arguments |= {"tools": None, "may_call": False}
     return Options(**arguments)
 
 
@@ -207,12 +203,3 @@ def _grammar(response_format: dict[str, Any]) -> Grammar | None:
         )
     check_count("The length of the schema", len(json.dumps(schema)), 0, MAX_SCHEMA_CHARACTERS)
     return Grammar.json(schema)
-
-
-def _tools(fields: ReplyFields) -> list[dict[str, Any]]:
-    tools = read_tools(fields.tools)
-    if fields.tool_choice not in (None, "auto", "none"):
-        raise ValueError('`tool_choice` can be "auto" or "none". A call cannot be forced.')
-    if any(signature_of(tool).get("strict") for tool in tools):
-        raise ValueError("A tool has `strict`, and calls are not held to a schema. Leave it out.")
-    return tools

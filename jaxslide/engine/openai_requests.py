@@ -107,7 +107,7 @@ class Call:
     @property
     def may_take_long(self) -> bool:
         """Whether making its requests can take seconds."""
-        return self.num_images > 0 or self.body.response_format is not None
+        return self.num_images > 0 or bool(self.body.response_format or self.body.tools)
 
     def requests(
         self, engine: Engine, defaults: Mapping[str, Any], client: Sequence[str] | None

@@ -5,7 +5,6 @@ A whole reply is written as a stream's only chunk.
 
 import functools
 import itertools
-import json
 import re
 import secrets
 import time
@@ -16,9 +15,9 @@ from jaxslide.core.errors import PromptTooLongError
 from jaxslide.decoding.state import FinishReason
 from jaxslide.engine.openai_requests import ResponseOptions
 from jaxslide.engine.request import Event, Reply, Request, Token
+from jaxslide.text.calls import CallDelta
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.thoughts import ThoughtState
-from jaxslide.text.tools import text_around_calls
 from jaxslide.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -123,7 +122,7 @@ class Choice:
         written = {"index": self.index, "logprobs": logprobs, "finish_reason": reason}
         reasoning = "".join(event.reasoning for event in events)
         thought = {"reasoning_content": reasoning} if reasoning else {}
-        written |= self.content("".join(event.text for event in events), thought, last)
+        written |= self.content(events, thought)
         self.is_first = False
         return written
 
@@ -133,8 +132,8 @@ class Choice:
         delta = {"role": "assistant", "content": ""}
         return {"index": self.index, "logprobs": logprobs, "finish_reason": None, "delta": delta}
 
-    def content(self, text: str, thought: Json, last: Event) -> Json:
-        """The fields that hold the new `text`, with those of `thought` beside them."""
+    def content(self, events: Sequence[Event], thought: Json) -> Json:
+        """The fields that hold the new text, with those of `thought` beside them."""
         raise NotImplementedError
 
     def logprobs(self, events: Sequence[Event]) -> Json:
@@ -148,25 +147,22 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    _text = ""
-    _num_sent = 0  # of its characters
-
-    def content(self, text: str, thought: Json, last: Event) -> Json:
+    def content(self, events: Sequence[Event], thought: Json) -> Json:
         message: Json = {} if self.options.streams else {"role": "assistant", "refusal": None}
         message |= thought
         written: Json = {"delta" if self.options.streams else "message": message}
-        self._text += text
-        shown, reply = self._text, last.reply
-        if self.options.has_tools and reply is None:
-            shown = _before_any_call(shown, self.vocabulary.chat_format.tools.start_of_call)
-        elif self.options.has_tools and reply is not None and reply.tool_calls:
-            shown = text_around_calls(self.vocabulary, last.request.answer_ids, reply.text)
-            message["tool_calls"] = [_tool_call(*each) for each in enumerate(reply.tool_calls)]
-            if reply.finish_reason == FinishReason.STOP:
-                written["finish_reason"] = "tool_calls"
-        new = shown[self._num_sent :]
-        self._num_sent = len(shown)
-        message["content"] = new or (None if "tool_calls" in message else "")
+        if not self.options.has_tools:
+            message["content"] = "".join(event.text for event in events)
+            return written
+
+        text = "".join(event.text_without_calls for event in events)
+        deltas = [delta for event in events for delta in event.call_deltas]
+        message["content"] = text or (None if deltas else "")
+        if deltas:
+            message["tool_calls"] = _tool_calls(deltas, self.options.streams)
+        reply = events[-1].reply
+        if reply is not None and reply.tool_calls and reply.finish_reason == FinishReason.STOP:
+            written["finish_reason"] = "tool_calls"
         return written
 
     def logprobs(self, events: Sequence[Event]) -> Json:
@@ -193,9 +189,9 @@ class TextChoice(Choice):
     def _echoes(self) -> bool:
         return self.is_first and self.options.echoes
 
-    def content(self, text: str, thought: Json, last: Event) -> Json:
-        prompt = self.vocabulary.decode(last.request.prompt.ids) if self._echoes else ""
-        return {"text": prompt + text} | thought
+    def content(self, events: Sequence[Event], thought: Json) -> Json:
+        prompt = self.vocabulary.decode(events[0].request.prompt.ids) if self._echoes else ""
+        return {"text": prompt + "".join(event.text for event in events)} | thought
 
     def logprobs(self, events: Sequence[Event]) -> Json:
         request = events[0].request
@@ -287,13 +283,15 @@ def usage(replies: Sequence[Reply], n: int) -> Json:
     }
 
 
-def _before_any_call(text: str, marker: str) -> str:
-    """Whether a call is whole shows only at the end, so what may be one is held back till then."""
-    before = text.partition(marker)[0]
-    begun = next(n for n in range(len(marker), -1, -1) if before.endswith(marker[:n]))
-    return before[: len(before) - begun]
-
-
-def _tool_call(index: int, call: Json) -> Json:
-    function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-    return call | {"index": index, "id": f"call_{secrets.token_hex(12)}", "function": function}
+def _tool_calls(deltas: Sequence[CallDelta], streams: bool) -> list[Json]:
+    """One entry for each call. In a stream, only a call's first entry has its id and name."""
+    entries = []
+    for number, group in itertools.groupby(deltas, lambda delta: delta.number):
+        pieces = list(group)
+        entry: Json = {"index": number} if streams else {}
+        function = {"arguments": "".join(piece.arguments for piece in pieces)}
+        if pieces[0].name is not None:
+            entry |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+            function = {"name": pieces[0].name, **function}
+        entries.append(entry | {"function": function})
+    return entries

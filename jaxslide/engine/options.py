@@ -16,7 +16,8 @@ from jaxslide.text.detokenizer import check_stop_strings
 from jaxslide.text.grammar import Grammar
 from jaxslide.text.rendering import read_template_arguments
 from jaxslide.text.thoughts import ENABLE_THINKING
-from jaxslide.text.tools import Tools, read_tools
+from jaxslide.text.tools import CallRules, ToolChoice, Tools, read_tools
+from jaxslide.text.values import to_plain
 
 Grammars = Grammar | None | Sequence[Grammar | None]
 """One grammar for all prompts, or one for each."""
@@ -36,6 +37,8 @@ class Keywords(DecodeKeywords, total=False):
     stop: str | Sequence[str]
     grammar: Grammars
     tools: Tools | None
+    tool_choice: ToolChoice | None
+    parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any] | None
     pan_and_scan: bool
 
@@ -48,22 +51,28 @@ class Options(DecodeOptions):
 
     Attributes:
         row: Requests that share a key get other noise for each row.
-        may_call: Whether the reply may call a tool.
+        tools: Those that the prompt describes, which `tool_choice` may have narrowed.
+        calls: What the reply may call.
     """
 
     key: Array | int | None = None
     row: int = 0
     stop: Sequence[str] = ()
     grammar: Grammar | None = None
-    tools: Tools | None = None
+    tools: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
     chat_template_kwargs: Mapping[str, Any] | None = None
     pan_and_scan: bool = False
-    may_call: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.key is not None:
             self.key = check_key(self.key)
+        self.calls = CallRules.read(self.tools, self.tool_choice, self.parallel_tool_calls)
+        self.tools = self.calls.offered
+        if self.stop and self.calls.held:
+            raise ValueError("stop could cut a forced or strict tool call short. Leave it out.")
         if self.grammar is None:
             return
         if not isinstance(self.grammar, Grammar):
@@ -73,11 +82,6 @@ class Options(DecodeOptions):
             )
         if self.stop:
             raise ValueError("stop could cut a grammar's text short. Give only one of the two.")
-        if self.tools:
-            raise ValueError(
-                "A grammar (response_format) leaves the model no way to call one of the tools. "
-                "Give only one of the two: first the tools, and the grammar for the last reply."
-            )
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Options)]
@@ -99,6 +103,8 @@ def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
         read["stop"] = check_stop_strings(read["stop"])
     if "tools" in read:
         read["tools"] = read_tools(read["tools"])
+    if "tool_choice" in read:
+        read["tool_choice"] = to_plain(read["tool_choice"])
     if "chat_template_kwargs" in read:
         read["chat_template_kwargs"] = read_template_arguments(read["chat_template_kwargs"])
     return read

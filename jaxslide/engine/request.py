@@ -19,9 +19,11 @@ from jaxslide.engine.prefixes import Context
 from jaxslide.engine.prompts import EncodedPrompt
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import is_random, overridden, row_keys
-from jaxslide.text.matcher import Matcher
+from jaxslide.text.call_grammar import CallGrammar, call_grammar
+from jaxslide.text.calls import CallDelta, CallReader, syntax_for
+from jaxslide.text.grammar import Grammar
+from jaxslide.text.matcher import Matcher, fits
 from jaxslide.text.thoughts import ReplyReader, ThoughtState
-from jaxslide.text.tools import split_tool_calls
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 
 _NO_NOISE = np.zeros(2, np.uint32)
@@ -50,8 +52,9 @@ class Reply:
         cached_tokens: How many of those were in a cache already, and were not read again.
         drafted: How many tokens a draft guessed.
         accepted: How many of those were right.
-        tool_calls: The calls in `text`, in Gemma 4's or FunctionGemma's format. Each is like
+        tool_calls: The whole calls in `text`. Each is like
             `{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}`.
+        text_without_calls: The rest of `text`.
         top_tokens: With `top_logprobs`, the model's likeliest ids at each step, the best first.
         top_logprobs: Their log-probabilities.
         error: Why it is `INVALID`, if it is.
@@ -68,6 +71,7 @@ class Reply:
     drafted: int
     accepted: int
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    text_without_calls: str = ""
     top_tokens: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
     error: str | None = None
@@ -97,6 +101,9 @@ class Event:
         tokens: The new tokens, each with its `id`, its `logprob`, and the likeliest ids as `top`.
         reply: None until the request ends.
         reasoning: The new text of a thought. These pieces join to the reply's `reasoning`.
+        text_without_calls: The new text that is known to be no part of a tool call.
+        call_deltas: The new pieces of tool calls. Each has the `number` of its call, the tool's
+            `name` if it is the first, and more of the JSON of the `arguments`.
     """
 
     request: "Request"
@@ -104,6 +111,8 @@ class Event:
     tokens: list[Token]
     reply: Reply | None
     reasoning: str = ""
+    text_without_calls: str = ""
+    call_deltas: list[CallDelta] = dataclasses.field(default_factory=list)
 
 
 def texts_of(events: Iterable[Event]) -> Iterator[str]:
@@ -146,15 +155,22 @@ class Request:
         self._vocabulary = vocabulary
         self._stop_tokens: list[int] = np.asarray(options.stop_tokens).tolist()
         self.thoughts = ThoughtState.after_prompt(vocabulary, prompt.ids)
+        self._calls, grammars = _calls_and_grammars(options, vocabulary, vocab_size)
+        self._text_without_calls = ""
         self._reader = ReplyReader(
-            vocabulary, self.thoughts, self._stop_tokens, options.stop, options.min_new_tokens
+            vocabulary,
+            self.thoughts,
+            self._stop_tokens,
+            options.stop,
+            options.min_new_tokens,
+            self._calls,
         )
         self.matcher = None
-        if options.grammar is not None:
+        if grammars:
             if not self._stop_tokens:
                 raise ValueError("A grammar needs a stop token to end with. Give stop_tokens=.")
             self.matcher = Matcher(
-                options.grammar, vocabulary, self._stop_tokens, vocab_size, self.thoughts
+                grammars, vocabulary, self._stop_tokens, vocab_size, self.thoughts
             )
 
         # Whoever prefills the prompt fills these in. A prompt that is scored reuses no prefix.
@@ -169,9 +185,9 @@ class Request:
         return f"<Request with a prompt of {len(self.prompt.ids)} tokens>"
 
     @property
-    def answer_ids(self) -> list[int]:
-        """The ids of the reply so far that are outside its thoughts."""
-        return self._reader.answer_ids
+    def may_stop_on_the_host(self) -> bool:
+        """Whether its text can end it, which the device does not see."""
+        return bool(self.options.stop) or self.options.calls.is_single
 
     def add(self, progress: Progress, row: int) -> Event:
         """Take the new tokens of `row`. `progress` is on the host."""
@@ -183,6 +199,11 @@ class Request:
         self._tokens += new
         ids = [token.id for token in new]
         reasoning, text = self._reader.add(ids, final=bool(progress.has_ended[row]))
+        other_text, deltas = text, []
+        if self._calls is not None:
+            other_text = self._calls.take_other_text(self._reader.answer)
+            deltas = self._calls.take_deltas()
+        self._text_without_calls += other_text
 
         length, reason = len(self._tokens), None
         if self._reader.stopped:  # the device may have been a few tokens ahead
@@ -191,7 +212,9 @@ class Request:
             reason = FinishReason(int(progress.finish_reasons[row]))
         if reason is not None:
             self._end(self._reply(self._tokens[:length], reason, progress, row))
-        return Event(self, text, self._tokens[first:length], self.reply, reasoning)
+        return Event(
+            self, text, self._tokens[first:length], self.reply, reasoning, other_text, deltas
+        )
 
     def fail(self, error: str) -> Event:
         self._end(failed_reply(error, prompt_tokens=len(self.prompt.ids)))
@@ -233,9 +256,6 @@ class Request:
         self, tokens: list[Token], reason: FinishReason, progress: Progress, row: int
     ) -> Reply:
         reader = self._reader
-        _, calls = split_tool_calls(
-            self._vocabulary, reader.answer_ids if self.options.may_call else []
-        )
         has_top = self.options.top_logprobs > 0
         return Reply(
             text=reader.answer,
@@ -248,7 +268,8 @@ class Request:
             cached_tokens=self.cached_tokens,
             drafted=int(progress.drafted[row]),
             accepted=int(progress.accepted[row]),
-            tool_calls=calls,
+            tool_calls=[] if self._calls is None else self._calls.calls,
+            text_without_calls=self._text_without_calls,
             top_tokens=[list(token.top) for token in tokens] if has_top else None,
             top_logprobs=[list(token.top.values()) for token in tokens] if has_top else None,
         )
@@ -279,15 +300,40 @@ def _completed(options: Options, model: Gemma, vocabulary: Vocabulary, is_turn: 
         strings = list(options.stop)
         if is_turn:
             tokens += in_the_model(vocabulary.stop_tokens)
-        if is_turn and options.grammar is None:  # a stop string could cut a grammar's text
+        # A stop string could cut a grammar's text.
+        if is_turn and options.grammar is None and not options.calls.is_forced:
             strings += vocabulary.stop_strings
         options = dataclasses.replace(options, stop_tokens=[*dict.fromkeys(tokens)], stop=strings)
 
     start_of_call = vocabulary.controls.get(vocabulary.chat_format.tools.start_of_call)
-    if not options.may_call and start_of_call is not None:
+    if options.calls.mode == "none" and start_of_call is not None:
         sampler = overridden(options.sampler, {"logit_bias": {start_of_call: -math.inf}})
         options = dataclasses.replace(options, sampler=sampler)
     return options
+
+
+def _calls_and_grammars(
+    options: Options, vocabulary: Vocabulary, vocab_size: int
+) -> tuple[CallReader | None, list[Grammar | CallGrammar]]:
+    """What reads the reply's calls, and the grammars of which it has to fit one, if any."""
+    rules = options.calls
+    answers = [] if options.grammar is None or rules.is_forced else [options.grammar]
+    if rules.mode == "none":
+        return None, [*answers]
+    syntax = syntax_for(vocabulary, list(rules.tools))
+    if not rules.held and not (rules.tools and answers):
+        return CallReader(syntax, is_single=rules.is_single), [*answers]
+
+    calls = call_grammar(vocabulary, syntax, rules, allows_text=not rules.is_forced and not answers)
+    if not answers:
+        return CallReader(syntax, rules.held, rules.is_single), [calls]
+
+    def may_call(ids: list[int]) -> bool:
+        """An answer in JSON can look like a call, and is one only if it fits their grammar."""
+        stop_tokens = np.asarray(options.stop_tokens).tolist()
+        return fits(calls, vocabulary, vocab_size, [i for i in ids if i not in stop_tokens])
+
+    return CallReader(syntax, is_single=rules.is_single, may_call=may_call), [calls, *answers]
 
 
 def stack_requests(

@@ -68,8 +68,8 @@ class StaticBatch:
         return cache.rewind(np.array(cache.lengths) - reused)
 
     def replies(self) -> list[Reply]:
-        """Decode to the end, with no trip to the host unless it is to look for stop strings."""
-        if any(request.options.stop for request in self.requests):
+        """Decode to the end, with no trip to the host unless a reply's text can end it."""
+        if any(request.may_stop_on_the_host for request in self.requests):
             events = self.events()
         else:
             events = self._events(NO_LIMIT, reply_width(self.state, self._longest_reply))

@@ -76,7 +76,7 @@ class Writer:
             self._replies[index] = events[-1].reply
         choice, options = self._choices[index], self._options
         lists_tokens = options.echoes or options.top_logprobs is not None
-        if lists_tokens or options.has_tools or len(events) > 1:
+        if lists_tokens or len(events) > 1:
             return await run_in_threadpool(lambda: _dumps(choice.chunk(events)))
         await asyncio.sleep(0)  # many events may be waiting, and others must have their turn
         return json.dumps(choice.chunk(events))

@@ -73,6 +73,7 @@ class Detokenizer:
         stop: The stop strings. They count only after the first `min_tokens` ids.
         stopped: Whether a stop string has appeared.
         num_tokens: How many ids it has taken, up to the one that completed a stop string.
+        decoded: All their text that is known, with what is held back and any stop string.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Detokenizer:
         self.stop = stop
         self.stopped = False
         self.num_tokens = 0
+        self.decoded = ""
         self._context: list[int] = []  # some tokenizers drop a space at the very start
         self._waiting: list[int] = []  # ids that are not yet decoded
         self._held = ""  # decoded text that could begin a stop string
@@ -119,6 +121,7 @@ class Detokenizer:
         settled = decode(self._context + self._waiting)[len(decode(self._context)) :]
         self._context = self._waiting[-1:]
         self._waiting = []
+        self.decoded += settled
         text = self._held + settled + marker
         if text == self._held and not final:
             return ""

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,14 +17,13 @@ from jaxslide.core.limits import (
     MAX_GRAMMAR_SECONDS,
 )
 from jaxslide.text import grammar_trial
-from jaxslide.text.json_schemas import enforceable_schema, objects_in, subschemas
+from jaxslide.text.json_schemas import Schema, enforceable_schema, objects_in, subschemas
 from jaxslide.text.values import from_json
 from jaxslide.text.vocabulary import check_text
 
 # Otherwise llguidance tokenizes fixed text itself, and would turn any that spells a control
 # token into that token.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+OPTIONS = '%llguidance {"no_forcing": true}\n'
 # What llguidance's message says when it is about a keyword.
 _SIGNS = {"oneOf": "oneOf", "pattern": "regex", "patternProperties": "patternProperties"}
 
@@ -51,16 +51,8 @@ class Grammar:
         if not isinstance(schema, Mapping):
             raise ValueError(f'A schema is like {{"type": "integer"}}, not {schema!r:.60}.')
         schema = enforceable_schema(dict(schema))
-        try:
-            grammar = cls._checked(_json_rule(schema), "JSON schema")
-        except ValueError as error:
-            raise ValueError(f"{error}{_suspects(schema, str(error))}") from None
-        objects = [each for _, each in objects_in(schema)]
-        # A random reply may never reach a nested object, so those that can get stuck are tried too.
-        if outlines := _outlines(objects):
-            in_turn = {"type": "array", "prefixItems": outlines, "minItems": len(outlines)}
-            cls._checked(_json_rule(in_turn | {"items": False}), "JSON schema")
-        return grammar
+        _check_together([schema], "This JSON schema")
+        return cls(_as_lark(json_rule(schema)))
 
     @classmethod
     def regex(cls, pattern: str) -> "Grammar":
@@ -71,9 +63,8 @@ class Grammar:
         """
         if not isinstance(pattern, str) or not pattern:
             raise ValueError(f"The pattern must be a non-empty string, not {pattern!r:.60}.")
-        return cls._checked(
-            f"/{import_llguidance().regex_to_lark(check_text(pattern), 'd')}/", "pattern"
-        )
+        escaped = import_llguidance().regex_to_lark(check_text(pattern), "d")
+        return cls(_checked(f"/{escaped}/", "This pattern"))
 
     @classmethod
     def choice(cls, options: Iterable[str]) -> "Grammar":
@@ -87,20 +78,52 @@ class Grammar:
         if not given or not all(isinstance(each, str) and each for each in given):
             raise ValueError(f"choice takes a list of non-empty strings, not {options!r:.60}.")
         escaped = ["".join(map(_escaped, check_text(each))) for each in given]
-        return cls._checked(f"/{'|'.join(escaped)}/", "choice", needs_trial=False)
+        return cls(_checked(f"/{'|'.join(escaped)}/", "This choice", needs_trial=False))
 
-    @classmethod
-    def _checked(cls, rule: str, kind: str, needs_trial: bool = True) -> "Grammar":
-        check_count(f"The length of the {kind}", len(rule), 1, MAX_GRAMMAR_CHARACTERS)
-        lark = f"{_OPTIONS}start: {rule}\n"
-        import_llguidance()  # raises if it is missing, before another process fails to import it
-        if needs_trial:
-            problem = _problem_in_subprocess(lark)
-        else:
-            problem = grammar_trial.problem_of(lark, num_bytes=0, seconds=0)
-        if cause := cause_of(problem):
-            raise ValueError(f"This {kind} is not supported: {cause}. Change or remove that part.")
-        return cls(lark)
+
+def check_schemas(schemas: dict[str, Schema]) -> None:
+    """Try schemas from `enforceable_schema` at once. Their keys are what an error calls them."""
+    if not schemas:
+        return
+    try:
+        _check_together(list(schemas.values()), "This set of schemas")
+    except ValueError:
+        deadline = time.monotonic() + MAX_GRAMMAR_SECONDS
+        for name, schema in schemas.items():
+            if time.monotonic() < deadline:
+                _check_together([schema], name)
+        raise
+
+
+def _check_together(schemas: list[Schema], name: str) -> None:
+    rules = list(map(json_rule, schemas))
+    numbered = " | ".join(f'"{number}:" {rule}' for number, rule in enumerate(rules))
+    try:
+        _checked(rules[0] if len(rules) == 1 else numbered, name)
+    except ValueError as error:
+        raise ValueError(f"{error}{_suspects(schemas[0], str(error))}") from None
+    # A random reply may never reach a nested object, so those that can get stuck are tried too.
+    if outlines := _outlines([each for _, each in objects_in(schemas)]):
+        in_turn = {"type": "array", "prefixItems": outlines, "minItems": len(outlines)}
+        _checked(json_rule(in_turn | {"items": False}), name)
+
+
+def _checked(rule: str, name: str, needs_trial: bool = True) -> str:
+    """The grammar of this one rule, if llguidance can follow it."""
+    check_count(f"The length of {name[0].lower()}{name[1:]}", len(rule), 1, MAX_GRAMMAR_CHARACTERS)
+    lark = _as_lark(rule)
+    import_llguidance()  # raises if it is missing, before another process fails to import it
+    if needs_trial:
+        problem = _problem_in_subprocess(lark)
+    else:
+        problem = grammar_trial.problem_of(lark, num_bytes=0, seconds=0)
+    if cause := cause_of(problem):
+        raise ValueError(f"{name} is not supported: {cause}. Change or remove that part.")
+    return lark
+
+
+def _as_lark(rule: str) -> str:
+    return f"{OPTIONS}start: {rule}\n"
 
 
 @functools.lru_cache(maxsize=64)
@@ -133,8 +156,12 @@ def _problem_in_subprocess(lark: str) -> str:
     return json.loads(trial.stdout)
 
 
-def _json_rule(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+def json_rule(schema: Schema, spaced: bool = True) -> str:
+    """JSON that fits the schema, as part of a rule. It has a space after "," and ":", or none."""
+    space = " " if spaced else ""
+    separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
+    style = {"whitespace_flexible": False, **separators}
+    return f"%json {json.dumps(schema | {'x-guidance': style})}"
 
 
 def _suspects(schema: dict[str, Any], problem: str) -> str:

@@ -60,6 +60,24 @@ def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return [part for message in messages for part in parts_of(message) if part["type"] == "image"]
 
 
+def joined_content(first: Any, second: Any) -> str | list[dict[str, Any]]:
+    """Two contents as one, with a blank line between their texts."""
+    if not first or not second:
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    *before, last = _as_parts(first)
+    following, *after = _as_parts(second)
+    # As one part, since a template may trim each.
+    if last.keys() == following.keys() == {"type", "text"}:
+        return [*before, last | {"text": joined_content(last["text"], following["text"])}, *after]
+    return [*before, last, following, *after]
+
+
+def _as_parts(content: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def thought_of(message: Message) -> str:
     """What the model thought before it wrote this message, or ""."""
     if message["role"] != "assistant":

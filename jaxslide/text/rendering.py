@@ -173,12 +173,11 @@ def _is_only_text(part: dict[str, Any]) -> bool:
 
 def _hint_about_roles(template: ChatTemplate, messages: list[dict[str, Any]]) -> str:
     for number, message in enumerate(messages, 1):
-        role = message["role"]
+        role = "system" if message["role"] == "developer" else message["role"]
         if role not in ("user", "assistant") and role not in template.words:
-            instead = "system" if role == "developer" else "user"
             return (
                 f" (It has no use for the role {role!r}, which message {number} has. Make that a "
-                f"{instead} message, or use a model whose template takes it.)"
+                "user message, or use a model whose template takes it.)"
             )
     return ""
 

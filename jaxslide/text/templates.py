@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
+from jaxslide.text.messages import joined_content
+from jaxslide.text.tool_prompts import with_tools_as_text
 from jaxslide.text.values import to_plain
 
 Ending = Literal["prompted", "continued", "closed"]
@@ -22,6 +24,7 @@ only ends its turn, and "continued" adds nothing, so that the model goes on with
 TEXT_FIRST = "text_before_calls"
 """A field for a reply with text and calls. If it is true, `render` keeps the two in that order."""
 
+_WORDS_FOR_TOOLS = {"tools", "tool_calls"}
 # The texts of the trials' messages, which no template writes by itself.
 _FIRST, _SECOND, _THIRD, _UNREAD = (f"739104826{n}" for n in range(4))
 _SYSTEM = {"role": "system", "content": _FIRST}
@@ -34,6 +37,12 @@ _CALL = {
     "tool_calls": [{"id": "123456789", "function": {"name": "f", "arguments": {}}}],
 }
 _RESULT = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": _SECOND}
+# For each role, those of a conversation in which it comes twice in a row.
+_REPEATED = {
+    "system": ("system", "system", "user"),
+    "user": ("user", "user"),
+    "assistant": ("user", "assistant", "assistant"),
+}
 
 
 class Conversation(NamedTuple):
@@ -53,7 +62,8 @@ class ChatTemplate:
 
     Attributes:
         exists: False if the tokenizer has no template, as a base model's may not.
-        words: Every name and every string in its source.
+        lacks_tools: Whether its source knows no tools, so that `render` writes them as text.
+        words: Every name and every string in its source, and those for tools that `render` adds.
         tags: Its strings that are more than a word, such as "</think>". It may look for these.
         text: All the text in its source that it could write.
         takes_parts: Says whether a message with the given role may have a list of parts.
@@ -70,15 +80,57 @@ class ChatTemplate:
             tokens = []  # `render` reports it, so that plain text still works
         strings = {token.value for token in tokens if token.type == "string"}
         self.words = strings | {token.value for token in tokens if token.type == "name"}
+        self.lacks_tools = self.words.isdisjoint(_WORDS_FOR_TOOLS)
+        if self.lacks_tools:
+            self.words |= _WORDS_FOR_TOOLS
         self.tags = {s for s in strings if len(s.strip()) > 1 and re.search(r"[^\w\s]", s)}
         self.text = " ".join(token.value for token in tokens if token.type in ("string", "data"))
         self.takes_parts = functools.cache(self._takes_parts)
+        self._takes_roles = functools.cache(self._writes_every_message)
 
     def render(self, conversation: Conversation, ending: Ending) -> str:
         messages = [each for message in conversation.messages for each in _in_order(message)]
         if self.takes_tool_responses:
             messages = _with_tool_responses(messages)
-        return self._apply(conversation._replace(messages=messages), ending)
+        tools = conversation.tools
+        if self.lacks_tools:
+            messages, tools = with_tools_as_text(messages, tools), []
+        messages = self._in_turns_that_it_takes(messages)
+        return self._apply(Conversation(messages, tools, conversation.arguments), ending)
+
+    def _in_turns_that_it_takes(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Rename roles, and join messages of one role in a row, wherever it would refuse them."""
+        turns: list[dict[str, Any]] = []
+        for message in messages:
+            role = message["role"]
+            if role == "developer" and not self._takes_roles("developer", "user"):
+                role = "system"
+            is_late = role == "system" and any(turn["role"] != "system" for turn in turns)
+            if is_late and not self._takes_roles("user", "assistant", "system", "user"):
+                role = "user"
+            turn = message | {"role": role}
+            if turns and self._must_join(turns[-1], turn):
+                content = joined_content(turns[-1].get("content"), turn.get("content"))
+                turn = turns.pop() | turn | {"content": content}
+            turns.append(turn)
+        return turns
+
+    def _must_join(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
+        """Never if they differ in another field that it reads, which would be lost."""
+        role = first["role"]
+        if role != second["role"] or role not in _REPEATED or self._takes_roles(*_REPEATED[role]):
+            return False
+        read = self.words.intersection([*first, *second]) - {"content"}
+        return all(first.get(field) == second.get(field) for field in read)
+
+    def _writes_every_message(self, *roles: str) -> bool:
+        texts = (_FIRST, _SECOND, _THIRD, _UNREAD)[: len(roles)]
+        messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]
+        try:
+            rendered = self._apply(Conversation(messages, [], {}), "closed")
+        except ValueError:
+            return False
+        return all(text in rendered for text in texts)
 
     def _apply(self, conversation: Conversation, ending: Ending) -> str:
         try:
@@ -131,6 +183,19 @@ class ChatTemplate:
         """A conversation with every ordinary kind of turn, and so with all of their markers."""
         turns = [_QUESTION, _REPLY, _NEXT_QUESTION]
         return self._trial([_SYSTEM, *turns]) or self._trial(turns)
+
+    @functools.cached_property
+    def sample_call(self) -> str:
+        """The text of a reply that calls the tool `f` with `a` as 1, or "" if it writes none."""
+        parameters = {"type": "object", "properties": {"a": {"type": "integer"}}}
+        tool = {"name": "f", "description": _THIRD, "parameters": parameters}
+        call = {"name": "f", "arguments": {"a": 1}}
+        reply = _CALL | {"tool_calls": [{"id": "123456789", "type": "function", "function": call}]}
+        asked = Conversation([_QUESTION], [{"type": "function", "function": tool}], {})
+        prompted = self.try_render(asked, "prompted") or ""
+        answered = self.try_render(asked._replace(messages=[_QUESTION, reply]), "closed") or ""
+        written = answered.removeprefix(shared_start(prompted, answered))
+        return written.partition(self.end_of_reply)[0] if self.end_of_reply else written
 
     @functools.cached_property
     def skips_empty_results(self) -> bool:

@@ -10,6 +10,7 @@ Only the markers' own ids count, and never text that spells one.
 import dataclasses
 from collections.abc import Collection, Sequence
 
+from jaxslide.text.calls import CallReader
 from jaxslide.text.detokenizer import Detokenizer
 from jaxslide.text.vocabulary import Vocabulary
 
@@ -80,13 +81,13 @@ class ReplyReader:
     """Turns a reply's ids into two texts, whose pieces do not depend on how the ids are grouped.
 
     The reasoning has every thought, with a blank line between two. The answer has all the rest, and
-    stop strings apply to it alone. A stop token adds to neither text.
+    stop strings apply to it alone. A stop token adds to neither text. The answer also goes to
+    `calls`, if the reply may have any.
 
     Attributes:
         reasoning: The reasoning so far.
         answer: The answer so far.
-        answer_ids: The ids outside the thoughts, which may go on into a stop string or token.
-        num_thought_tokens: How many other ids there were.
+        num_thought_tokens: How many ids were thoughts, or their markers.
     """
 
     def __init__(
@@ -96,28 +97,30 @@ class ReplyReader:
         stop_tokens: Collection[int],
         stop: Sequence[str],
         min_tokens: int,
+        calls: CallReader | None = None,
     ) -> None:
         markers = vocabulary.chat_format.thoughts
         self._vocabulary = vocabulary
         self._label = markers.label if markers else ""
         self._stop_tokens = stop_tokens
         self._detokenizer = Detokenizer(vocabulary, stop, min_tokens)
+        self._calls = calls
+        self._num_decoded = 0  # characters that `calls` has had
         self._state = state
         self._thought = _Thought(vocabulary, state.missing_label) if state.is_open else None
         self._separator = ""  # which waits until the next thought has any text
         self.reasoning = ""
         self.answer = ""
-        self.answer_ids: list[int] = []
         self.num_thought_tokens = 0
 
     @property
     def stopped(self) -> bool:
-        """Whether a stop string has appeared in the answer."""
-        return self._detokenizer.stopped
+        """Whether the answer has a stop string, or the one call that it may make."""
+        return self._detokenizer.stopped or (self._calls is not None and self._calls.has_ended)
 
     @property
     def num_tokens(self) -> int:
-        """How many ids it has taken, up to the one that completed a stop string."""
+        """How many ids it has taken, up to the one that stopped it."""
         return self._detokenizer.num_tokens
 
     def add(self, ids: Sequence[int], *, final: bool = False) -> tuple[str, str]:
@@ -128,8 +131,11 @@ class ReplyReader:
             if self.stopped:
                 break
             self._take(token)
+        final = final or self.stopped
         if final:
             self.answer += self._detokenizer.add([], final=True)
+        if final and self._calls is not None:
+            self._calls.finish(self._newly_decoded())
         if final and self._thought is not None:
             self._add_reasoning(self._thought.cut())
         return self.reasoning[known_reasoning:], self.answer[known_answer:]
@@ -139,8 +145,9 @@ class ReplyReader:
         is_thought = self._state.is_thought(token)
         self._state = self._state.after(token)
         if not is_thought:
-            self.answer_ids.append(token)
             self.answer += self._detokenizer.add(shown)
+            if self._calls is not None:
+                self._calls.add(token, self._newly_decoded())
             return
 
         self.num_thought_tokens += 1
@@ -152,6 +159,11 @@ class ReplyReader:
             self._close_thought()
         elif self._thought is not None:
             self._add_reasoning(self._thought.add(shown))
+
+    def _newly_decoded(self) -> str:
+        text = self._detokenizer.decoded[self._num_decoded :]
+        self._num_decoded += len(text)
+        return text
 
     def _close_thought(self) -> None:
         if self._thought is not None:

@@ -15,6 +15,7 @@ from jaxslide.core.limits import MAX_INLINED_VALUES, MAX_NESTING
 from jaxslide.text.messages import parts_of
 from jaxslide.text.sentinels import Sentinels
 from jaxslide.text.templates import ChatTemplate, Conversation, Ending, results_after
+from jaxslide.text.tool_prompts import parsed_result
 from jaxslide.text.tools import signature_of
 from jaxslide.text.values import TOO_DEEP, to_plain
 
@@ -104,8 +105,13 @@ def with_tools_preserved(
     if not conversation.tools and not _payloads(conversation):
         return conversation
     conversation = conversation.copy()
-    if template.takes_tool_responses:
+    if template.takes_tool_responses or template.lacks_tools:
         _name_results(conversation.messages)
+    if template.lacks_tools:  # then all of it is written as JSON
+        for message in conversation.messages:
+            if message["role"] == "tool":
+                message["content"] = parsed_result(message["content"])
+        return conversation
     _preserve_payloads(template, conversation, ending)
     if conversation.tools:
         _preserve_schemas(template, conversation, ending)

@@ -1,30 +1,19 @@
-"""Tool calling: the tools and calls that a caller gives, and the calls in a model's reply.
+"""Tool calling: the tools and earlier calls that a caller gives, and what a reply may call.
 
-A caller describes tools and earlier calls as transformers or OpenAI does. The model writes a call
-between the markers of its chat format, with each string between two `quote` markers:
-
-    [start_of_call]call:get_weather{city:[quote]Oslo[quote],days:2}[end_of_call]
+A caller describes them as transformers or OpenAI does.
 """
 
-import functools
+import dataclasses
 import inspect
-import itertools
-import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxslide.core.chat_format import ToolMarkers
-from jaxslide.text.values import check_json, from_json, to_plain, without_nulls
-from jaxslide.text.vocabulary import Vocabulary
+from jaxslide.text.values import check_json, from_json, list_names, to_plain, without_nulls
 
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 """JSON schemas, or functions with type hints and a Google-style docstring."""
-
-_JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
-# Put inside text that only spells a marker, so that no pattern takes it for one. It is a lone
-# surrogate, which decoded text never has.
-_BREAK = "\ud800"
+ToolChoice = str | Mapping[str, Any]
+"""One of "auto", "none" and "required", a tool's name, or one of OpenAI's objects."""
 
 
 def read_tools(tools: Tools | None) -> list[dict[str, Any]]:
@@ -77,84 +66,74 @@ def _schema_of(function: Any) -> dict[str, Any]:
         raise ValueError(f"Cannot describe the tool {function.__name__}: {error}") from None
 
 
-def split_tool_calls(
-    vocabulary: Vocabulary, ids: Sequence[int]
-) -> tuple[str, list[dict[str, Any]]]:
-    """The text around a reply's calls, and the calls. A cut or malformed call stays in the text."""
-    parser = _parser_for(vocabulary.chat_format.tools)
-    return parser.split(_decode_with_markers(vocabulary, ids))
+@dataclasses.dataclass(frozen=True)
+class CallRules:
+    """What a reply may call, and what it must.
+
+    Attributes:
+        offered: The tools that the prompt describes.
+        tools: By name, the signature of each that may be called.
+        mode: "auto", "none" or "required".
+        is_single: Whether the reply ends with its first call.
+    """
+
+    offered: list[dict[str, Any]]
+    tools: dict[str, dict[str, Any]]
+    mode: str
+    is_single: bool
+
+    @classmethod
+    def read(
+        cls, tools: list[dict[str, Any]], choice: ToolChoice | None, parallel: bool
+    ) -> "CallRules":
+        """From `read_tools`, `tool_choice` and `parallel_tool_calls`."""
+        if not isinstance(parallel, bool):
+            raise ValueError(f"parallel_tool_calls is True or False, not {parallel!r:.40}.")
+        declared = _by_name(tools)
+        match "auto" if choice is None else choice:
+            case "none":
+                return cls([], {}, "none", is_single=False)
+            case "auto" | "required" as mode:
+                offered = tools
+            case {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": mode, "tools": [*allowed]},
+            } if mode in ("auto", "required"):
+                names = [_chosen_name(each, declared) for each in allowed]
+                offered = [tool for tool in tools if signature_of(tool)["name"] in names]
+            case _:
+                name = _chosen_name(choice, declared)
+                return cls(tools, {name: declared[name]}, "required", is_single=True)
+        if mode == "required" and not offered:
+            raise ValueError("tool_choice requires a call, and there are no tools. Give some.")
+        return cls(offered, _by_name(offered), mode, is_single=not parallel)
+
+    @property
+    def is_forced(self) -> bool:
+        return self.mode == "required"
+
+    @property
+    def held(self) -> list[str]:
+        """The names of the tools whose calls have to fit their schemas."""
+        return [name for name, tool in self.tools.items() if self.is_forced or tool.get("strict")]
 
 
-def text_around_calls(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> str:
-    """A reply's `text` without its calls. The `ids` may go on past `text`, into a stop string."""
-    after_text = vocabulary.decode(ids)[len(text) :]
-    around_calls, _ = split_tool_calls(vocabulary, ids)
-    return around_calls.removesuffix(after_text)
+def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    signatures: dict[str, dict[str, Any]] = {}
+    for signature in map(signature_of, tools):
+        if signatures.setdefault(signature["name"], signature) != signature:
+            raise ValueError(f"Two tools are named {signature['name']!r:.60}. Rename one.")
+    return signatures
 
 
-def _decode_with_markers(vocabulary: Vocabulary, ids: Sequence[int]) -> str:
-    """The text of a reply. If a marker has a token, any other way to spell it gets a `_BREAK`."""
-    markers = {
-        vocabulary.controls[marker]: marker
-        for marker in vocabulary.chat_format.tools.in_replies
-        if marker in vocabulary.controls
-    }
-    decoded = ""
-    for is_marker, run in itertools.groupby(ids, markers.__contains__):
-        if is_marker:
-            decoded += "".join(markers[token] for token in run)
-            continue
-        text = vocabulary.decode(list(run))
-        for marker in markers.values():
-            text = text.replace(marker, marker[0] + _BREAK + marker[1:])
-        decoded += text
-    return decoded
-
-
-class _CallParser:
-    """Reads the calls that are written with one chat format's markers."""
-
-    def __init__(self, markers: ToolMarkers) -> None:
-        start = re.escape(markers.start_of_call)
-        end = re.escape(markers.end_of_call)
-        quote = re.escape(markers.quote)
-        first_characters = re.escape("".join({marker[0] for marker in markers.in_replies}))
-
-        string = rf"{quote}(?:(?!{quote}).)*+{quote}"
-        name = rf"[^\s{{{first_characters}]+"
-        arguments = rf"\{{(?:{string}|(?!{start}|{end}).)*+"
-        bare_word = r"[^\s{}\[\],:][^{}\[\],:]*"
-        self._call = re.compile(
-            rf"{start}\s*call:\s*(?P<name>{name})\s*(?P<arguments>{arguments}){end}", re.DOTALL
-        )
-        self._word = re.compile(rf"(?P<word>{string}|{bare_word})(?P<colon>\s*:)?", re.DOTALL)
-        self._quote = markers.quote
-
-    def split(self, text: str) -> tuple[str, list[dict[str, Any]]]:
-        calls = []
-
-        def take_call(match: re.Match[str]) -> str:
-            as_json = self._word.sub(self._word_as_json, match["arguments"])
-            try:
-                function = {"name": match["name"], "arguments": from_json(as_json, "A call")}
-            except ValueError:
-                return match[0]
-            calls.append({"type": "function", "function": function})
-            return ""
-
-        rest = self._call.sub(take_call, text)
-        return rest.replace(_BREAK, ""), calls
-
-    def _word_as_json(self, match: re.Match[str]) -> str:
-        """A key or a value as JSON writes it. The punctuation between them is JSON's already."""
-        word = match["word"].strip()
-        colon = match["colon"] or ""
-        if not colon and word == "None":  # how the template writes a null
-            return "null"
-        if not colon and _JSON_LITERAL.fullmatch(word):
-            return word
-        text = word.removeprefix(self._quote).removesuffix(self._quote)
-        return json.dumps(text.replace(_BREAK, "")) + colon
-
-
-_parser_for = functools.cache(_CallParser)
+def _chosen_name(choice: Any, declared: dict[str, Any]) -> str:
+    match choice:
+        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)} if (
+            name in declared
+        ):
+            return name
+    tools = list_names(list(declared)) or "none"
+    raise ValueError(
+        f'tool_choice is "auto", "none", "required" or a tool, and not {choice!r:.80}. The tools '
+        f"are: {tools}."
+    )

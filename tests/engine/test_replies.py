@@ -96,5 +96,5 @@ def test_a_chats_reply_follows_the_conversation(alphabet, tokenizer):
 
 
 def test_the_keywords_that_editors_show_are_the_options_and_what_a_batch_shares():
-    fields = {each.name for each in dataclasses.fields(Options)} - {"row", "may_call"}
+    fields = {each.name for each in dataclasses.fields(Options)} - {"row"}
     assert set(Keywords.__annotations__) == fields | {"draft", "quantize_cache"}

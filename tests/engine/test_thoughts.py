@@ -268,7 +268,7 @@ def test_masks_follow_guesses_across_the_end_of_a_thought(tokenizer, kind):
         return [np.flatnonzero(np.unpackbits(each, bitorder="little")) for each in found]
 
     grammar = Grammar.json({"type": "string"})
-    matcher = Matcher(grammar, vocabulary, list(stops), vocabulary.size, state)
+    matcher = Matcher([grammar], vocabulary, list(stops), vocabulary.size, state)
     allowed = masks_after(0, matcher)
     assert len(allowed) == len(ids) + 1
     first, *later = (controls.intersection(each) for each in allowed)

@@ -45,8 +45,6 @@ def test_a_tool_is_called_and_its_result_taken(serve):
     assert "".join(chunk.choices[0].delta.content for chunk in cut) == f"<!{START}call:f{{"
     (choice,) = chat.create(messages=question, tool_choice="none", **options).choices
     assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None)
-    with pytest.raises(openai.BadRequestError, match="no way to call"):
-        chat.create(messages=question, response_format={"type": "json_object"}, **options)
 
 
 def test_the_server_outlives_an_error_in_the_engine(server, tokenizer, monkeypatch):
@@ -82,8 +80,8 @@ def test_no_path_is_opened_and_no_url_fetched(server, tmp_path):
         ({"best_of": 2}, "`best_of` is not supported"),
         ({"reasoning_effort": "low"}, "`reasoning_effort` is not supported"),
         ({"echo": True}, "`echo` is not supported"),
-        ({"tool_choice": "required"}, "cannot be forced"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": [{"type": "function", "function": {"name": "f g"}}]}, "without spaces"),
         ({"temperature": [1]}, "`temperature` must be"),
         ({"temperature": -1}, "temperature must be a number 0"),
         ({"top_k": 1000}, "limit is 255"),

@@ -1,5 +1,8 @@
 """Messages, and chat templates of the kinds that Gemma's derivatives have."""
 
+from jaxslide.text.calls import CallReader, syntax_for
+from jaxslide.text.thoughts import ReplyReader, ThoughtState
+from jaxslide.text.vocabulary import vocabulary_of
 from tests.support import tiny
 
 
@@ -109,11 +112,33 @@ FUNCTIONS = r"""
 {{- "<start_of_turn>model\n" if add_generation_prompt and messages[-1].role != "tool" -}}
 """.strip()
 
+HERMES_MARKERS = ["<tool_call>", "</tool_call>"]
+# As third parties give Gemma 3 tools: a call is JSON between tags, or else Python.
+HERMES = turns(
+    "m.content or ''", before="{{ '<start_of_turn>system\\n' ~ tools | tojson if tools }}"
+).replace(
+    "~ (m.content or '') ~",
+    "~ (m.content or '') }}{% for c in m.tool_calls %}{{ '\\n' if not loop.first }}"
+    "{{ '<tool_call>\\n' ~ c.function | tojson ~ '\\n</tool_call>' }}{% endfor %}{{",
+)
+PYTHONIC = HERMES.replace(
+    "c.function | tojson", "c.function.name ~ '(**' ~ c.function.arguments ~ ')'"
+)
+
 KINDS_OF_MARKER = ["special", "ordinary", "text"]
 
 
 def with_markers(template, markers, kind):
     return tiny.tokenizer(template, **({} if kind == "text" else {kind: markers}))
+
+
+def read_calls(tokenizer, ids, names=()):
+    """The text outside the calls of a reply with these ids, and the calls."""
+    vocabulary = vocabulary_of(tokenizer)
+    calls = CallReader(syntax_for(vocabulary, names))
+    reader = ReplyReader(vocabulary, ThoughtState(), (), (), 0, calls)
+    reader.add(ids, final=True)
+    return calls.take_other_text(reader.answer), calls.calls
 
 
 def controls(tokenizer, ids):

@@ -10,11 +10,9 @@ from PIL import Image
 import jaxslide
 from jaxslide.core import chat_format
 from jaxslide.core.chat_format import GEMMA_3, ChatFormat, ToolMarkers
-from jaxslide.text.tools import split_tool_calls
-from jaxslide.text.vocabulary import vocabulary_of
 from jaxslide.training.data.dataset import read_dataset
 from tests.support import chats, tiny
-from tests.support.chats import A, U, call
+from tests.support.chats import A, U, call, read_calls
 from tests.support.checks import scripted
 
 PICTURE = Image.new("RGB", (8, 8))
@@ -83,7 +81,7 @@ def test_a_reply_stops_at_its_markers_and_has_its_calls_read(build, tokenizer, s
 
 def test_only_its_own_markers_make_a_call(tokenizer):
     def parsed(*texts):
-        return split_tool_calls(vocabulary_of(tokenizer), ids_of(tokenizer, *texts))
+        return read_calls(tokenizer, ids_of(tokenizer, *texts))
 
     quoted = parsed('So (ask+)call:g{a:<|"|>1, <|', '"|>(ask', '*)<|"|>}(ask*)')
     assert quoted == ("So ", [call("g", a='1, <|"|>(ask*)')])

@@ -10,10 +10,9 @@ from PIL import Image
 
 import jaxslide
 from jaxslide import encode
-from jaxslide.text.tools import split_tool_calls
 from jaxslide.text.vocabulary import vocabulary_of
 from tests.support import chats, gemma4_text
-from tests.support.chats import A, R, S, U, call, text, theirs, tool
+from tests.support.chats import A, R, S, U, call, read_calls, text, theirs, tool
 from tests.support.gemma4_text import CURRENT_TEMPLATES, MARKERS, REAL_TEMPLATES, ids_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -219,7 +218,7 @@ def test_images_audio_and_video_are_refused_by_name(model):
 
 
 def parsed(written):
-    return split_tool_calls(vocabulary_of(TINY), ids_of(TINY, written))
+    return read_calls(TINY, ids_of(TINY, written))
 
 
 def test_the_calls_that_the_template_writes_are_read_back(any_age):

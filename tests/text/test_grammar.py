@@ -155,7 +155,6 @@ def test_what_cannot_be_enforced_is_refused_up_front(make, given, cause):
     "options, cause",
     [
         ({"stop": "e"}, "cut"),
-        ({"tools": [{"name": "f"}]}, "no way to call"),
         ({"stop_tokens": ()}, "needs a stop token"),
         ({"grammar": SCHEMA}, "Grammar.json"),
         ({"grammar": [None, None]}, "2 values"),

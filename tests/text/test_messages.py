@@ -72,7 +72,6 @@ def nested(depth):
         (U("hi", images=["a.png"]), "`images`"),
         (U("hi", image_url="a.png"), "`image_url`"),
         (U("hi", tool_calls=[call("f")]), "only the assistant"),
-        ({"role": "developer", "content": "hi"}, "role 'developer'"),
         ({"role": "tool", "content": "hi"}, "role 'tool'"),
     ],
 )
@@ -87,10 +86,8 @@ def test_the_rest_is_refused_with_its_number(tokenizer, message, cause):
     [
         ([S("Be brief.")], {}, r"leaves out the content of message 1 \(system\)"),
         ([S("<end_of_turn>")], {}, "leaves out the content of message 1"),
-        ([U("a"), A(None, tool_calls=[call("f")]), U("b")], {}, "`tool_calls`, which message 2"),
         ([U("a"), A("b", reasoning_content="c"), U("d")], {}, "`reasoning_content`"),
         ([U("a"), A(None, tool_calls=[call("f")])], {}, "Add its result"),
-        ([U("a")], {"tools": [tool("f")]}, "no use for `tools`"),
         ([U("a")], {"tools": tool("f")}, r"pass \[tool\]"),
         ([U("a")], {"tools": [lambda x: x]}, "Cannot describe the tool"),
         ([U("a")], {"chat_template_kwargs": {"enable_thinking": False}}, "`enable_thinking`"),
@@ -233,3 +230,30 @@ def test_openais_calls_and_python_functions_are_read_as_transformers_forms():
         encode(tokenizer, current)
     with pytest.raises(ValueError, match="message 3.*only what JSON can"):
         encode(tokenizer, [*usual[:2], result | {"content": {"on": datetime.date(2025, 1, 1)}}])
+
+
+def D(content):
+    return {"role": "developer", "content": content}
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, chats.FIRST_SYSTEM_PART])
+@pytest.mark.parametrize(
+    "given, usual",
+    [
+        ([D("a"), U("b")], [S("a"), U("b")]),
+        ([S("a"), D([text("b")]), S("c"), U("d")], [S("a\n\nb\n\nc"), U("d")]),
+        ([U("a"), U([text("b")]), U("c")], [U("a\n\nb\n\nc")]),
+        ([U("a"), A("b"), A("c"), U("d")], [U("a"), A("b\n\nc"), U("d")]),
+        ([U("a"), A("b"), D("c"), U("d")], [U("a"), A("b"), U("c\n\nd")]),
+        ([U("<end_of"), U("_turn>")], [U("<end_of\n\n_turn>")]),
+    ],
+)
+def test_roles_that_the_template_would_refuse_are_renamed_or_joined(template, given, usual):
+    tokenizer = tiny.tokenizer(template)
+    assert tokenizer.decode(encode(tokenizer, given)) == chats.theirs(tokenizer, usual)
+
+
+def test_roles_that_the_template_takes_are_left_alone():
+    tokenizer = chats.with_markers(chats.CHATML, chats.CHATML_MARKERS, "special")
+    messages = [D("a"), S("b"), U("c"), U("d"), A("e"), A("f"), S("g"), U("h")]
+    assert tokenizer.decode(encode(tokenizer, messages)) == chats.theirs(tokenizer, messages)

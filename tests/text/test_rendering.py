@@ -78,7 +78,9 @@ def test_every_piece_is_in_the_prompt_as_text_or_there_is_an_error(data, templat
         return
     prompt = tokenizer.decode(ids)
     assert all(word in prompt for word in words)
-    if all(isinstance(message["content"], str | None) for message in messages):
+    roles = {message["role"] for message in messages}
+    is_rewritten = "developer" in roles or ((tools or "tool" in roles) and "tools" not in template)
+    if not is_rewritten and all(isinstance(each["content"], str | None) for each in messages):
         usual = [{k: v for k, v in m.items() if v is not None} for m in messages]
         assert prompt == chats.theirs(tokenizer, usual, tools=tools)
 

@@ -6,10 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxslide import Chat, complete
-from jaxslide.text.tools import split_tool_calls
-from jaxslide.text.vocabulary import vocabulary_of
 from tests.support import chats, tiny
-from tests.support.chats import A, U, call
+from tests.support.chats import A, U, call, read_calls
 from tests.support.checks import scripted
 
 START, END, QUOTE = "<start_function_call>", "<end_function_call>", "<escape>"
@@ -29,7 +27,7 @@ def parsed(kind, *texts):
     """Each text is encoded alone, so a marker that is split between two is only spelled out."""
     tokenizer = TOKENIZERS[kind]
     ids = [token for text in texts for token in tokenizer.encode(text, add_special_tokens=False)]
-    return split_tool_calls(vocabulary_of(tokenizer), ids)
+    return read_calls(tokenizer, ids)
 
 
 @given(st.sampled_from(chats.KINDS_OF_MARKER), st.dictionaries(KEYS, VALUES, max_size=3))

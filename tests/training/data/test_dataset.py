@@ -58,7 +58,7 @@ def test_plain_text_is_one_example_for_each_paragraph(read):
         ('{"text": ""}', "non-empty"),
         ("42", "must be an object"),
         (json.dumps({"messages": TURNS[:2]}), "no assistant turn"),
-        (json.dumps({"messages": TURNS[1:2] + TURNS[1:]}), "alternate"),
+        (json.dumps({"messages": TURNS[2:]}), "alternate"),
         ('{"messages": [{"role": "bot", "content": "x"}]}', "role 'bot'"),
         ('{"text": "a", "x": ' + "[" * 5000 + "]" * 5000 + "}", "limit of 100 levels"),
         ("// a comment", "a comment"),

@@ -123,7 +123,6 @@ def test_a_field_that_plays_no_part_is_named(tokenizer, record, field):
         ({"messages": [U("a"), A("b", weight=0.5)]}, "`weight` of message 2 is 0.5"),
         ({"messages": [S("a"), *PAIR], "system": "b"}, "another system message"),
         ({"text": "a", "system": "b"}, "`system` needs a conversation"),
-        ({"messages": PAIR, "tools": [chats.tool("f")]}, "no use for `tools`"),
         ({"messages": PAIR, "images": ["a.png"]}, "only text"),
         ({"messages": [U([{"type": "image"}]), A("b")]}, "only text"),
         ({"input_ids": [2, 5, 6], "labels": [5, 6, -100]}, "Do not shift"),
