@@ -94,7 +94,7 @@ def encode_with_images(
     if isinstance(prompt, str):
         text = render(vocabulary, prompt, tools, chat_template_kwargs)
         if pictures and not is_rendered(vocabulary, prompt):
-            text = _with_images_first(vocabulary, text, len(pictures))
+            text = with_images_first(vocabulary, text, len(pictures))
     else:
         messages = with_pictures(read_messages(prompt), pictures)
         pictures = [part["image"] for part in image_parts(messages)]
@@ -222,7 +222,7 @@ def _add_image_parts(messages: list[dict[str, Any]], count: int) -> list[dict[st
     return new_parts
 
 
-def _with_images_first(vocabulary: Vocabulary, plain: EscapedText, count: int) -> EscapedText:
+def with_images_first(vocabulary: Vocabulary, plain: EscapedText, count: int) -> EscapedText:
     marker = vocabulary.chat_format.start_of_image
     if marker in plain.text:
         raise ValueError(
@@ -260,14 +260,14 @@ def encode_with_views(
             f"limit of {limit} tokens. Shorten it."
         )
     if view_counts:
-        text = _expand_image_markers(model, vocabulary, text, view_counts)
+        text = expand_image_markers(model, vocabulary, text, view_counts)
     elif model.vision and vocabulary.chat_format.image_token not in text.escaped:
         marker = vocabulary.chat_format.start_of_image
         _check_image_count(text.escaped.count(marker), 0, marker)
     return encode_text(vocabulary, text)
 
 
-def _expand_image_markers(
+def expand_image_markers(
     model: Gemma, vocabulary: Vocabulary, text: EscapedText, view_counts: Sequence[int]
 ) -> EscapedText:
     """Replace each image's marker with the tokens that the features of its views will fill."""

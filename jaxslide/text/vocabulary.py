@@ -102,7 +102,7 @@ class Vocabulary:
         self.stop_strings = self._find_stop_strings()
 
         self._control_ids = set(self.controls.values())
-        self._plain = _plain_text_tokenizer(tokenizer, added, self._control_ids)
+        self._plain = _plain_text_tokenizer(tokenizer.backend_tokenizer, added, self._control_ids)
 
     def _find_controls(self, added: dict[int, tokenizers.AddedToken]) -> dict[str, int]:
         in_format = {*self.chat_format.in_prompts, *self.chat_format.in_replies}
@@ -208,8 +208,18 @@ class Vocabulary:
         return self._plain.get_vocab_size()
 
     def to_json(self) -> str:
-        """The tokenizer of ordinary text, in the format of tokenizer.json."""
-        return self._plain.to_str()
+        """The tokenizer of ordinary text, in the format of tokenizer.json.
+
+        It lists as added tokens only those that it must, since llguidance would take any that looks
+        like a tag for a control token, such as Gemma 3's `<div>`.
+        """
+        id_in_model = self._plain.model.token_to_id
+        added = {
+            index: token
+            for index, token in sorted(self._plain.get_added_tokens_decoder().items())
+            if index in self._control_ids or id_in_model(token.content) is None
+        }
+        return _plain_text_tokenizer(self._plain, added, self._control_ids).to_str()
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
@@ -227,13 +237,12 @@ def _cached_vocabulary(tokenizer: Tokenizer, signs: tuple[object, ...]) -> Vocab
 
 
 def _plain_text_tokenizer(
-    tokenizer: Tokenizer, added: dict[int, tokenizers.AddedToken], controls: set[int]
+    backend: tokenizers.Tokenizer, added: dict[int, tokenizers.AddedToken], controls: set[int]
 ) -> tokenizers.Tokenizer:
     """A tokenizer with the same vocabulary and merges, which reads control tokens as text.
 
     transformers' `split_special_tokens` sets a flag on the tokenizer, where other threads reset it.
     """
-    backend = tokenizer.backend_tokenizer
     plain = tokenizers.Tokenizer(backend.model)
     for stage in ("normalizer", "pre_tokenizer", "decoder"):
         if getattr(backend, stage) is not None:

@@ -32,7 +32,7 @@ def tokenizer_for(name):
         return tiny.tokenizer(chats.FUNCTIONS, chats.FUNCTION_MARKERS, ["},{", ":[", '":', "x,y"])
     if name == "Hermes":
         return tiny.tokenizer(chats.HERMES, ordinary=chats.HERMES_MARKERS)
-    return gemma4_text.tokenizer() if name == "Gemma 4" else tiny.tokenizer()
+    return gemma4_text.tokenizer() if name == "Gemma 4" else tiny.tokenizer(ordinary=["<b>"])
 
 
 def tool(name, properties, strict=False, **keywords):
@@ -164,7 +164,7 @@ def test_a_forced_or_strict_call_has_a_declared_name_and_valid_arguments(model, 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_call_that_the_template_writes_is_allowed_and_streams_as_it_grows(model, name):
-    text = 'a "quoted"\nline\\ {x:1}, é😀'
+    text = 'a "quoted"\nline\\ {x:1}, é😀<b>'
     arguments = {"Zed": None, "all": [{"New York": -1.5, "b": {}}, {}], "first name": text}
     properties = {"Zed": {"type": "null"}, "all": {"type": "array"}, "first name": {}}
     tools = [CLOCK, tool("f", properties)]

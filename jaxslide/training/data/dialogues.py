@@ -76,7 +76,7 @@ def _check_message(message: dict[str, Any], number: int) -> None:
             f"Message {number} has the role {message['role']!r}; use {', '.join(ROLES)}."
         )
     if image_parts([message]):
-        raise ValueError(f"Message {number} has an image, and training takes only text.")
+        return  # it needs no text
     if message["role"] != "tool" and "tool_calls" not in message:
         text = "".join(part["text"] for part in parts_of(message)) or message["content"]
         check_string(text, f"The content of message {number}")
