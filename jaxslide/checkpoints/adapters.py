@@ -1,7 +1,7 @@
 """An adapter in a checkpoint: attaching it, merging it, and checking that it is on its base.
 
-Besides LoRA's factors, an adapter may bring weights that were trained whole, which replace those of
-the base model.
+Besides LoRA's factors, an adapter may bring the rows of new tokens, and weights that were trained
+whole, which replace those of the base model.
 
 On another base than its own, an adapter gives plausible but wrong text. So it knows its base by a
 checksum of each tensor of floats, taken in bfloat16 so that the dtype plays no part. Quantized
@@ -30,11 +30,13 @@ from jaxslide.checkpoints.checkpoint import (
     validated,
     validated_tower,
 )
+from jaxslide.checkpoints.new_tokens import rows_in, with_last_rows, with_room
 from jaxslide.checkpoints.precision import expanded
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
 from jaxslide.core.quantization import Shape, matrix_shape, scale_name
-from jaxslide.model.lora import merge, projections
+from jaxslide.model.lora import ROWS, merge, projections
+from jaxslide.model.new_tokens import TABLES
 from jaxslide.model.weights import abstract_params
 from jaxslide.storage import checksums
 from jaxslide.storage.identity import Identity, first_difference
@@ -65,10 +67,25 @@ def with_adapter(checkpoint: Checkpoint, adapter: StoredAdapter, where: str) -> 
             expected[f"{module}.lora_B"] = jax.ShapeDtypeStruct((outputs, rank), jnp.float32)
     if not expected:
         raise CheckpointError(f"{where} adapts no part of the text decoder. Leave it out.")
-    tensors = checked_tensors(own, expected, where)
+    rows = rows_in(own)
+    tensors = checked_tensors(own, expected | _expected_rows(checkpoint, rows), where)
+    if rows:
+        size = adapter.vocab_size or checkpoint.config.vocab_size
+        checkpoint = with_room(checkpoint, rows_in(tensors), size, where)
+        adapter = adapter._replace(vocab_size=size)
     if checkpoint.vision:
         tensors = adapter.tensors | tensors
     return dataclasses.replace(checkpoint, adapter=adapter._replace(tensors=tensors))
+
+
+def _expected_rows(checkpoint: Checkpoint, rows: Tensors) -> dict[str, jax.ShapeDtypeStruct]:
+    """If any table has `rows` for new tokens, each one needs as many."""
+    count = max((each.shape[0] for each in rows.values()), default=0)
+    return {
+        f"{table}.{ROWS}": jax.ShapeDtypeStruct((count, matrix_shape(weight)[1]), jnp.float32)
+        for table in TABLES
+        if count and (weight := checkpoint.tensors.get(f"{table}.weight"))
+    }
 
 
 def _rank(factors: Tensors, module: str) -> int | None:
@@ -97,14 +114,17 @@ def with_tower_merged(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
-    """Add LoRA's `factors` into `weights`, as each is read."""
+    """Add LoRA's `factors` into `weights`, as each is read. New tokens' rows go in too."""
 
     def read(weight: Tensor, a: Tensor, b: Tensor) -> np.ndarray:
         scaled_b = b.read().astype(np.float32) * np.float32(alpha / a.shape[0])
         return np.asarray(merge(weight.read(), a.read(), scaled_b))
 
     tensors = dict(weights)
-    for module in {name.rpartition(".")[0] for name in factors}:
+    rows = rows_in(factors)
+    for table, values in rows.items():
+        tensors[f"{table}.weight"] = with_last_rows(weights[f"{table}.weight"], values)
+    for module in {name.rpartition(".")[0] for name in factors} - rows.keys():
         weight = weights.get(f"{module}.weight")
         a = factors.get(f"{module}.lora_A")
         b = factors.get(f"{module}.lora_B")
@@ -119,6 +139,27 @@ def merged(weights: Tensors, factors: Tensors, alpha: float) -> Tensors:
 def _shapes_agree(weight: Tensor, a: Tensor, b: Tensor) -> bool:
     """Whether `b @ a` exists and has the weight's shape."""
     return a.shape[:1] == b.shape[1:] and weight.shape == (b.shape[0], *a.shape[1:])
+
+
+def with_whole_tables(checkpoint: Checkpoint) -> Checkpoint:
+    """If the adapter replaces a table and also has new tokens, make it replace each table whole.
+
+    PEFT takes a table's rows or all of it, and not both.
+    """
+    adapter = checkpoint.adapter
+    if adapter is None or not {EMBEDDING, HEAD} & set(adapter.replaced):
+        return checkpoint
+    rows = {name: each for name, each in adapter.tensors.items() if name.endswith(ROWS)}
+    tables = {f"{table}.weight" for table in rows_in(rows)}
+    floats = merged(expanded(checkpoint).tensors, rows, adapter.alpha)
+    tensors = checkpoint.tensors | {name: floats[name] for name in tables}
+    for name in tables:
+        tensors.pop(scale_name(name), None)
+    factors = {name: each for name, each in adapter.tensors.items() if name not in rows}
+    adapter = adapter._replace(
+        tensors=factors, replaced=tuple(sorted({*adapter.replaced, *tables}))
+    )
+    return dataclasses.replace(checkpoint, tensors=tensors, adapter=adapter)
 
 
 def replaced_weights(checkpoint: Checkpoint) -> Tensors:
@@ -202,10 +243,11 @@ def _with_rows(weight: Tensor | None, trained: TrainedRows, label: str) -> Tenso
 
 def identity_of_base(checkpoint: Checkpoint) -> Identity:
     """What an adapter records of its base. This reads all of the decoder's weights."""
+    widened = rows_in(checkpoint.adapter.tensors) if checkpoint.adapter else {}
     sums = {
         _identity_key(name, tensor): _total(starmap(_checksum, tensor.blocks()))
         for name, tensor in checkpoint.tensors.items()
-        if tensor.dtype.name in FLOATS
+        if tensor.dtype.name in FLOATS and name.partition(".")[0] not in widened
     }
     return {"gguf": checkpoint.source_settings.origin.get("gguf")} | sums
 

@@ -45,6 +45,7 @@ class StoredAdapter(NamedTuple):
         replaced: The checkpoint's weights that belong to the adapter, and not to its base.
         base_identity: The weights that it was trained on, if they are known and to be checked.
         base_is_multimodal: Whether its base has a vision tower, which changes PEFT's names.
+        vocab_size: If it has rows for new tokens, the number of ids with those, which are the last.
     """
 
     tensors: Tensors
@@ -53,6 +54,7 @@ class StoredAdapter(NamedTuple):
     replaced: tuple[str, ...] = ()
     base_identity: Identity | None = None
     base_is_multimodal: bool = False
+    vocab_size: int | None = None
 
 
 class TrainedRows(NamedTuple):

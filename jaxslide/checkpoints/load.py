@@ -102,7 +102,8 @@ def _read_model(checkpoint: Checkpoint, mesh: Mesh | None) -> Gemma:
     )
     if adapter := checkpoint.adapter:
         factors = {name: each.astype(np.dtype("float32")) for name, each in adapter.tensors.items()}
-        model = model.replace(adapter=Adapter(read(factors), adapter.alpha, adapter.replaced))
+        lora = Adapter(read(factors), adapter.alpha, adapter.replaced)
+        model = model.replace(adapter=lora, num_new_tokens=lora.num_new_tokens)
     if vision := checkpoint.vision:
         model = model.replace(vision=Vision(read(vision.tensors), vision.config))
     return model

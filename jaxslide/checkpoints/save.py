@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from jaxslide.checkpoints import tokenizer_files
-from jaxslide.checkpoints.adapters import identity_of_base, replaced_weights, with_adapter
+from jaxslide.checkpoints.adapters import (
+    identity_of_base,
+    replaced_weights,
+    with_adapter,
+    with_whole_tables,
+)
 from jaxslide.checkpoints.checkpoint import Checkpoint, StoredAdapter, validated, validated_tower
 from jaxslide.checkpoints.formats import peft
 from jaxslide.checkpoints.reading import KIND, VERSION, open_checkpoint
@@ -97,6 +102,8 @@ class RepeatedSave:
         return MODEL_FILES + tokenizer_files.FILES
 
     def _stage_trained(self, checkpoint: Checkpoint) -> Sequence[str]:
+        if self._peft_adapter:
+            checkpoint = with_whole_tables(checkpoint)
         adapter = checkpoint.adapter
         if adapter and self._peft_adapter:
             adapter = self._peft_adapter._replace(tensors=adapter.tensors)

@@ -13,6 +13,7 @@ from jaxslide.checkpoints.adapters import (
     merged,
     replaced_weights,
     with_tower_merged,
+    with_whole_tables,
 )
 from jaxslide.checkpoints.checkpoint import Checkpoint
 from jaxslide.checkpoints.formats import hf, hf_config, hf_generation, peft
@@ -83,7 +84,7 @@ def for_format(checkpoint: Checkpoint, format: Format) -> Checkpoint:
     if format == "orbax":
         return checkpoint
     if format == "peft":
-        return _adapter_alone(checkpoint)
+        return _adapter_alone(with_whole_tables(checkpoint))
     checkpoint = expanded(with_tower_merged(checkpoint))
     if adapter := checkpoint.adapter:
         tensors = merged(checkpoint.tensors, adapter.tensors, adapter.alpha)
@@ -142,7 +143,8 @@ def stage_checkpoint(checkpoint: Checkpoint, destination: Destination, format: F
                 "replaced": adapter.replaced,
                 "origin": checkpoint.source_settings.origin,
             }
-        details = {"lora": lora} | orbax.write(destination, checkpoint.all_tensors)
+        factors = adapter.tensors if adapter else {}  # apart, so that a run can rewrite just these
+        details = {"lora": lora} | orbax.write(destination, checkpoint.weights, factors)
         destination.add(lambda folder: write_manifest(folder, KIND, VERSION, details))
 
 

@@ -19,7 +19,7 @@ from jaxslide.core.errors import CacheError, when_out_of_memory
 from jaxslide.core.limits import DEFAULT_LORA_RANK, MAX_LORA_RANK, MAX_ROWS
 from jaxslide.core.quantization import CACHE_SCHEMES, check_quantize, quantization_of
 from jaxslide.core.sharding import check_mesh, constrain, place
-from jaxslide.model import lora
+from jaxslide.model import lora, new_tokens
 from jaxslide.model.cache import (
     KVCache,
     allocate,
@@ -64,6 +64,7 @@ class Gemma(struct.PyTreeNode):
         source_settings: The settings files that it was loaded with, whose other keys `save` keeps.
         hooks: What `with_hooks` has added.
         suppress_tokens: The ids that the checkpoint never lets a reply have, under any sampler.
+        num_new_tokens: How many of the last ids `with_vocab` has added.
     """
 
     params: PyTree = struct.field(repr=False)
@@ -79,6 +80,7 @@ class Gemma(struct.PyTreeNode):
     )
     hooks: tuple[Hook, ...] = struct.field(default=(), repr=False)
     suppress_tokens: tuple[int, ...] = struct.field(pytree_node=False, default=(), repr=False)
+    num_new_tokens: int = struct.field(pytree_node=False, default=0, repr=False)
 
     @classmethod
     def random(
@@ -154,6 +156,28 @@ class Gemma(struct.PyTreeNode):
         """The same model with all of its hooks removed."""
         return self.replace(hooks=())
 
+    @axes.on_any_mesh
+    def with_vocab(self, size: int) -> "Gemma":
+        """The same model with room for new tokens, whose rows start as the mean of the others.
+
+        An adapter trains those rows beside its factors, whether it is added before or after.
+
+        Args:
+            size: The number of ids, such as `len(tokenizer)` after its `add_tokens`. A mesh splits
+                the tables only if its "model" axis divides this.
+        """
+        old_size = self.config.vocab_size
+        first = min(old_size - self.num_new_tokens, new_tokens.ids_in_use(self.config))
+        size = max(check_count("size", size, first, new_tokens.MAX_VOCAB_SIZE), old_size)
+        params = new_tokens.widened(self.params, size, self.mesh)
+        config = self.config.replace(vocab_size=size)
+        model = self.replace(params=params, config=config, num_new_tokens=size - first)
+        return model if self.adapter is None else model._with_adapter(self.adapter)
+
+    def _with_adapter(self, adapter: lora.Adapter) -> "Gemma":
+        rows = new_tokens.last_rows(self.params, self.num_new_tokens)
+        return self.replace(adapter=place(adapter.with_rows(rows), self.mesh))
+
     def with_lora(
         self,
         rank: int = DEFAULT_LORA_RANK,
@@ -181,7 +205,7 @@ class Gemma(struct.PyTreeNode):
         targets = lora.Targets.create(self.config, layers, projections)
         alpha = float(alpha or 2 * rank)
         adapter = lora.Adapter.create(self.params, rank, alpha, check_key(key), targets)
-        return self.replace(adapter=place(adapter, self.mesh))
+        return self._with_adapter(adapter)
 
     def without_lora(self) -> "Gemma":
         """The same model with its adapter switched off: the reference for DPO or a KL penalty."""
@@ -202,8 +226,11 @@ class Gemma(struct.PyTreeNode):
             weight = expanded(weights[(*path, "weight")], scale)
             weights[(*path, "weight")] = lora.merge(weight, *factors).astype(self.dtype)
         settings = self.source_settings.with_origin(has_merged_adapter=True)
-        params = place(unflatten_dict(weights), self.mesh)
-        return self.replace(params=params, adapter=None, source_settings=settings)
+        params = unflatten_dict(weights)
+        for name, rows in self.adapter.rows().items():
+            params[name] = new_tokens.with_last_rows(params[name], rows, self.dtype)
+        params = place(params, self.mesh)
+        return self.replace(params=params, adapter=None, source_settings=settings, num_new_tokens=0)
 
     @when_out_of_memory("Lower batch_size or max_length, or quantize the cache.")
     def init_cache(

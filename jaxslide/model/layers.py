@@ -30,7 +30,10 @@ _normal = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
-    """A matrix of floats, or of integers with a `scale`. LoRA acts beside it."""
+    """A matrix of floats, or of integers with a `scale`. LoRA acts beside it.
+
+    In a table, an adapter's rows for new tokens take the place of the last ones.
+    """
 
     inputs: int
     outputs: int
@@ -42,6 +45,7 @@ class Linear(nn.Module):
             self.weight = self.param("weight", _normal, (self.outputs, self.inputs))
         else:
             self.weight = self.get_variable("params", "weight")
+        self.new_rows: Array | None = self.get_variable("lora", "lora_rows")
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         dtype = self.weight.dtype if self.scale is None else self.dtype
@@ -49,10 +53,16 @@ class Linear(nn.Module):
         if self.has_variable("lora", "factors"):
             a, b = self.variables["lora"]["factors"]
             y += project(project(x, a, dtype), b, dtype)
+        if self.new_rows is not None:
+            y = y.at[..., -len(self.new_rows) :].set(project(x, self.new_rows, dtype))
         return y
 
     def rows(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows inputs"]:
-        return look_up(self.weight, self.scale, ids)
+        rows = look_up(self.weight, self.scale, ids)
+        if self.new_rows is not None:
+            places = ids - (self.outputs - len(self.new_rows))
+            rows = jnp.where(places[..., None] >= 0, self.new_rows[jnp.maximum(places, 0)], rows)
+        return rows
 
 
 def normalize(x: Float[Array, "*rows width"], eps: float) -> Float[Array, "*rows width"]:

@@ -54,7 +54,10 @@ class Head(NamedTuple):
     def of(cls, model: Gemma, temperature: Array | np.ndarray | None = None) -> "Head":
         name = "embed_tokens" if model.config.tie_word_embeddings else "lm_head"
         params = {key: model.params[key] for key in (name, "norm")}  # the norm gives the dtype
-        return cls(model.replace(params=params, adapter=None, vision=None, hooks=()), temperature)
+        adapter = None if model.adapter is None else model.adapter.for_table(name)
+        return cls(
+            model.replace(params=params, adapter=adapter, vision=None, hooks=()), temperature
+        )
 
     def logits(self, hidden: Float[Array, "batch time hidden"]) -> Float[Array, "batch time vocab"]:
         logits = to_logits(self.model, hidden)

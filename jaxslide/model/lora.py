@@ -1,8 +1,8 @@
-"""Low-rank adapters: a projection W acts as W + (alpha / rank) B A."""
+"""Low-rank adapters: a projection W acts as W + (alpha / rank) B A. New tokens train beside."""
 
 import numbers
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from jaxtyping import Array, Float, PyTree
 from jaxslide.core.config import Config
 from jaxslide.core.quantization import Shape, matrix_shape
 from jaxslide.core.roles import ROLES, roles_of
+from jaxslide.model.new_tokens import Rows
 from jaxslide.model.weights import abstract_params
 from jaxslide.ops.products import dot
 
 Path = tuple[str, ...]
+ROWS = "lora_rows"
 PROJECTIONS = tuple(role.module.rpartition(".")[2] for role in ROLES if role.takes_lora)
 _OF_ATTENTION_AND_MLP = tuple(name for name in PROJECTIONS if name.endswith("_proj"))
 
@@ -67,6 +69,9 @@ def _as_list(values: Iterable) -> list:
 class Adapter(struct.PyTreeNode):
     """LoRA weights: `lora_A` [rank, inputs] and `lora_B` [outputs, rank] in each adapted module.
 
+    If the model has new tokens, each of its tables has `lora_rows` [new tokens, width], which act
+    in place of that table's last rows.
+
     `replaced` names the weights of the base model that the adapter came with its own values for,
     such as "embed_tokens.weight". Those are in the model's `params`, and are exported with it.
     """
@@ -101,6 +106,28 @@ class Adapter(struct.PyTreeNode):
             if path[-1] == "lora_A"
         }
 
+    def rows(self) -> Rows:
+        return {name: module[ROWS] for name, module in self.params.items() if ROWS in module}
+
+    @property
+    def num_new_tokens(self) -> int:
+        return max(map(len, self.rows().values()), default=0)
+
+    def with_rows(self, rows: Rows) -> Self:
+        """The adapter with these rows for new tokens. For the first of them, it keeps its own."""
+        kept = {name: rows[name].at[: len(own)].set(own) for name, own in self.rows().items()}
+        return self.replace(params=self.params | _as_params(rows | kept))
+
+    def for_table(self, name: str) -> "Adapter | None":
+        """Just the part that acts on one table, if any does."""
+        rows = self.rows()
+        return Adapter(_as_params({name: rows[name]}), self.alpha) if name in rows else None
+
+    def on_top_of(self, earlier: "Adapter") -> "StackedAdapter":
+        """This fresh adapter beside a frozen `earlier` one, whose new tokens it trains further."""
+        params = self.params | _as_params(earlier.rows())
+        return StackedAdapter(params, self.alpha, earlier.replaced, earlier)
+
     @property
     def beneath(self) -> "Adapter | None":
         """What is left when it is switched off."""
@@ -112,7 +139,12 @@ class Adapter(struct.PyTreeNode):
 
     def variables(self) -> PyTree:
         """The Flax collection that `Linear` looks in."""
-        return unflatten_dict({(*path, "factors"): pair for path, pair in self.factors().items()})
+        factors = {(*path, "factors"): pair for path, pair in self.factors().items()}
+        return unflatten_dict(factors) | _as_params(self.rows())
+
+
+def _as_params(rows: Rows) -> PyTree:
+    return {name: {ROWS: values} for name, values in rows.items()}
 
 
 class StackedAdapter(Adapter):
@@ -143,7 +175,7 @@ class StackedAdapter(Adapter):
             path: {"lora_A": a, "lora_B": b * (len(a) / self.alpha)}
             for path, (a, b) in self.factors().items()
         }
-        return Adapter(unflatten_dict(weights), self.alpha, self.replaced)
+        return Adapter(unflatten_dict(weights) | _as_params(self.rows()), self.alpha, self.replaced)
 
 
 def projections(params: PyTree) -> dict[Path, Shape]:

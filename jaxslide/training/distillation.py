@@ -44,10 +44,10 @@ def _distill(model: Gemma, teacher: Gemma, batch: Batch, remat: bool) -> tuple[A
     teacher = lax.stop_gradient(teacher)
     theirs = target_states(teacher, batch, remat=False)
     ours = target_states(model, batch, remat=remat)
-    ours = ours._replace(valid=ours.valid & theirs.valid)  # an id may be known to only one
     divergence = jax.tree_util.Partial(_divergence, Head.of(teacher))
     losses = at_targets(Head.of(model), ours, divergence, theirs.hidden)
-    return losses.sum(axis=1), (ours.places > 0).sum(axis=1)
+    totals = jnp.where(theirs.valid, losses.sum(axis=1), jnp.nan)  # the teacher may lack an id
+    return totals, (ours.places > 0).sum(axis=1)
 
 
 def _divergence(
@@ -69,10 +69,8 @@ def check_teacher(model: Gemma, teacher: Gemma) -> None:
     if teacher.mesh != model.mesh:
         raise ValueError("The teacher is on other devices. Load it with mesh=model.mesh.")
     ours, theirs = model.config, teacher.config
-    if (
-        ours.model_type != theirs.model_type
-        or abs(ours.vocab_size - theirs.vocab_size) > _SPARE_IDS
-    ):
+    gap = (ours.vocab_size - model.num_new_tokens) - (theirs.vocab_size - teacher.num_new_tokens)
+    if ours.model_type != theirs.model_type or abs(gap) > _SPARE_IDS:
         raise ValueError(
             f"The teacher has another tokenizer: it is a {theirs.model_type} with "
             f"{theirs.vocab_size} ids, and the model a {ours.model_type} with {ours.vocab_size}. "

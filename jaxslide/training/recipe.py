@@ -15,7 +15,7 @@ from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
 from jaxslide.model.gemma import Gemma
-from jaxslide.model.lora import StackedAdapter, Targets
+from jaxslide.model.lora import Targets
 from jaxslide.training.data.dataset import Examples, collate
 from jaxslide.training.data.examples import Example
 from jaxslide.training.losses import DPO_BETA, Batch
@@ -151,8 +151,7 @@ class Recipe:
             )
             new = model.adapter
             if earlier and new:
-                stacked = StackedAdapter(new.params, new.alpha, earlier.replaced, earlier)
-                model = model.replace(adapter=stacked)
+                model = model.replace(adapter=new.on_top_of(earlier))
         return TrainState.create(model, optimizer)
 
     def batch_for(self, step: int, examples: Examples) -> Batch:

@@ -115,7 +115,7 @@ def test_it_needs_at_most_twice_the_temporaries_of_cross_entropy(rank):
     assert temporaries(Partial(plain, teacher=teacher)) > 4 * built_in
 
 
-def test_a_teacher_or_a_batch_that_does_not_suit_is_refused(model, load_gemma4, tokenizer):
+def test_a_teacher_or_a_batch_that_does_not_suit_is_refused(model, load_gemma4, tokenizer, build):
     wider = model.replace(config=model.config.replace(vocab_size=VOCAB + 65))
     narrower = model.replace(config=model.config.replace(vocab_size=VOCAB - 64))
     for teacher, batch, cause in [
@@ -127,6 +127,10 @@ def test_a_teacher_or_a_batch_that_does_not_suit_is_refused(model, load_gemma4, 
     ]:
         with pytest.raises((ValueError, TypeError), match=cause):
             distill_loss(model, batch, teacher=teacher)
+    traced = jax.jit(distill_loss)(
+        model, BATCH.replace(tokens=np.add(TOKENS, [[0], [64]])), teacher=build(vocab_size=320)[0]
+    )
+    assert np.isnan(traced[0]).tolist() == [False, True]
 
     longer = tiny.tokenizer()
     longer.add_tokens(["<new>"])

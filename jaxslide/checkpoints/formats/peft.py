@@ -13,9 +13,11 @@ import numpy as np
 
 from jaxslide.checkpoints.checkpoint import EMBEDDING, HEAD, VISION, StoredAdapter, TrainedRows
 from jaxslide.checkpoints.formats import hf
+from jaxslide.checkpoints.new_tokens import rows_in
 from jaxslide.checkpoints.sources import HubSource, Source, locate
 from jaxslide.core.config import Config
 from jaxslide.core.errors import CheckpointError
+from jaxslide.model.lora import ROWS
 from jaxslide.storage.folders import Destination
 from jaxslide.storage.identity import Identity
 from jaxslide.storage.paths import StoredPath, read_json, write_json
@@ -28,7 +30,8 @@ _BASE_IDENTITY = "jaxslide.base"
 _IDENTITY_VERSION = 1
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_[AB])(?:\.default)?\.weight")
-_ROWS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
+_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+_ROWS = re.compile(rf"(?P<module>.+){re.escape(_ROWS_SUFFIX)}(?:\.default)?")
 _WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer|modules_to_save|default)(?=\.)")
 _BITSANDBYTES = re.compile(r"(?:-unsloth)?-bnb-[48]bit$")
 _MERGE_FIRST = "Merge it with PEFT's merge_and_unload(), and load the saved model."
@@ -152,7 +155,21 @@ def read(source: Source, config: Config, modules: list[str]) -> Contents:
     _check_complete(settings, modules, [*tensors, *whole], bool(rows), source.name)
     base = settings.get("base_model_name_or_path")
     adapter = StoredAdapter(tensors, alpha, base, base_identity=_base_identity(weights))
+    if rows and adapter.base_identity:  # jaxslide wrote it, so these are the rows of new tokens
+        return Contents(_with_new_tokens(adapter, rows, source.name), whole, rows={})
     return Contents(adapter, whole, rows)
+
+
+def _with_new_tokens(
+    adapter: StoredAdapter, rows: dict[str, TrainedRows], where: str
+) -> StoredAdapter:
+    """In the adapter, the rows stay exact whatever the base's precision, and can be trained on."""
+    indices = next(iter(rows.values())).indices
+    size = max(indices, default=0) + 1
+    if any(each.indices != list(range(size - len(indices), size)) for each in rows.values()):
+        raise CheckpointError(f"{where}: trainable_token_indices has been changed. Fetch it again.")
+    tensors = {name.replace(".weight", f".{ROWS}"): each.values for name, each in rows.items()}
+    return adapter._replace(tensors=adapter.tensors | tensors, vocab_size=size)
 
 
 def _base_identity(weights: StoredPath) -> Identity | None:
@@ -245,11 +262,13 @@ def write(destination: Destination, adapter: StoredAdapter, weights: Tensors) ->
     """Write an adapter. `weights` replace the base model's, and become its `modules_to_save`."""
     # PEFT names modules by their path in memory, which differs inside a multimodal model.
     inside = "model.language_model." if adapter.base_is_multimodal else "model."
-    whole = {name if name == HEAD else inside + name: each for name, each in weights.items()}
-    factors = {
-        ("model." if name.startswith(VISION) else inside) + name: each
-        for name, each in adapter.tensors.items()
-    }
+
+    def by_path(tensors: Tensors) -> Tensors:
+        return {_path_in_memory(name, inside): each for name, each in tensors.items()}
+
+    whole = by_path(weights)
+    rows = by_path(rows_in(adapter.tensors))
+    factors = by_path({n: each for n, each in adapter.tensors.items() if not n.endswith(ROWS)})
     ranks = {
         name.removesuffix(".lora_A"): tensor.shape[0]
         for name, tensor in factors.items()
@@ -258,9 +277,10 @@ def write(destination: Destination, adapter: StoredAdapter, weights: Tensors) ->
     rank = max(ranks.values())
     named = {f"{_PREFIX}{name}.weight": each for name, each in factors.items()}
     named |= {_PREFIX + name: each for name, each in whole.items()}
+    named |= {_PREFIX + table + _ROWS_SUFFIX: each for table, each in rows.items()}
     identity = json.dumps({"version": _IDENTITY_VERSION, "identity": adapter.base_identity})
     hf.write_safetensors(destination, WEIGHTS, named, **{_BASE_IDENTITY: identity})
-    settings = {
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base,
@@ -271,4 +291,13 @@ def write(destination: Destination, adapter: StoredAdapter, weights: Tensors) ->
         "modules_to_save": sorted(name.removesuffix(".weight") for name in whole) or None,
         "inference_mode": True,
     }
+    if rows and (size := adapter.vocab_size):
+        indices = {table: list(range(size - each.shape[0], size)) for table, each in rows.items()}
+        settings["trainable_token_indices"] = indices
     destination.add(lambda folder: write_json(folder / CONFIG, settings))
+
+
+def _path_in_memory(name: str, decoder: str) -> str:
+    if name.startswith("lm_head"):
+        return name
+    return ("model." if name.startswith(VISION) else decoder) + name
