@@ -4,6 +4,7 @@ Their static fields are stored as JSON, and never pickled: opening a file must n
 """
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ from jaxslide.model.vision import Vision
 from jaxslide.ops.kv import KV
 from jaxslide.training.losses import Batch
 
-VERSION = 1
+VERSION = 2  # which gave `Batch` its segments and images
 PYTREES = (
     Gemma,
     Adapter,
@@ -88,13 +89,14 @@ def _register(kind: type) -> None:
 
     def deserialize(stored: bytes) -> dict[str, Any]:
         version, named = json.loads(stored, object_hook=_from_json)
-        if version != VERSION:
+        if version > VERSION:
             raise ValueError("A newer jaxslide exported this function. Upgrade jaxslide to run it.")
         return named
 
     def from_children(aux_data: dict[str, Any], children: Sequence[Any]) -> Any:
         node: Any = object.__new__(kind)  # the children are placeholders, which would fail checks
-        vars(node).update(aux_data, **dict(zip(dynamic, children, strict=True)))
+        # A child that was added after the function was exported comes last, and is None.
+        vars(node).update(aux_data, **dict(itertools.zip_longest(dynamic, children)))
         return node
 
     jax.export.register_pytree_node_serialization(

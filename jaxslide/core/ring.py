@@ -28,7 +28,8 @@ def visible(
     """The one mask rule: query q sees key k when k was written and q - window < k <= q.
 
     The positions broadcast against each other. A query in an image also sees the rest of that
-    image, which is the `ahead` positions after it.
+    image, which is the `ahead` positions after it. In a packed row both count from the start of the
+    query's document, so the keys of earlier documents are below 0, like those never written.
     """
     seen = (keys >= 0) & (keys <= queries + ahead)
     return seen if window is None else seen & (keys > queries - window)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -14,6 +15,8 @@ from jaxslide.model.cache import KVCache, check_max_length
 from jaxslide.model.gemma import Gemma, check_compatible
 from jaxslide.model.logprobs import Scores, score_targets
 from jaxslide.model.prompt import Ids, Prompt
+from jaxslide.model.sequences import read_rows
+from jaxslide.model.vision import Pixels, RowPixels, require_vision
 
 _TOKENS_PER_PASS = 4096
 _MAX_COPIES, _MAX_COPIED_BYTES = 8, 2**28  # each row of a pass needs its own row of the cache
@@ -40,6 +43,7 @@ def score(
     mask: Ids | None = None,
     continuation_mask: Ids | None = None,
     cache: KVCache | None = None,
+    images: Pixels | RowPixels | None = None,
     temperature: ArrayLike | Sequence[float] | None = None,
     details: bool = False,
 ) -> Float[Array, "batch time"] | Scores:
@@ -55,13 +59,18 @@ def score(
         mask: False where `prompts` is padding.
         continuation_mask: False where `continuations` is padding.
         cache: What came before the prompts; it is only read. One row serves all rows.
+        images: Preprocessed pixels for each run of image tokens in `prompts`, in order of
+            appearance, or padded for each row as in a `Batch`.
         temperature: Score the distribution of `logits / temperature`, which a sampler with no other
             option draws from. One value above 0, or one for each prompt. None is the model's own
             distribution, of which `generate` gives the `logprobs` at any temperature.
         details: Return `Scores`, which also has the entropy, and which tokens are greedy.
     """
-    before = Prompt.create(prompts, mask, model.config.vocab_size)
+    before = read_rows(model, prompts, mask, images)
     after = Prompt.create(continuations, continuation_mask, model.config.vocab_size)
+    after = after.refusing_images(
+        model.image_token, "A continuation has an image, which has no score. Put it in the prompt."
+    )
     if before.batch_size != after.batch_size:
         raise ValueError(
             f"There are {before.batch_size} prompts for {after.batch_size} continuations."
@@ -72,12 +81,18 @@ def score(
         if cache.batch_size not in (1, before.batch_size):
             raise ValueError(f"The cache must have one row, or {before.batch_size}.")
         last = _last_cached_token(cache, before)
-        before, num_reread = last.followed_by(before), last.lengths
+        last = last.refusing_images(
+            model.image_token, "The cache ends in an image. Give the prompt a token of text."
+        )
+        num_reread = last.lengths
+        before = last.followed_by(before).replace(
+            images=before.images, image_token=before.image_token
+        )
     cached = 0 if cache is None else as_array(cache.lengths) - num_reread
     rows = _join(model, before, after, cached)
     if temperature is not None:
         temperature, is_positive = _for_each_row(temperature, rows.batch_size)
-        rows = rows.replace(valid=rows.valid & is_positive)
+        rows = rows.valid_if(is_positive)
     longest = known_max(rows.lengths, default=rows.width)
     rows = rows.resized(round_up(longest, bucket(longest, minimum=64) // 4))
     targets = np.arange(rows.width) >= before.lengths[:, None]
@@ -89,10 +104,15 @@ def score(
     # The last pass repeats its last row, so that every pass has the same shape.
     index = np.arange(round_up(rows.batch_size, rows_per_pass)).reshape(-1, rows_per_pass)
     index = np.minimum(index, rows.batch_size - 1)
-    passes = jax.tree.map(lambda x: x[index], (rows, targets, num_reread, temperature))
+    features = rows.images
+    first_images = None if features is None else _count_earlier_images(model, rows)
+    by_row = (rows.replace(images=None), targets, num_reread, temperature, first_images)
+    passes = jax.tree.map(lambda x: x[index], by_row)
 
     def score_pass(inputs: Any) -> Any:
-        (these, wanted, reread, divisor), numbers = inputs
+        (these, wanted, reread, divisor, firsts), numbers = inputs
+        if features is not None:  # those of this pass come first
+            these = these.replace(images=jnp.roll(features, -jnp.asarray(firsts[0]), axis=0))
         past = None if cache is None else _rows_of(cache, numbers).rewind(reread)
         scores = score_targets(model, these, wanted, past, details=details, temperature=divisor)
         return jax.tree.map(as_array, scores)  # waits, or the next passes' copies would pile up
@@ -101,7 +121,7 @@ def score(
         whole = parts.reshape(-1, rows.width)[: rows.batch_size]
         return jax.device_put(resize_columns(whole, after.width))
 
-    return jax.tree.map(joined, map_in_turn(score_pass, (passes, index), (model, cache)))
+    return jax.tree.map(joined, map_in_turn(score_pass, (passes, index), (model, cache, features)))
 
 
 def _for_each_row(
@@ -126,6 +146,11 @@ def _for_each_row(
     return values, is_positive
 
 
+def _count_earlier_images(model: Gemma, rows: Prompt) -> Int[Array | np.ndarray, " batch"]:
+    counts = rows.count_images(require_vision(model.vision).config)
+    return counts.cumsum(dtype=np.int32) - counts
+
+
 def _rows_of(cache: KVCache, numbers: Int[Array | np.ndarray, " rows"]) -> KVCache:
     is_enough = cache.batch_size == len(numbers) == 1
     return cache if is_enough else cache.take(numbers % cache.batch_size)
@@ -141,9 +166,6 @@ def _last_cached_token(cache: KVCache, prompt: Prompt) -> Prompt:
 def _join(model: Gemma, before: Prompt, after: Prompt, cached: Any) -> Prompt:
     """Each prompt followed by its continuation, checked for coming after `cached` tokens."""
     rows = before.followed_by(after)
-    rows = rows.refusing_images(
-        model.image_token, "score takes no images. Read them into a cache first, and pass cache=."
-    )
     has_prompt = require(
         before.lengths > 0,
         lambda _: ValueError(
@@ -152,4 +174,4 @@ def _join(model: Gemma, before: Prompt, after: Prompt, cached: Any) -> Prompt:
     )
     for lengths in (rows.lengths, cached + rows.lengths):  # under a trace, only one may be known
         check_max_length(model.config, known_max(lengths, default=1))
-    return Prompt(rows.ids, rows.mask, rows.valid & has_prompt)
+    return rows.valid_if(has_prompt)

@@ -11,10 +11,11 @@ from jaxslide.core import axes
 from jaxslide.core.checks import as_array, known_max
 from jaxslide.core.errors import when_out_of_memory
 from jaxslide.model.cache import KVCache, check_max_length
-from jaxslide.model.gemma import Gemma, check_compatible, forward, make_prompt
+from jaxslide.model.gemma import Gemma, check_compatible, forward
 from jaxslide.model.hooks import ATTENTION, Captured, match_sites
 from jaxslide.model.prompt import Ids, Prompt, unpack
-from jaxslide.model.vision import Pixels, encode_images
+from jaxslide.model.sequences import read_rows
+from jaxslide.model.vision import Pixels, RowPixels
 
 
 @when_out_of_memory("Ask for fewer sites, or give fewer or shorter rows.")
@@ -26,7 +27,8 @@ def activations(
     mask: Ids | None = None,
     cache: KVCache | None = None,
     *,
-    images: Pixels | None = None,
+    images: Pixels | RowPixels | None = None,
+    segments: Ids | None = None,
 ) -> dict[str, Float[Array, "batch ..."]]:
     """The float32 activations at `sites`, after any hooks there. Works under `jit` and `grad`.
 
@@ -39,15 +41,19 @@ def activations(
         sites: Names such as "layers.3.residual", or patterns such as "layers.*.mlp_out".
         mask: False on padding.
         cache: What came before; it is only read.
-        images: Preprocessed pixels for each run of image tokens, in order of appearance.
+        images: Preprocessed pixels for each run of image tokens, in order of appearance, or padded
+            for each row as in a `Batch`.
+        segments: For packed rows, as in a `Batch`. They cannot follow a cache.
     """
     wanted = match_sites(model.config, [sites] if isinstance(sites, str) else sites)
-    prompt = make_prompt(model, tokens, mask, encode_images(model.vision, images, model.mesh))
+    prompt = read_rows(model, tokens, mask, images, segments)
     if not prompt.width:
         raise ValueError("There are no tokens to read: time must be at least 1.")
     check_max_length(model.config, prompt.width)
     num_cached = 0
     if cache is not None:
+        if segments is not None:
+            raise ValueError("Each segment begins at position 0, so segments take no cache.")
         check_compatible(cache, model)
         if cache.batch_size != prompt.batch_size:
             raise ValueError(
@@ -70,7 +76,8 @@ def _capture(
     model: Gemma, prompt: Prompt, cache: KVCache | None, wanted: tuple[str, ...]
 ) -> Captured:
     """Nothing else is returned, so the compiler drops every layer after the last of the sites."""
-    captured = forward(model, prompt.packed_ids(), cache, prompt.placed_images(), wanted).captured
+    inputs = (prompt.packed_ids(), cache, prompt.placed_images(), wanted)
+    captured = forward(model, *inputs, origins=prompt.origins()).captured
     valid = prompt.valid if cache is None else prompt.valid & cache.valid
 
     def as_given(x: Array) -> Array:

@@ -393,19 +393,23 @@ def forward(
     images: PlacedImages | None = None,
     wanted: tuple[str, ...] = (),
     *,
+    origins: Int[Array, "batch time"] | None = None,
     remat: bool = False,
 ) -> Outputs:
     """The hidden states, keys and values of tokens that follow `cache`, which is only read.
 
     The caller then decides how many of them to `append`. The `wanted` sites are captured.
+    `origins` are those of a `Prompt` with several documents in a row, which takes no cache.
     """
     refuse_float16(model.dtype)  # `jax.tree.map` can cast weights that `load` would not
     decoder = _bind(model, remat)
     x = decoder.embed(tokens)
-    at = Positions(jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths)
+    at = Positions(
+        jnp.zeros(len(x), jnp.int32) if cache is None else cache.lengths, origins=origins
+    )
     if images is not None:
         x = images.fill(x)
-        at = Positions(at.starts, images.ahead, images.tokens_per_image - 1)
+        at = at.replace(ahead=images.ahead, max_ahead=images.tokens_per_image - 1)
     rings = None if cache is None else cache.layers
     return decoder(tokens, x, rings, at, Sites(model.hooks, wanted))
 

@@ -90,9 +90,10 @@ def read_targets(
 ) -> TargetStates:
     """Run the layers. With the targets at the front, the head can skip every later chunk."""
     ids = rows.packed_ids()
-    hidden = forward(model, ids, cache, remat=remat).hidden
+    images = rows.placed_images()
+    hidden = forward(model, ids, cache, images, origins=rows.origins(), remat=remat).hidden
     packed_places = jnp.cumsum(rows.mask, axis=1) - 1
-    places = pack(packed_places, targets & rows.mask & (packed_places > 0))
+    places = pack(packed_places, targets & rows.mask & rows.follows_a_token())
     valid = rows.valid if cache is None else rows.valid & cache.valid
     return TargetStates(ids, hidden, places, valid)
 
@@ -110,25 +111,27 @@ def score_targets(
     """The targets' log-probabilities, or their `Scores`, at the front of each row, then zeros."""
     states = read_targets(model, rows, targets, cache, remat)
     head = Head.of(model, temperature)
-    following = jnp.roll(states.ids, -1, axis=1)
     if details:
-        return _map_chunks(_describe_if, head, states, following)
-    return at_targets(head, states, jax.tree_util.Partial(log_probability), following)
+        return _map_chunks(_describe_if, head, states, None)
+    return at_targets(head, states, jax.tree_util.Partial(log_probability))
 
 
 def at_targets(
-    head: Head, states: TargetStates, measure: Measure, given: Shaped[Array, "batch time ..."]
+    head: Head,
+    states: TargetStates,
+    measure: Measure,
+    given: Shaped[Array, "batch time ..."] | None = None,
 ) -> Float[Array, "batch time"]:
     """`measure(logits, given)` before each target, at the front of each row, then zeros.
 
     `measure` is a pytree, such as a `Partial`, and `given` is laid out like `states.hidden`.
-    Neither takes a gradient.
+    Without it, the targets themselves are given. Neither takes a gradient.
     """
     return _map_chunks(partial(_measure_if, measure), head, states, given)
 
 
 def _map_chunks(
-    function: Callable[..., PyTree], head: Head, states: TargetStates, given: Array
+    function: Callable[..., PyTree], head: Head, states: TargetStates, given: Array | None
 ) -> PyTree:
     """Apply `function(needed, given, head, hidden)` to a few of each row's targets at a time."""
     batch, time = states.ids.shape
@@ -140,7 +143,8 @@ def _map_chunks(
             index = (places - 1).reshape(places.shape + (1,) * (x.ndim - 2))
             return jnp.take_along_axis(x, index, axis=1, mode="clip")
 
-        results = function(places.any(), before(given), head, before(states.hidden))
+        these = jnp.take_along_axis(states.ids, places, 1) if given is None else before(given)
+        results = function(places.any(), these, head, before(states.hidden))
         return jax.tree.map(lambda x: jnp.where(places > 0, x, jnp.zeros_like(x)), results)
 
     def in_rows(chunks: Array) -> Array:

@@ -1,4 +1,4 @@
-"""`Prompt`: the ids, mask and images that a caller gives, checked and brought to one layout.
+"""`Prompt`: the ids, mask, images and segments that a caller gives, checked and in one layout.
 
 An image is a run of image tokens that all see each other, so it has to be read all at once. This
 module owns that rule: it checks that images are whole, and says where a sequence may be cut.
@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxslide.core.buckets import bucket, resize_columns
 from jaxslide.core.checks import array_module, as_array, require
@@ -32,6 +33,7 @@ class Prompt(struct.PyTreeNode):
         valid: False for a row that failed a check under a trace, where nothing can raise.
         images: The encoded images in order of appearance, if there are any.
         image_token: The id that images fill, if the model takes them.
+        segments: The number of each token's document, if a row may have several.
     """
 
     ids: Int[Array | np.ndarray, "batch time"]
@@ -39,6 +41,7 @@ class Prompt(struct.PyTreeNode):
     valid: Bool[Array | np.ndarray, " batch"]
     images: Float[Array, "images tokens hidden"] | None = None
     image_token: int | None = struct.field(pytree_node=False, default=None)
+    segments: Int[Array | np.ndarray, "batch time"] | None = None
 
     @classmethod
     def create(
@@ -47,14 +50,22 @@ class Prompt(struct.PyTreeNode):
         mask: Ids | None,
         vocab_size: int,
         vision: VisionConfig | None = None,
-        images: Sequence[Features] = (),
+        images: Sequence[Features] | None = (),
+        segments: Ids | None = None,
     ) -> "Prompt":
+        """With None for `images`, the ids may hold any number, whose features are added later."""
         ids, mask = _as_padded_arrays(ids, mask)
+        if segments is not None:
+            segments = _as_segments(segments, ids.shape)
+            mask = mask & (segments != 0)
         image_token = None if vision is None else vision.image_token_index
         valid = _check_vocabulary(ids, mask, vocab_size, image_token)
         if vision is not None:
-            valid = valid & _check_images(ids, mask, vision, len(images))
-        return cls(ids.astype(np.int32), mask, valid, _stack(images), image_token)
+            num_images = None if images is None else len(images)
+            valid = valid & _check_images(ids, mask, vision, num_images)
+        if segments is not None:
+            valid = valid & _check_segments(segments, ids, mask, image_token)
+        return cls(ids.astype(np.int32), mask, valid, _stack(images or ()), image_token, segments)
 
     @property
     def batch_size(self) -> int:
@@ -72,15 +83,21 @@ class Prompt(struct.PyTreeNode):
     def resized(self, width: int) -> "Prompt":
         ids = resize_columns(self.ids, width)
         mask = resize_columns(self.mask, width)
-        return self.replace(ids=ids, mask=mask)
+        segments = None if self.segments is None else resize_columns(self.segments, width)
+        return self.replace(ids=ids, mask=mask, segments=segments)
 
     def followed_by(self, other: "Prompt") -> "Prompt":
-        """The text of both prompts, row by row, with all the padding at the end."""
+        """Both prompts, row by row, with all the padding at the end. `other` is only text."""
         xp = array_module(self, other)
         ids = xp.concatenate([self.ids, other.ids], axis=1)
         mask = xp.concatenate([self.mask, other.mask], axis=1)
-        valid = self.valid & other.valid
-        return Prompt(_padding_last(ids, mask), _padding_last(mask, mask), valid)
+        joined = self.replace(ids=_padding_last(ids, mask), mask=_padding_last(mask, mask))
+        return joined.valid_if(other.valid)
+
+    def valid_if(self, ok: Bool[Array | np.ndarray, "*rows"] | np.bool_) -> "Prompt":
+        """Mark the rows that fail a further check."""
+        valid = self.valid & ok
+        return Prompt(self.ids, self.mask, valid, self.images, self.image_token, self.segments)
 
     def refusing_images(self, image_token: int | None, message: str) -> "Prompt":
         """Raise `message` if there is an image, whose tokens this caller would read as text."""
@@ -88,10 +105,27 @@ class Prompt(struct.PyTreeNode):
             return self
         has_image = (self.mask & (self.ids == image_token)).any(axis=1)
         is_text = require(~has_image, lambda _: ValueError(message))
-        return Prompt(self.ids, self.mask, self.valid & is_text)
+        return self.valid_if(is_text)
 
     def packed_ids(self) -> Int[Array, "batch time"]:
         return pack(self.ids, self.mask)
+
+    def origins(self) -> Int[Array, "batch time"] | None:
+        """The column of `packed_ids` at which each token's document begins, if rows are packed."""
+        if self.segments is None:
+            return None
+        is_first = _differs_from_previous(pack(self.segments, self.mask))
+        return lax.cummax(is_first * jnp.arange(self.width, dtype=jnp.int32), axis=1)
+
+    def follows_a_token(self) -> Bool[Array, "batch time"]:
+        """False at the first token of a row or of a document, which nothing predicts."""
+        places = jnp.cumsum(self.mask, axis=1) - 1
+        origins = self.origins()
+        return places > (0 if origins is None else unpack(origins, self.mask))
+
+    def count_images(self, config: VisionConfig) -> Int[Array | np.ndarray, " batch"]:
+        is_image = self.mask & (self.ids == config.image_token_index)
+        return is_image.sum(axis=1, dtype=np.int32) // config.mm_tokens_per_image
 
     def placed_images(self) -> PlacedImages | None:
         """The images, laid out like `packed_ids`."""
@@ -130,8 +164,8 @@ def pack(
 
 
 def unpack(
-    values: Float[Array, "batch time *rest"], mask: Bool[Array | np.ndarray, "batch time"]
-) -> Float[Array, "batch time *rest"]:
+    values: Shaped[Array, "batch time *rest"], mask: Bool[Array | np.ndarray, "batch time"]
+) -> Shaped[Array, "batch time *rest"]:
     """Undo `pack`: each token's values where the caller put the token, and zeros on padding."""
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - 2))
     places = jnp.cumsum(mask, axis=1) - 1
@@ -231,8 +265,8 @@ def _check_vocabulary(ids: Any, mask: Any, vocab_size: int, image_token: int | N
     return require(~is_unknown.any(axis=1), unknown_id)
 
 
-def _check_images(ids: Any, mask: Any, config: VisionConfig, num_images: int) -> Any:
-    """Whether the ids hold `num_images` whole images.
+def _check_images(ids: Any, mask: Any, config: VisionConfig, num_images: int | None) -> Any:
+    """Whether the ids hold only whole images, and `num_images` of them if that is given.
 
     If not, no row can be trusted to have its own images, so there is one answer for the batch.
     """
@@ -248,6 +282,8 @@ def _check_images(ids: Any, mask: Any, config: VisionConfig, num_images: int) ->
             f"id {token} in a row, given in one call. End the chunk before or after the image."
         ),
     )
+    if num_images is None:
+        return are_whole.all()
     count_matches = require(
         is_image.sum() == num_images * size,
         lambda _: ValueError(
@@ -256,6 +292,45 @@ def _check_images(ids: Any, mask: Any, config: VisionConfig, num_images: int) ->
         ),
     )
     return are_whole.all() & count_matches
+
+
+def _as_segments(segments: Ids, shape: tuple[int, ...]) -> Any:
+    is_ragged = isinstance(segments, Sequence)
+    array = _pad_rows([as_array(row) for row in segments])[0] if is_ragged else as_array(segments)
+    if array.shape != shape or array.dtype.kind not in "iu":
+        raise ValueError(
+            f"segments must be integers with the ids' shape {list(shape)}, 0 on padding, not "
+            f"{array.dtype}{list(array.shape)}."
+        )
+    return array.astype(np.int32)
+
+
+def _check_segments(segments: Any, ids: Any, mask: Any, image_token: int | None) -> Any:
+    """Whether each of a row's segments is one run of tokens, with none but whole images."""
+    xp = array_module(segments, ids, mask)
+    numbers = _padding_last(segments * mask, mask)
+    is_first = _differs_from_previous(numbers)
+    num_distinct = _differs_from_previous(xp.sort(numbers, axis=1)).sum(axis=1)
+    valid = require(
+        (is_first.sum(axis=1) == num_distinct) & (numbers >= 0).all(axis=1),
+        lambda row: ValueError(
+            f"Row {row} has a segment that is negative, or in two places. Give each document a "
+            "number of its own from 1 up, and padding 0."
+        ),
+    )
+    if image_token is None:
+        return valid
+    is_image = _padding_last(mask & (ids == image_token), mask)
+    return valid & require(
+        ~(is_first & is_image & ~_differs_from_previous(is_image)).any(axis=1),
+        lambda row: ValueError(f"Row {row} has an image in two segments. Keep each in one."),
+    )
+
+
+def _differs_from_previous(values: Any) -> Any:
+    """True in each row's first column too."""
+    xp = array_module(values)
+    return xp.pad(values[:, 1:] != values[:, :-1], ((0, 0), (1, 0)), constant_values=True)
 
 
 def _padding_last(values: Any, mask: Any) -> Any:

@@ -1,11 +1,13 @@
 """The vision half of a model: pixels to features, and features to their tokens in a prompt."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -15,9 +17,12 @@ from jaxslide.core.config import VisionConfig
 from jaxslide.core.sharding import place
 from jaxslide.model.siglip import ImageEncoder
 from jaxslide.model.weights import check_roles
+from jaxslide.ops.backend import or_zeros
 
 Pixels = Float[Array | np.ndarray, "images 3 size size"]
 """Preprocessed images, as `encode_with_images` returns them."""
+RowPixels = Float[Array | np.ndarray, "batch max_images 3 size size"]
+"""Each row's preprocessed images and then padding, as in a `Batch`."""
 Features = Float[Array, "tokens hidden"]
 """One image as the decoder reads it."""
 
@@ -55,15 +60,46 @@ def encode_images(
         return []
     vision = require_vision(vision)
     array = as_array(pixels)
-    size = vision.config.image_size
-    if array.shape[1:] != (3, size, size) or not jnp.issubdtype(array.dtype, jnp.floating):
-        raise ValueError(
-            f"images must be preprocessed floats of shape [images, 3, {size}, {size}], not "
-            f"{array.dtype}{list(array.shape)}. encode_with_images makes them from files."
-        )
-    hidden_size = vision.params["multi_modal_projector"]["mm_input_projection_weight"].shape[1]
-    encoder = ImageEncoder(vision.config, hidden_size, mesh).bind({"params": vision.params})
+    check_pixels(array, vision.config, ["images"], "encode_with_images")
+    encoder = _bind(vision, mesh)
     return [place(encoder(jnp.asarray(image, jnp.float32)), mesh) for image in array]
+
+
+@functools.partial(axes.jit, static_argnames="mesh")
+def encode_rows(
+    vision: Vision, pixels: RowPixels, counts: Int[Array, " batch"], mesh: Mesh | None
+) -> Float[Array, "images tokens hidden"]:
+    """The first `counts` images of each row in order of appearance, and then zeros.
+
+    The tower is frozen here. It encodes one image at a time, and none of the padding.
+    """
+    vision, pixels = lax.stop_gradient((vision, pixels))
+    is_real = jnp.arange(pixels.shape[1]) < counts[:, None]
+    rows, columns = jnp.nonzero(is_real, size=is_real.size)
+    are_needed = jnp.arange(is_real.size) < is_real.sum()
+
+    def encode(item: tuple[Array, Array, Array]) -> Features:
+        needed, row, column = item
+        image = jnp.asarray(pixels[row, column], jnp.float32)
+        return or_zeros(needed, lambda: _bind(vision, mesh)(image))
+
+    return lax.map(encode, (are_needed, rows, columns))
+
+
+def check_pixels(pixels: Any, config: VisionConfig, leading: list[str], maker: str) -> None:
+    """Raise unless `pixels` are images, in axes with the `leading` names."""
+    shape = (3, config.image_size, config.image_size)
+    if pixels.shape[len(leading) :] != shape or not jnp.issubdtype(pixels.dtype, jnp.floating):
+        expected = ", ".join(map(str, [*leading, *shape]))
+        raise ValueError(
+            f"images must be preprocessed floats of shape [{expected}], not "
+            f"{pixels.dtype}{list(pixels.shape)}. {maker} makes them from files."
+        )
+
+
+def _bind(vision: Vision, mesh: Mesh | None) -> ImageEncoder:
+    hidden_size = vision.params["multi_modal_projector"]["mm_input_projection_weight"].shape[1]
+    return ImageEncoder(vision.config, hidden_size, mesh).bind({"params": vision.params})
 
 
 @functools.cache

@@ -45,10 +45,9 @@ def attend(
     def attend_block(first: Array | int, vectors: Array) -> Array:
         offsets = first + jnp.tile(jnp.arange(block), group)
         rows = QueryRows(vectors.reshape(batch, kv_heads, -1, head_dim), starts[:, None] + offsets)
-        ahead = 0 if at.ahead is None else jnp.take(at.ahead, offsets[:, None], 1, mode="clip")
         oldest = jnp.clip(first + block + at.max_ahead - reach, 0, time - reach)
         keys = starts[:, None, None] + oldest + jnp.arange(reach)
-        visible = ring.visible(rows.positions[:, :, None], keys, window, ahead)
+        visible = at.visible(offsets, rows.positions[:, :, None], keys, window)
         softmax = absorb(None, rows, chunk.span(oldest, reach), visible)
         if past is not None:
             softmax = _absorb_differentiably(absorb_ring, window, softmax, rows, past, starts)
@@ -73,14 +72,14 @@ def attention_probabilities(
     """The weights that `attend` gives to each slot of `past` and each key of the chunk."""
     batch, _, _, time, _ = queries.shape
     keys = as_stored(chunk, past).keys
-    positions = at.of_tokens(time)
+    columns = jnp.arange(time)
+    positions = at.starts[:, None] + columns
     held = positions
     if past is not None:
         keys = jnp.concatenate([past.expanded().keys, keys], axis=2)
         in_ring = ring.slot_positions(jnp.arange(past.capacity), at.starts[:, None], past.capacity)
         held = jnp.concatenate([in_ring, positions], axis=1)
-    ahead = 0 if at.ahead is None else at.ahead[:, :, None]
-    visible = ring.visible(positions[:, :, None], held[:, None], window, ahead)
+    visible = at.visible(columns, positions[:, :, None], held[:, None], window)
     scores = jnp.einsum("bhgtd,bhkd->bthgk", queries, keys, precision=lax.Precision.HIGHEST)
     scores = scores.reshape(batch, time, -1, held.shape[1])
     return jax.nn.softmax(jnp.where(visible[:, :, None], scores, MASKED))

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxslide.core import ring
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.sharding import on_each_shard
 from jaxslide.ops import backend
@@ -131,18 +130,23 @@ def splash(
     sizes: dict[str, Any] = {f"block_{name}": block for name in names}
     blocks = library.BlockSizes(**sizes)
 
-    def run(q: Array, k: Array, v: Array, is_real: Int[Array, "b k"], interpret: bool) -> Array:
+    def run(q: Array, k: Array, v: Array, of_keys: Int[Array, "b k"], interpret: bool) -> Array:
         kernel = library.make_splash_mqa_single_device(
             library.MultiHeadMask([band] * group), block_sizes=blocks, interpret=interpret
         )
-        segments = library.SegmentIds(jnp.ones((len(q), padded), jnp.int32), is_real)
+        of_queries = jnp.ones((len(q), padded), jnp.int32) if at.origins is None else of_keys
+        segments = library.SegmentIds(of_queries, of_keys)
         return jax.vmap(jax.vmap(kernel, in_axes=(0, 0, 0, None)))(q, k, v, segments)
 
     q = pad_axis(queries.astype(kv.dtype), padded, axis=3)
     k = pad_axis(kv.keys, earlier + padded, axis=2)
     v = pad_axis(kv.values, earlier + padded, axis=2)
-    is_real = (pad_axis(positions, earlier + padded, axis=1) >= 0).astype(jnp.int32)
-    y = backend.compiled_or_interpreted(run, q, k, v, is_real)
+    # A query sees the keys of its own segment: all that exist, or those of its document.
+    if at.origins is None:
+        of_keys = (pad_axis(positions, earlier + padded, axis=1) >= 0).astype(jnp.int32)
+    else:
+        of_keys = pad_axis(at.origins, padded, axis=1)
+    y = backend.compiled_or_interpreted(run, q, k, v, of_keys)
     return y[:, :, :, :time].astype(jnp.float32)
 
 
@@ -154,17 +158,18 @@ def cudnn(
     window: int | None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Queries:
-    """NVIDIA's kernel. It skips what is out of the window, but needs a mask for a cache."""
+    """NVIDIA's kernel. It skips what is out of the window, but a cache or packing needs a mask."""
     batch, _, _, time, width = queries.shape
     padded = round_up(time, 8)  # with a mask, it has no gradient at odd lengths
     earlier = 0 if past is None or window is None else round_up(window - 1, 8)
     chunk = jax.tree.map(lambda part: pad_axis(part, padded, axis=2), chunk)
     kv, positions = _in_order(chunk, past, at.starts, earlier)
     rule: dict[str, Any]
-    if past is None:
+    if past is None and at.origins is None:
         rule = {"is_causal": True, "local_window_size": (window - 1, 0) if window else None}
     else:
-        mask = ring.visible(positions[:, earlier:, None], positions[:, None], window)
+        columns = jnp.arange(padded)
+        mask = at.visible(columns, positions[:, earlier:, None], positions[:, None], window)
         rule = {"mask": mask[:, None]}
     heads = pad_axis(queries, padded, axis=3).reshape(batch, -1, padded, width).astype(kv.dtype)
     q, k, v = (part.swapaxes(1, 2) for part in (heads, kv.keys, kv.values))

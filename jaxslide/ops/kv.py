@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxslide.core import ring
 from jaxslide.core.config import LayerConfig
 from jaxslide.core.quantization import INT8
 
@@ -68,14 +69,39 @@ class Positions(struct.PyTreeNode):
         ahead: How many later tokens each token sees, which only those of an image do. With -1 a
             token does not see its own key, as in a drafter.
         max_ahead: The most that any token sees.
+        origins: In packed rows, which follow no cache, the column at which each token's document
+            begins. Its position counts from there.
     """
 
     starts: Int[Array, " batch"]
     ahead: Int[Array, "batch time"] | None = None
     max_ahead: int = struct.field(pytree_node=False, default=0)
+    origins: Int[Array, "batch time"] | None = None
 
     def of_tokens(self, time: int) -> Int[Array, "batch time"]:
-        return self.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+        positions = self.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+        return positions if self.origins is None else positions - self.origins
+
+    def visible(
+        self,
+        columns: Int[Array, " queries"],
+        queries: Int[Array, "batch queries 1"],
+        keys: Int[Array, "batch 1 keys"],
+        window: int | None,
+    ) -> Bool[Array, "batch queries keys"]:
+        """The mask rule for the queries at `columns` of the chunk.
+
+        `queries` and `keys` count from the start of the row, even if it is packed.
+        """
+
+        def at_columns(values: Int[Array, "batch time"]) -> Int[Array, "batch queries 1"]:
+            return jnp.take(values, columns[:, None], axis=1, mode="clip")
+
+        ahead = 0 if self.ahead is None else at_columns(self.ahead)
+        if self.origins is None:
+            return ring.visible(queries, keys, window, ahead)
+        origins = at_columns(self.origins)
+        return ring.visible(queries - origins, keys - origins, window, ahead)
 
 
 def as_stored(chunk: KV, past: KV | None) -> KV:

@@ -180,7 +180,8 @@ def test_misuse_is_explained(seeing, folder):
         (lambda: jaxslide.generate(model, [ONE[:5]], images=PIXELS[:1]), "token of text"),
         (lambda: text_only([ONE], images=PIXELS[:1]), "vision=True"),
         (lambda: jaxslide.load(folder, vision=True), "no vision tower"),
-        (lambda: jaxslide.score(model, [ONE], [[5]]), "takes no images"),
+        (lambda: jaxslide.score(model, [ONE], [[5]]), "room for 1 images, and 0"),
+        (lambda: jaxslide.score(model, [[5]], [ONE]), "continuation has an image"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

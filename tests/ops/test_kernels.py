@@ -12,7 +12,7 @@ from jaxslide.ops import kernels
 from jaxslide.ops.attention import attend
 from jaxslide.ops.kv import KV, Positions
 from tests.support import tiny
-from tests.support.checks import close
+from tests.support.checks import close, long
 
 KERNELS = {"splash": kernels.splash, "cudnn": partial(kernels.cudnn, implementation="xla")}
 
@@ -37,13 +37,17 @@ def test_with_a_ring_that_is_empty_part_full_and_wrapped(name, quantize):
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("window", [40, None])
-def test_without_a_cache_forwards_and_backwards(name, window, monkeypatch):
+@pytest.mark.parametrize("is_packed", [False, long(True)])
+def test_without_a_cache_forwards_and_backwards(name, window, is_packed, monkeypatch):
+    lengths = [[200], [1, 130, 69], [50, 78, 72]]
+    origins = np.stack([np.repeat(np.cumsum(each) - each, each) for each in lengths])
+    at = Positions(jnp.zeros(3, int), origins=jnp.asarray(origins) if is_packed else None)
     monkeypatch.setattr(kernels, "_SPLASH_BLOCK", 128)
     queries, chunk, _ = inputs(200)
 
     @partial(jax.jit, static_argnums=0)
     def pulled_back(kernel, queries, chunk):
-        run = partial(kernel, past=None, at=Positions(jnp.zeros(3, int)), window=window)
+        run = partial(kernel, past=None, at=at, window=window)
         y, pull_back = jax.vjp(run, queries, chunk)
         return y, pull_back(queries)
 

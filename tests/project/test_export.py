@@ -86,7 +86,7 @@ def test_a_mesh_is_found_again_or_named(folder, monkeypatch):
 
 
 def test_a_newer_format_is_refused(monkeypatch):
-    monkeypatch.setattr("jaxslide._export.VERSION", 2)
+    monkeypatch.setattr("jaxslide._export.VERSION", 3)
     stored = jax.export.export(jax.jit(lambda sampler: sampler))(Sampler()).serialize()
     monkeypatch.undo()
     with pytest.raises(ValueError, match="Upgrade jaxslide"):

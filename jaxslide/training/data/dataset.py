@@ -3,27 +3,33 @@
 Both count the records that are left out, cut or partly ignored, so that the user can be told.
 """
 
-import array
 import collections
 import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
 
 from jaxslide.checkpoints.tokenizer import Tokenizer
-from jaxslide.core.buckets import bucket
 from jaxslide.core.checks import check_count
-from jaxslide.core.limits import MAX_BATCH_TOKENS, MAX_ROWS
+from jaxslide.core.limits import MAX_ROWS
+from jaxslide.model.gemma import Gemma
 from jaxslide.storage.paths import PathLike, local_copy, stored_path
 from jaxslide.text.files import Contents, Records, read_paragraphs, read_records
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
-from jaxslide.training.data.examples import Example, encode_record
+from jaxslide.training.data.examples import encode_record
 from jaxslide.training.data.records import Record, format_of
+from jaxslide.training.data.rows import (
+    Example,
+    Examples,
+    bucket_length,
+    check_can_pack,
+    collate,
+    packed_rows,
+)
 from jaxslide.training.losses import Batch
 
 Data = PathLike | Iterable[Record]
@@ -43,7 +49,9 @@ def make_batch(
     records: Iterable[Record],
     *,
     length: int | None = None,
+    pack: bool = False,
     pairs: bool = False,
+    model: Gemma | None = None,
 ) -> Batch:
     """Encode records for `train_step` or `loss`.
 
@@ -58,7 +66,10 @@ def make_batch(
             `text`, or `input_ids` and `labels`. If all have `chosen` and `rejected`, the batch is
             one of pairs, for DPO.
         length: Cut or pad every row to this. None pads to a power of two, so few shapes compile.
+        pack: Put several records in a row, with `segments` to keep them apart, so that little is
+            padding. A longer text than `length` is split, and any other such record is cut.
         pairs: Take `chosen` and `rejected` even from records that have another form as well.
+        model: For records with images: the model that will see them, loaded with `vision=True`.
     """
     if isinstance(records, str | Mapping):
         raise ValueError(
@@ -72,7 +83,7 @@ def make_batch(
     for index, record in enumerate(records):
         check_count("The number of records in a batch", index + 1, 1, MAX_ROWS)
         try:
-            encoded = encode_record(vocabulary, record, pairs)
+            encoded = encode_record(vocabulary, record, pairs, model)
             if encoded.example:
                 examples.append(encoded.example)
             if encoded.rejected:
@@ -81,6 +92,10 @@ def make_batch(
         except ValueError as error:
             raise ValueError(f"Record {index}: {error}") from None
         counts.update(encoded.notes)
+    if pack:
+        check_can_pack(bool(rejected))
+        length = bucket_length(examples) if length is None else check_count("length", length, 2)
+        examples = packed_rows(list(_within(vocabulary, examples, length, counts)), length)
     summary = "; ".join(f"{count} {note}" for note, count in counts.items())
     if counts and not examples:
         raise ValueError(f"No record is left to learn from: {summary}.")
@@ -89,23 +104,16 @@ def make_batch(
     return collate(examples, length, rejected)
 
 
-def collate(
-    examples: Sequence[Example], length: int | None = None, rejected: Sequence[Example] = ()
-) -> Batch:
-    """Cut or pad the examples to `length`, or else pad them to a bucket's length."""
-    if not examples:
-        raise ValueError("A batch needs at least one record.")
-    if length is None:
-        longest = max(len(example.tokens) for example in [*examples, *rejected])
-        length = bucket(longest, minimum=16)
-    shape = (len(examples), check_count("length", length, 2))
-    check_count("The batch's rows times its length", shape[0] * shape[1], 1, MAX_BATCH_TOKENS)
-    tokens: Any = np.zeros(shape, np.int32)
-    targets: Any = np.zeros(shape, bool)
-    for row, example in enumerate(examples):
-        tokens[row, : len(example.tokens)] = example.tokens[:length]
-        targets[row, : len(example.tokens)] = example.targets[:length]
-    return Batch(tokens, targets, rejected=collate(rejected, length) if rejected else None)
+def _within(
+    vocabulary: Vocabulary, examples: list[Example], length: int, counts: collections.Counter[str]
+) -> Iterator[Example]:
+    """The examples with the over-long ones shortened, which are added to `counts`."""
+    for example in examples:
+        rows = [example]
+        if len(example.tokens) > length:
+            rows, treatment = _shortened(vocabulary, rows, length)
+            counts[f"longer than {length} tokens and {treatment}"] += 1
+        yield from rows
 
 
 def _check_not_mixed(num_examples: int, num_pairs: int) -> None:
@@ -114,36 +122,6 @@ def _check_not_mixed(num_examples: int, num_pairs: int) -> None:
             "Some records have `chosen` and `rejected`, and others do not. DPO and supervised "
             "training have different losses, so run one after the other."
         )
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Examples:
-    """Examples laid end to end, at five bytes a token. `spans` has the start and end of each.
-
-    If they are the chosen replies of pairs, `rejected` has the others.
-    """
-
-    tokens: Int[np.ndarray, " all"]
-    targets: Bool[np.ndarray, " all"]
-    spans: Int[np.ndarray, "examples 2"]
-    rejected: "Examples | None" = None
-
-    def __len__(self) -> int:
-        return len(self.spans)
-
-    def __getitem__(self, index: int) -> Example:
-        start, end = self.spans[index]
-        return Example(self.tokens[start:end].tolist(), self.targets[start:end].tolist())
-
-    def __iter__(self) -> Iterator[Example]:
-        return (self[index] for index in range(len(self)))
-
-    def take(self, indices: Int[np.ndarray, " taken"]) -> Self:
-        rejected = None if self.rejected is None else self.rejected.take(indices)
-        return dataclasses.replace(self, spans=self.spans[indices], rejected=rejected)
-
-    def count_targets(self) -> int:
-        return sum(int(np.count_nonzero(self.targets[start:end])) for start, end in self.spans)
 
 
 class Note(NamedTuple):
@@ -161,19 +139,26 @@ class Dataset(NamedTuple):
 
 
 def read_dataset(
-    data: Data, tokenizer: Tokenizer, max_length: int, vocab_size: int, pairs: bool = False
+    data: Data,
+    tokenizer: Tokenizer,
+    max_length: int,
+    vocab_size: int,
+    pairs: bool = False,
+    model: Gemma | None = None,
 ) -> Dataset:
-    """Encode a whole file or list. Over-long text is split, and anything else over-long is cut."""
+    """Encode a whole file or list. Over-long text is split, and anything else over-long is cut.
+
+    Only records with images need `model`.
+    """
     vocabulary = vocabulary_of(tokenizer)
-    tokens = array.array("i")
-    targets = bytearray()
-    ends = array.array("q", [0])
     notes: dict[str, Note] = {}
     num_examples = 0
     num_pairs = 0
-    for place, record in _records_of(data):
+
+    def rows_of(place: str, record: Record) -> list[Example]:
+        nonlocal num_examples, num_pairs
         try:
-            encoded = encode_record(vocabulary, record, pairs)
+            encoded = encode_record(vocabulary, record, pairs, model)
             rows = [each for each in (encoded.example, encoded.rejected) if each]
             _check_ids(rows, vocab_size)
             if encoded.example:
@@ -191,20 +176,16 @@ def read_dataset(
             _count_note(notes, f"longer than --max-length {max_length} and {treatment}", place)
         if encoded.spells_control:
             _count_note(notes, _note_on_spelled_controls(vocabulary), place)
-        for row in rows:
-            tokens.extend(row.tokens)
-            targets.extend(row.targets)
-            ends.append(len(tokens))
+        return rows
 
-    if not tokens:
+    examples = Examples.of(row for each in _records_of(data) for row in rows_of(*each))
+    if not len(examples):
         reasons = [f"{note.records} {text}" for text, note in notes.items() if "left out" in text]
         why = f": {'; '.join(reasons)}" if reasons else ""
         raise ValueError(f"{name_of(data)} has no examples{why}.")
-    spans = np.stack([ends[:-1], ends[1:]], axis=1)
-    examples = Examples(np.frombuffer(tokens, np.intc), np.frombuffer(targets, bool), spans)
     if num_pairs:  # chosen and rejected replies alternate
-        rejected = dataclasses.replace(examples, spans=spans[1::2])
-        examples = dataclasses.replace(examples, spans=spans[::2], rejected=rejected)
+        rejected = dataclasses.replace(examples, spans=examples.spans[1::2])
+        examples = dataclasses.replace(examples, spans=examples.spans[::2], rejected=rejected)
     return Dataset(examples, notes)
 
 
@@ -222,9 +203,11 @@ def _records_of(data: Data) -> Records:
 
 
 def _check_ids(rows: list[Example], vocab_size: int) -> None:
-    largest = max((max(row.tokens) for row in rows), default=0)
-    if largest >= vocab_size:
-        raise ValueError(f"Token id {largest} is outside the model's vocabulary.")
+    for row in rows:
+        # An image's token is never looked up, so it may lie beyond the embedding.
+        largest = max(set(row.tokens) - {image.config.image_token_index for image in row.images})
+        if largest >= vocab_size:
+            raise ValueError(f"Token id {largest} is outside the model's vocabulary.")
 
 
 def _count_note(notes: dict[str, Note], text: str, place: str) -> None:
@@ -246,17 +229,31 @@ def _shortened(
     vocabulary: Vocabulary, rows: list[Example], length: int
 ) -> tuple[list[Example], str]:
     """Split, cut or leave out an over-long example or pair, and say which of those was done."""
-    tokens, targets = rows[0]
+    tokens, targets, lengths, _ = rows[0]
+    if lengths:
+        return _repacked(vocabulary, rows[0], length)
     is_pair = len(rows) == 2
     if not is_pair and all(targets[1:]) and vocabulary.piece(tokens[0]) == vocabulary.bos:
         bos = tokens[0]
         chunks = [tokens[start : start + length - 1] for start in range(1, len(tokens), length - 1)]
         return [Example([bos, *chunk], [False] + [True] * len(chunk)) for chunk in chunks], "split"
-    cut = [Example(row.tokens[:length], row.targets[:length]) for row in rows]
+    cut = [row.cut(length) for row in rows]
     lost_every_target = not all(any(row.targets) for row in cut)
     if lost_every_target or (is_pair and cut[0] == cut[1]):
         return [], "left out"
     return cut, "cut short"
+
+
+def _repacked(vocabulary: Vocabulary, packed: Example, length: int) -> tuple[list[Example], str]:
+    """Spread a packed record's documents over several rows, so that only over-long ones suffer."""
+    spans = itertools.pairwise(itertools.accumulate(packed.lengths, initial=0))
+    documents = [Example(packed.tokens[a:b], packed.targets[a:b]) for a, b in spans]
+    shortened: collections.Counter[str] = collections.Counter()
+    fitting = [
+        each for each in _within(vocabulary, documents, length, shortened) if any(each.targets)
+    ]
+    details = "".join(f", with a document {note}" for note in sorted(shortened))
+    return packed_rows(fitting, length), f"packed again{details}"
 
 
 def hold_out(examples: Examples, seed: int) -> tuple[Examples, Examples | None]:
@@ -272,7 +269,7 @@ def show_targets(tokenizer: Tokenizer, example: Example) -> str:
     """The example's text with [[ and ]] around what is learned, and long stretches shortened."""
     vocabulary = vocabulary_of(tokenizer)
     stretches = []
-    for is_target, run in itertools.groupby(zip(*example, strict=True), lambda pair: pair[1]):
+    for is_target, run in itertools.groupby(zip(*example[:2], strict=True), lambda pair: pair[1]):
         text = vocabulary.spell([token for token, _ in run])
         if len(text) > 500:
             text = f"{text[:200]} ... {len(text) - 400} more characters ... {text[-200:]}"

@@ -1,32 +1,41 @@
 """From one training record to an `Example`: its ids, and which of them to learn."""
 
 import bisect
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxslide.core.checks import check_count
-from jaxslide.text.encoding import encode_text, is_rendered, leading_bos, render
+from jaxslide.model.gemma import Gemma
+from jaxslide.text.encoding import (
+    encode_text,
+    expand_image_markers,
+    is_rendered,
+    leading_bos,
+    render,
+    with_images_first,
+)
+from jaxslide.text.messages import image_parts
 from jaxslide.text.rendering import RenderedConversation, render_messages
 from jaxslide.text.sentinels import dropped_thoughts, without_sentinels
 from jaxslide.text.templates import ChatTemplate, Ending, shared_start
 from jaxslide.text.vocabulary import EscapedText, Vocabulary, any_of
 from jaxslide.training.data.dialogues import Dialogue, LeftOut
-from jaxslide.training.data.records import Content, Ids, Record, Text, read_record, split_pair
+from jaxslide.training.data.pictures import keep_images
+from jaxslide.training.data.records import Content, Record, Text, read_record, split_pair
+from jaxslide.training.data.rows import Example
 from jaxslide.training.data.thinking import ReplySpan, with_prompted_thoughts, with_thinking
+from jaxslide.training.data.tokenized import Ids
+
+Expand = Callable[[EscapedText], EscapedText]
+"""Replaces the markers of a record's images with their tokens."""
 
 _NOTE_ON_DROPPED_THOUGHTS = (
     "with thoughts before a later user message, which the chat template drops, so those "
     "replies are learned without them; to learn a thought, end another record with its turn"
 )
-
-
-class Example(NamedTuple):
-    """Ids, and True for each one to learn. Stored runs hash its `repr`, which must not change."""
-
-    tokens: list[int]
-    targets: list[bool]
 
 
 class EncodedRecord(NamedTuple):
@@ -45,16 +54,21 @@ class EncodedRecord(NamedTuple):
     rejected: Example | None = None
 
 
-def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -> EncodedRecord:
-    """With `pairs`, `chosen` and `rejected` count even in a record that has another format too."""
+def encode_record(
+    vocabulary: Vocabulary, record: Record, pairs: bool = False, model: Gemma | None = None
+) -> EncodedRecord:
+    """With `pairs`, `chosen` and `rejected` count even in a record that has another format too.
+
+    Only a record with images needs `model`.
+    """
     pair = split_pair(record, always=pairs)
     sides = [record] if pair is None else [pair.chosen, pair.rejected]
     contents, unused = zip(*(read_record(side, vocabulary) for side in sides), strict=True)
     contents = with_thinking(vocabulary, contents)
     if pair is None:
-        return _encode_single(vocabulary, contents[0], unused[0])
-    chosen = _encode_single(vocabulary, contents[0], unused[0])
-    rejected = _encode_single(vocabulary, contents[1], unused[1])
+        return _encode_single(vocabulary, contents[0], unused[0], model)
+    chosen = _encode_single(vocabulary, contents[0], unused[0], model)
+    rejected = _encode_single(vocabulary, contents[1], unused[1], model)
     notes = list(dict.fromkeys(chosen.notes + rejected.notes))
     notes += map(_note_on_unused, pair.unused)
     if not chosen.example or not rejected.example:
@@ -65,22 +79,47 @@ def encode_record(vocabulary: Vocabulary, record: Record, pairs: bool = False) -
     return EncodedRecord(chosen.example, notes, spells_control, rejected.example)
 
 
-def _encode_single(vocabulary: Vocabulary, content: Content, unused: list[str]) -> EncodedRecord:
+def _encode_single(
+    vocabulary: Vocabulary, content: Content, unused: list[str], model: Gemma | None
+) -> EncodedRecord:
+    pictures = _pictures_of(content)
+    if pictures:
+        vocabulary.check_reads_images()
+    images = keep_images(model, pictures)
+
+    def expand(text: EscapedText) -> EscapedText:
+        if model is None or not images:
+            return text
+        return expand_image_markers(model, vocabulary, text, [1] * len(images))
+
     match content:
         case LeftOut(reason):
             return EncodedRecord(None, [f"{reason}, left out"])
-        case Ids(tokens, targets):
+        case Ids(tokens, targets, lengths):
             check_count("The largest of `input_ids`", max(tokens), 0, np.iinfo(np.int32).max)
-            encoded = EncodedRecord(Example(tokens, targets), [])
+            encoded = EncodedRecord(Example(tokens, targets, lengths), [])
         case Text(context, text) if context is not None and is_rendered(vocabulary, context):
-            encoded = _encode_reply_to_rendered(vocabulary, context, text)
-        case Text(context, text):
-            encoded = _encode_text(vocabulary, context, text)
+            encoded = _encode_reply_to_rendered(vocabulary, context, text, expand)
+        case Text(None, text):
+            encoded = _encode_text(vocabulary, None, text)
+        case Text(str(context), text):
+            prompt = render(vocabulary, context)
+            if images:
+                prompt = expand(with_images_first(vocabulary, prompt, len(images)))
+            encoded = _encode_text(vocabulary, prompt, text)
         case Dialogue():
-            encoded = _encode_dialogue(vocabulary, content)
-    _check_no_image(vocabulary, encoded, is_ids=isinstance(content, Ids))
+            encoded = _encode_dialogue(vocabulary, content, expand)
+    assert encoded.example
+    example = encoded.example._replace(images=images)
+    _check_image_tokens(vocabulary, example, is_ids=isinstance(content, Ids))
     encoded.notes.extend(map(_note_on_unused, unused))
-    return encoded
+    return encoded._replace(example=example)
+
+
+def _pictures_of(content: Content) -> Sequence[Any]:
+    if isinstance(content, Dialogue):
+        return [part["image"] for part in image_parts(content.messages)]
+    return content.pictures if isinstance(content, Text) else ()
 
 
 def _note_on_unused(name: str) -> str:
@@ -89,14 +128,23 @@ def _note_on_unused(name: str) -> str:
     return f"with a field `{name}`, which is not used"
 
 
-def _check_no_image(vocabulary: Vocabulary, encoded: EncodedRecord, is_ids: bool) -> None:
+def _check_image_tokens(vocabulary: Vocabulary, example: Example, is_ids: bool) -> None:
     """In ids an image is its own tokens. In rendered text, its first marker alone stands for it."""
-    markers = [vocabulary.chat_format.image_token, *vocabulary.chat_format.unread_media]
+    chat_format = vocabulary.chat_format
+    num_image_tokens = sum(image.config.mm_tokens_per_image for image in example.images)
+    expected = {chat_format.image_token: num_image_tokens}
+    expected |= dict.fromkeys(chat_format.unread_media, 0)
     if not is_ids:
-        markers.append(vocabulary.chat_format.start_of_image)
-    for marker in markers:
-        if encoded.example and vocabulary.controls.get(marker) in encoded.example.tokens:
-            raise ValueError(f"The record has {marker}, and training takes only text. Remove it.")
+        expected[chat_format.start_of_image] = len(example.images)
+    for marker, count in expected.items():
+        if (
+            marker in vocabulary.controls
+            and example.tokens.count(vocabulary.controls[marker]) > count
+        ):
+            raise ValueError(
+                f"The record has {marker}, and training takes only text, and Gemma 3's images as "
+                "parts of a message or in `images`. Remove it."
+            )
 
 
 def _spells_control(vocabulary: Vocabulary, text: EscapedText) -> bool:
@@ -106,7 +154,7 @@ def _spells_control(vocabulary: Vocabulary, text: EscapedText) -> bool:
     return find_controls(text.text) != find_controls(text.escaped)
 
 
-def _encode_text(vocabulary: Vocabulary, context: str | None, text: str) -> EncodedRecord:
+def _encode_text(vocabulary: Vocabulary, context: EscapedText | None, text: str) -> EncodedRecord:
     if context is None and is_rendered(vocabulary, text):
         learned = EscapedText.trusted(text)
     else:
@@ -115,7 +163,7 @@ def _encode_text(vocabulary: Vocabulary, context: str | None, text: str) -> Enco
         ids = encode_text(vocabulary, learned)
         first_target = 1
     else:
-        ids = encode_text(vocabulary, render(vocabulary, context))
+        ids = encode_text(vocabulary, context)
         first_target = len(ids)
         ids += vocabulary.encode(learned).ids
     ids = _with_end_of_text(vocabulary, ids)
@@ -123,7 +171,9 @@ def _encode_text(vocabulary: Vocabulary, context: str | None, text: str) -> Enco
     return EncodedRecord(Example(ids, targets), [], _spells_control(vocabulary, learned))
 
 
-def _encode_reply_to_rendered(vocabulary: Vocabulary, prompt: str, reply: str) -> EncodedRecord:
+def _encode_reply_to_rendered(
+    vocabulary: Vocabulary, prompt: str, reply: str, expand: Expand
+) -> EncodedRecord:
     """The markers that begin and end the reply are real, whichever of the two fields has them."""
     header = vocabulary.header_of_reply
     if reply.startswith(header):
@@ -132,7 +182,7 @@ def _encode_reply_to_rendered(vocabulary: Vocabulary, prompt: str, reply: str) -
     reply, end = _split_off_end_marker(vocabulary, prompt, reply)
     learned = vocabulary.escape(reply, allowed=vocabulary.reply_tokens)
 
-    ids = encode_text(vocabulary, EscapedText.trusted(prompt))
+    ids = encode_text(vocabulary, expand(EscapedText.trusted(prompt)))
     first_target = len(ids)
     ids += vocabulary.encode(learned).ids
     if end:
@@ -173,12 +223,13 @@ def _with_end_of_text(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
     return [*ids, vocabulary.end_of_text]
 
 
-def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecord:
+def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue, expand: Expand) -> EncodedRecord:
     rendered = render_messages(
         vocabulary, dialogue.messages, "closed", dialogue.tools, dialogue.arguments
     )
     found = list(_reply_spans(vocabulary, rendered, dialogue.learned))
     text, replies = with_prompted_thoughts(vocabulary, rendered.text, found)
+    text, replies = _with_images_expanded(vocabulary, text, replies, expand)
     # A reply begins with a new token, as in generation, where its prompt is encoded alone.
     ids, spans = vocabulary.encode(text, cuts=[start for start, _ in replies])
     targets = [False] * len(ids)
@@ -198,6 +249,21 @@ def _encode_dialogue(vocabulary: Vocabulary, dialogue: Dialogue) -> EncodedRecor
         if dropped.intersection(dialogue.learned):
             notes.append(_NOTE_ON_DROPPED_THOUGHTS)
     return EncodedRecord(example, notes, _spells_control(vocabulary, text))
+
+
+def _with_images_expanded(
+    vocabulary: Vocabulary, text: EscapedText, spans: list[tuple[int, int]], expand: Expand
+) -> tuple[EscapedText, list[tuple[int, int]]]:
+    """The text with each image's tokens in place of its marker, and the spans in that text."""
+    expanded = expand(text)
+    if expanded is text:
+        return text, spans
+    count_images = partial(text.escaped.count, vocabulary.chat_format.start_of_image)
+    growth = (len(expanded.text) - len(text.text)) // count_images()
+    shifts = [growth * count_images(0, start) for start, _ in spans]
+    return expanded, [
+        (start + by, end + by) for (start, end), by in zip(spans, shifts, strict=True)
+    ]
 
 
 def _reply_spans(

@@ -3,8 +3,7 @@
 A record with `chosen` and `rejected` is first split into two ordinary records, by `split_pair`.
 """
 
-import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxslide.text.encoding import is_rendered
@@ -19,6 +18,8 @@ from jaxslide.training.data.dialogues import (
     pop_system_prompt,
     read_dialogue,
 )
+from jaxslide.training.data.pictures import place_pictures, pop_pictures
+from jaxslide.training.data.tokenized import Ids, read_ids
 
 Record = Mapping[str, Any] | str
 """One example to learn: plain text, or a dict in one of the formats that `make_batch` lists."""
@@ -35,31 +36,19 @@ _FORMATS = {
     "text": {"text"},
     "input_ids": {"input_ids"},
     "pair": {"chosen", "rejected"},
+    "preference": {"preferred_output", "non_preferred_output"},
 }
 _CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 _REPLY_FIELDS = (*_CONVERSATION_FIELDS, "completion", "output", "text", "input_ids", "labels")
-_MEDIA = ("image", "images", "image_url", "audio", "video")
-
-# Fields that may come with `input_ids`.
-_TARGET_MASKS = ("completion_mask", "assistant_masks")
-_DOCUMENT_NUMBERS = ("segment_ids", "token_type_ids", "document_ids", "seq_idx")
-_DOCUMENT_LENGTHS = ("seq_lengths", "seq_lens", "cu_seqlens")
-_FROM_A_TOKENIZER = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
-_IGNORED_LABEL = -100
+_MEDIA = ("audio", "video")
 
 
 class Text(NamedTuple):
-    """Text to learn, after a context that is not learned."""
+    """Text to learn, after a context that is not learned, and which may show pictures."""
 
     context: str | None
     text: str
-
-
-class Ids(NamedTuple):
-    """A record that is tokenized already."""
-
-    tokens: list[int]
-    targets: list[bool]
+    pictures: Sequence[Any] = ()
 
 
 Content = Dialogue | Text | Ids | LeftOut
@@ -91,12 +80,15 @@ def read_record(record: Record, vocabulary: Vocabulary) -> tuple[Content, list[s
     format_name = _format_to_read(fields, vocabulary.template.exists)
     media = [name for name in meaningful_fields(fields) if name in _MEDIA]
     if media and format_name != "text":
-        raise ValueError(f"The record has `{media[0]}`, and training takes only text. Remove it.")
+        raise ValueError(f"The record has `{media[0]}`, which training cannot read. Remove it.")
+    pictures = [] if format_name == "text" else pop_pictures(fields)
 
     # Each reader takes the fields that it uses out of `fields`.
     content: Content
     if format_name in ("labels", "input_ids"):
-        content = _read_ids(fields)
+        if pictures:
+            raise ValueError("The record has an image beside `input_ids`. Give it as `messages`.")
+        content = read_ids(fields)
         fields.pop("text", None)  # what the ids were made from
     elif format_name == "text":
         content = _read_text(fields, vocabulary)
@@ -108,6 +100,10 @@ def read_record(record: Record, vocabulary: Vocabulary) -> tuple[Content, list[s
     else:
         messages = messages_of(fields.pop(format_name), format_name, fields)
         content = read_dialogue(fields, [], messages)
+    if isinstance(content, Dialogue):
+        place_pictures(content.messages, pictures)
+    elif isinstance(content, Text):
+        content = content._replace(pictures=pictures)
     return content, meaningful_fields(fields)
 
 
@@ -216,84 +212,6 @@ def _read_after_rendered_prompt(fields: dict[str, Any], prompt: str, completion:
     return Text(prompt, check_string(completion, "completion"))
 
 
-def _read_ids(fields: dict[str, Any]) -> Ids | LeftOut:
-    tokens = _integers(fields.pop("input_ids"), "input_ids")
-    if min(tokens, default=-1) < 0:
-        raise ValueError("`input_ids` must have at least one id, and none below 0.")
-
-    def pop_aligned(name: str, default: list[int]) -> list[int]:
-        values = _integers(fields.pop(name, default), name)
-        if len(values) != len(tokens):
-            raise ValueError(f"There are {len(values)} `{name}` for {len(tokens)} `input_ids`.")
-        return values
-
-    labels = pop_aligned("labels", tokens)
-    if any(label not in (tokens[i], _IGNORED_LABEL) for i, label in enumerate(labels)):
-        raise ValueError(
-            f"Each of `labels` is the id in its own place, or {_IGNORED_LABEL}. Do not shift them."
-        )
-    all_ones = [1] * len(tokens)
-    is_real = pop_aligned("attention_mask", all_ones)
-    masks = [pop_aligned(name, all_ones) for name in _TARGET_MASKS]
-    if not set(is_real) <= {0, 1}:
-        raise _several_documents("attention_mask")
-    kept = [i for i, real in enumerate(is_real) if real]
-    _drop_neutral_lists(fields, kept, len(tokens))
-    targets = [labels[i] != _IGNORED_LABEL and all(mask[i] for mask in masks) for i in kept]
-    if not any(targets[1:]):
-        return LeftOut("with no label to learn")
-    return Ids([tokens[i] for i in kept], [False, *targets[1:]])
-
-
-def _drop_neutral_lists(fields: dict[str, Any], kept: list[int], length: int) -> None:
-    """Refuse any other list of numbers that could pack or weigh the ids, and drop the rest.
-
-    `kept` has the positions that are not padding, of `length` in all.
-    """
-    for name in meaningful_fields(fields, excluding=_FROM_A_TOKENIZER):
-        values: Any = fields.get(name)
-        if isinstance(values, str) and values.lstrip().startswith("["):
-            with contextlib.suppress(ValueError):
-                values = from_json(values, name)
-        if not _is_numbers(values):
-            continue
-        real = [values[i] for i in kept] if len(values) == length else None
-        if name == "position_ids":
-            is_neutral = real == list(range(len(kept)))
-        elif name in _DOCUMENT_NUMBERS:
-            is_neutral = real is not None and all(each == real[0] for each in real)
-        elif name in _DOCUMENT_LENGTHS:
-            is_neutral = values in ([len(kept)], [0, len(kept)])
-        else:
-            raise ValueError(
-                f"`{name:.60}` has numbers beside `input_ids`, and training would not obey them. "
-                "Remove it, and mark what is not to be learned with -100 in `labels`."
-            )
-        if not is_neutral:
-            raise _several_documents(name)
-        del fields[name]
-
-
-def _is_numbers(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(each, int | float) or _is_numbers(each) for each in value)
-
-
-def _several_documents(name: str) -> ValueError:
-    return ValueError(
-        f"`{name}` is not that of one document from its start, and packed documents would attend "
-        "to each other. Give each a record of its own."
-    )
-
-
-def _integers(value: Any, name: str) -> list[int]:
-    value = from_json(value, f"`{name}`")
-    if not isinstance(value, list) or not all(isinstance(each, int) for each in value):
-        raise ValueError(f"`{name}` must be a list of integers, not {value!r:.40}.")
-    return value
-
-
 def split_pair(record: Record, always: bool) -> Pair | None:
     """Make a record of each of the two replies, or return None if `record` is not a pair.
 
@@ -302,10 +220,12 @@ def split_pair(record: Record, always: bool) -> Pair | None:
 
     A record that is also complete without `chosen` and `rejected` is a pair only if `always`.
     """
-    if not isinstance(record, Mapping) or not _has_both_replies(record):
+    if not isinstance(record, Mapping) or not (_is("pair", record) or _is("preference", record)):
         return None
     fields = without_nulls(to_plain(record))
-    if not _has_both_replies(fields):
+    if _is("preference", fields) and not _is("pair", fields):
+        fields = _from_openai(fields)
+    if not _is("pair", fields):
         return None
     for name in _CONVERSATION_FIELDS:
         roles = _roles(fields.get(name))
@@ -325,8 +245,21 @@ def split_pair(record: Record, always: bool) -> Pair | None:
     return Pair(_with_reply(fields, chosen), _with_reply(fields, rejected), unused)
 
 
-def _has_both_replies(fields: Mapping[str, Any]) -> bool:
-    return "chosen" in fields and "rejected" in fields
+def _is(format_name: str, fields: Mapping[str, Any]) -> bool:
+    return all(name in fields for name in _FORMATS[format_name])
+
+
+def _from_openai(fields: dict[str, Any]) -> dict[str, Any]:
+    """A pair in OpenAI's format, whose `input` is a request with `messages` and perhaps `tools`."""
+    request = from_json(fields.pop("input", None), "`input`")
+    if not isinstance(request, dict) or not isinstance(request.get("messages"), list):
+        raise ValueError("Beside `preferred_output`, `input` must be an object with `messages`.")
+    request["prompt"] = request.pop("messages")
+    request["chosen"] = fields.pop("preferred_output")
+    request["rejected"] = fields.pop("non_preferred_output")
+    if twice := sorted(without_nulls(request).keys() & fields.keys()):
+        raise ValueError(f"`{twice[0]:.60}` is given beside `input`, which has its own. Keep one.")
+    return fields | without_nulls(request)
 
 
 def _with_reply(fields: dict[str, Any], reply: Any) -> Record:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from jaxslide.training.data.dataset import read_dataset, show_targets
-from jaxslide.training.data.examples import Example
+from jaxslide.training.data.rows import Example
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_identity import run_identity
 from tests.support.tiny import TURNS, VOCAB

@@ -123,8 +123,9 @@ def test_a_field_that_plays_no_part_is_named(tokenizer, record, field):
         ({"messages": [U("a"), A("b", weight=0.5)]}, "`weight` of message 2 is 0.5"),
         ({"messages": [S("a"), *PAIR], "system": "b"}, "another system message"),
         ({"text": "a", "system": "b"}, "`system` needs a conversation"),
-        ({"messages": PAIR, "images": ["a.png"]}, "only text"),
-        ({"messages": [U([{"type": "image"}]), A("b")]}, "only text"),
+        ({"messages": PAIR, "images": ["a.png"]}, "Pass model="),
+        ({"messages": PAIR, "audio": "a.wav"}, "`audio`"),
+        ({"messages": [U([{"type": "image"}]), A("b")]}, "places for 1 images"),
         ({"input_ids": [2, 5, 6], "labels": [5, 6, -100]}, "Do not shift"),
         ({"input_ids": [2, 5, 6], "labels": [-100]}, "1 `labels` for 3"),
         ({"input_ids": [[2, 5]]}, "list of integers"),
@@ -159,12 +160,13 @@ IDS = [2, 10, 11, 2, 12, 13]
 @pytest.mark.parametrize(
     "fields",
     [
-        {"position_ids": [0, 1, 2, 0, 1, 2]},
-        {"position_ids": "[0, 1, 2, 0, 1, 2]"},
-        {"segment_ids": [1, 1, 1, 2, 2, 2]},
-        {"attention_mask": [1, 1, 1, 2, 2, 2]},
-        {"seq_lengths": [3, 3]},
-        {"cu_seqlens": [0, 3, 6]},
+        {"position_ids": [0, 1, 2, 7, 8, 9]},
+        {"position_ids": [0, 1, 2]},
+        {"segment_ids": [0, 0, 0, 1, 1, 1]},
+        {"attention_mask": [1, 1, 2, 2, 1, 1]},
+        {"seq_lengths": [3, 4]},
+        {"seq_lengths": [3, 3], "position_ids": [0, 1, 0, 1, 2, 3]},
+        {"cu_seqlens": [0, 6, 6]},
         {"token_type_ids": [0, 1, 1, 0, 0, 0]},
         {"loss_mask": [0, 0, 0, 1, 1, 1]},
         {"token_weight_ids": [0.5] * 6},
@@ -235,3 +237,22 @@ def test_a_null_argument_is_kept_where_the_tool_requires_it():
     record = {"messages": [U("a"), A(None, tool_calls=[call("f", city=None, other=None)])]}
     tokenizer = tiny.tokenizer(chats.FUNCTIONS)
     assert "call:f{city:null}" in learned(tokenizer, record | {"tools": [tool]})
+
+
+def test_a_pair_in_openais_format():
+    tokenizer = tiny.tokenizer(chats.FUNCTIONS)
+    question, tools = [S("Be brief."), U("Weather?")], [chats.tool("f")]
+    better, worse = [A(None, tool_calls=[call("f", city="Oslo")])], [A("Hot.")]
+    usual = {"prompt": question, "tools": tools, "chosen": better, "rejected": worse}
+    record = {"preferred_output": better, "non_preferred_output": worse}
+    request = {"messages": question, "tools": tools}
+    for given in (request, json.dumps(request)):
+        same_tree(
+            make_batch(tokenizer, [record | {"input": given}]), make_batch(tokenizer, [usual])
+        )
+    assert "messages" in request
+    with pytest.warns(UserWarning, match="parallel_tool_calls"):
+        make_batch(tokenizer, [record | {"input": request | {"parallel_tool_calls": True}}])
+    for fields, cause in [({}, "`input` must be"), ({"input": request, "tools": tools}, "`tools`")]:
+        with pytest.raises(ValueError, match=cause):
+            make_batch(tokenizer, [record | fields])
