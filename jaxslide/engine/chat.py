@@ -353,7 +353,8 @@ class Chat:
                 reasoning += event.reasoning
                 if event.reply is not None:
                     self._caches.finish(batch, draft, before_reply)
-                    self._history = history.followed_by(reply_turn(vocabulary, event.reply))
+                    turn = reply_turn(vocabulary, event.reply, request.options)
+                    self._history = history.followed_by(turn)
                 elif event.text or event.reasoning:
                     so_far = Turn(reply_message(vocabulary, text, reasoning))
                     self._history = expected = history.followed_by(so_far)

@@ -101,10 +101,12 @@ def reply_message(vocabulary: Vocabulary, text: str, reasoning: str | None) -> d
     return message
 
 
-def reply_turn(vocabulary: Vocabulary, reply: Reply) -> Turn:
-    """A finished reply, with its calls in the form in which the template takes them back."""
+def reply_turn(vocabulary: Vocabulary, reply: Reply, options: Options) -> Turn:
+    """A finished reply, with its calls as `tool_calls` if the template writes those as it did."""
     message = reply_message(vocabulary, reply.text, reply.reasoning)
-    if reply.tool_calls and "tool_calls" in vocabulary.template.words:
+    template = vocabulary.template
+    takes_calls = options.tools if template.lacks_tools else "tool_calls" in template.words
+    if reply.tool_calls and takes_calls:
         message["content"] = reply.text_without_calls
         message["tool_calls"] = to_plain(reply.tool_calls)
     return Turn(message, reply=reply)

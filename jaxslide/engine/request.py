@@ -20,9 +20,11 @@ from jaxslide.engine.prompts import EncodedPrompt
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.sampler import is_random, overridden, row_keys
 from jaxslide.text.call_grammar import CallGrammar, call_grammar
-from jaxslide.text.calls import CallDelta, CallReader, syntax_for
+from jaxslide.text.call_syntax import syntax_for
+from jaxslide.text.calls import CallDelta, CallReader
 from jaxslide.text.grammar import Grammar
-from jaxslide.text.matcher import Matcher, fits
+from jaxslide.text.matcher import Matcher
+from jaxslide.text.parse import fits
 from jaxslide.text.thoughts import ReplyReader, ThoughtState
 from jaxslide.text.vocabulary import Vocabulary, vocabulary_of
 

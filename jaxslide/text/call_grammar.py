@@ -1,6 +1,6 @@
 """`CallGrammar`, which holds a reply's tool calls to their schemas.
 
-Arguments are always matched as JSON. Where a model writes them between markers, `Matcher`
+Arguments are always matched as JSON. Where a model writes them between markers, its `Parse`
 translates its tokens, so one compiler of schemas serves every format.
 """
 
@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from jaxslide.text.calls import SPACE, JsonForm, JsonSyntax, Syntax
+from jaxslide.text.call_syntax import SPACE, JsonForm, JsonSyntax, Syntax
 from jaxslide.text.grammar import OPTIONS, check_schemas, json_rule
 from jaxslide.text.json_schemas import Schema, enforceable_schema, objects_in, subschemas
 from jaxslide.text.tools import CallRules

@@ -120,7 +120,10 @@ class CallRules:
 
 def _by_name(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     signatures: dict[str, dict[str, Any]] = {}
-    for signature in map(signature_of, tools):
+    for tool in tools:
+        signature = signature_of(tool)
+        if tool.get("strict"):  # some clients put it beside the function
+            signature = signature | {"strict": True}
         if signatures.setdefault(signature["name"], signature) != signature:
             raise ValueError(f"Two tools are named {signature['name']!r:.60}. Rename one.")
     return signatures

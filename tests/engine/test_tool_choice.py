@@ -230,6 +230,11 @@ def test_with_a_grammar_a_reply_is_calls_or_else_an_answer(model, name):
     assert kinds == {True, False}
 
 
+def test_strict_counts_beside_the_function_too(model):
+    written = Reply(model, tokenizer_for("Gemma 3"), tools=[CLOCK | {"strict": True}])
+    assert not written.write('{"name": "clock", "parameters": {"x"')
+
+
 def test_an_answer_that_only_looks_like_a_call_is_an_answer(model):
     options = {"tools": [tool("f", {}, strict=True)], "grammar": Grammar.json()}
     written = Reply(model, tokenizer_for("Gemma 3"), **options)

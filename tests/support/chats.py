@@ -1,6 +1,7 @@
 """Messages, and chat templates of the kinds that Gemma's derivatives have."""
 
-from jaxslide.text.calls import CallReader, syntax_for
+from jaxslide.text.call_syntax import syntax_for
+from jaxslide.text.calls import CallReader
 from jaxslide.text.thoughts import ReplyReader, ThoughtState
 from jaxslide.text.vocabulary import vocabulary_of
 from tests.support import tiny
