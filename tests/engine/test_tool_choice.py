@@ -201,6 +201,22 @@ def test_a_wrong_call_is_ruled_out_at_its_first_wrong_token(model, text):
     assert not Reply(model, tokenizer_for("Gemma 4"), **options).write(text)
 
 
+@pytest.mark.parametrize(
+    "key, text, is_allowed",
+    [
+        ("a", "b c:1", True),
+        ("a", " a:1", False),  # which would be read as `a`, and escape its schema
+        ("a", "a :1", False),
+        ("dc:a", "dc", False),
+        ("dc:a", '<|"|>dc:a<|"|>:null', True),
+    ],
+)
+def test_a_key_is_bare_only_where_it_would_be_read_as_it_was_matched(model, key, text, is_allowed):
+    tools = [tool("f", {key: {"type": "null"}}, additionalProperties=True)]
+    written = Reply(model, tokenizer_for("Gemma 4"), tools=tools, tool_choice="f")
+    assert written.write(f"<|tool_call>call:f{{{text}") == is_allowed
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_auto_needs_no_grammar_and_strict_allows_any_text(model, name):
     tokenizer = tokenizer_for(name)
