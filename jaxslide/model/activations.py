@@ -77,7 +77,7 @@ def _capture(
 ) -> Captured:
     """Nothing else is returned, so the compiler drops every layer after the last of the sites."""
     inputs = (prompt.packed_ids(), cache, prompt.placed_images(), wanted)
-    captured = forward(model, *inputs, origins=prompt.origins()).captured
+    captured = forward(model, *inputs, origins=prompt.origins(), remat=True).captured
     valid = prompt.valid if cache is None else prompt.valid & cache.valid
 
     def as_given(x: Array) -> Array:

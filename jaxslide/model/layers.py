@@ -20,11 +20,11 @@ from jaxslide.core.config import Config, LayerConfig, key_owners, layer_configs
 from jaxslide.core.sharding import by_rows, summed_over_experts
 from jaxslide.model.hooks import ATTENTION, PER_LAYER_OUT, ROUTER, Captured, Sites
 from jaxslide.ops.attention import attention_probabilities, cos_and_sin
-from jaxslide.ops.backend import recomputed
 from jaxslide.ops.experts import Stack, project_by_expert
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import look_up, project
+from jaxslide.ops.recompute import recomputed
 
 _normal = nn.initializers.normal(0.02)
 
