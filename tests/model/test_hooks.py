@@ -253,3 +253,30 @@ def test_attention_inside_an_image_looks_ahead_as_in_transformers(seeing):
     for ours, expected in zip(seen.values(), out.attentions, strict=True):
         close(ours, expected.numpy())
         assert ours[0, 0, 3, 6] > 0
+
+
+def test_activations_have_the_same_slopes_in_both_modes(model):
+    def total(vector):
+        steered = model.with_hooks({"embed": lambda x, _: x + vector})
+        seen = activations(steered, [ids(20)], ["layers.0.attention", "layers.1.mlp_out"])
+        return sum(jnp.sin(3 * each).sum() for each in seen.values())
+
+    forward = jax.jit(lambda vector: jax.jvp(total, (vector,), (VECTOR[::-1],))[1])(VECTOR)
+    backward = jax.jit(jax.grad(total))(VECTOR) @ VECTOR[::-1]
+    np.testing.assert_allclose(forward, backward, rtol=1e-3)
+
+
+@pytest.mark.long
+def test_a_reward_models_gradient_takes_no_more_memory_than_the_language_models(build):
+    model = build(layer_types=tiny.DEEP, vocab_size=4096, intermediate_size=256)[0].with_lora(2)
+    tokens = np.ones((4, 256), np.int32)
+
+    def temporaries(function):
+        gradient = jax.grad(lambda adapter, model, x: function(model.replace(adapter=adapter), x))
+        compiled = jax.jit(gradient).lower(model.adapter, model, tokens).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    reward = temporaries(lambda m, x: (activations(m, x, "final")["final"][:, -1] @ VECTOR).sum())
+    language = temporaries(lambda m, x: jaxslide.loss(m, jaxslide.Batch(x, x > 0)))
+    without_recomputing = temporaries(lambda m, x: m(x, last_only=True)[0].sum())
+    assert reward <= language < without_recomputing / 2, (reward, language, without_recomputing)

@@ -2,15 +2,19 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxslide
 from jaxslide.core.config import VisionConfig
 from jaxslide.model.vision import abstract_vision
 from jaxslide.ops import backend
+from jaxslide.training.losses import default_loss
 from tests.support.programs import Program, Target, cache_of, has_cpu_trick, two_layers
 
 pytestmark = pytest.mark.long
+ONES = np.ones((2, 4096), np.int32)
+PACKED = jaxslide.Batch(ONES, ONES > 0, segments=ONES)
 
 
 @pytest.mark.parametrize(("quantize", "mesh"), [(None, (1, 1)), ("int8", (2, 4))], ids=str)
@@ -59,6 +63,7 @@ def test_the_pallas_kernels_lower_for_a_tpu(mesh):
         target.decode(ragged, cache),
         target.prefill(splash, cache),
         target.train(splash, 2, 4096),
+        target.train_on(splash, PACKED, default_loss),
     ):
         assert "tpu_custom_call" in program.lower("tpu").as_text()
 
@@ -78,5 +83,6 @@ def test_cudnn_lowers_for_cuda(mesh, monkeypatch):
         return model(jnp.ones((2, 129), int), cache)[0].mean()
 
     gradient = Program(jax.jit(jax.grad(mean_logit)), target.placed((model, cache)), {})
-    for program in (target.prefill(model, cache), target.train(model, 2, 4096), gradient):
+    training = target.train(model, 2, 4096), target.train_on(model, PACKED, default_loss)
+    for program in (target.prefill(model, cache), *training, gradient):
         assert "cudnn$fmha" in program.lower("cuda").as_text()
