@@ -3,6 +3,7 @@
 An array is placed by its path in a pytree. If that passes through a matrix with a role, it is split
 as that matrix is, which covers scales, adapters and optimizer state too. Caches and activations are
 split by rows and heads. Anything else, such as a caller's own array, is copied to every device.
+The matrices of a training state are split further, over every axis of the mesh.
 
 A mesh of None means one device. Nothing is placed inside a caller's `shard_map`, on Manual axes.
 """
@@ -33,6 +34,7 @@ _ACTIVATION_AXES: dict[str, Axes] = {
     "value_scales": (DATA, MODEL),
     "residual": (DATA,),
 }
+_TRAINED_FIELDS = ("weights", "opt_state", "extra")  # of a `TrainState`
 
 
 def check_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -72,9 +74,16 @@ def _dotted(path: tuple) -> str:
 
 
 def is_placed_by_path(path: tuple) -> bool:
-    """Whether the array at `path` belongs to a model's matrix or to a cache."""
+    """Whether the array at `path` belongs to a model's matrix, a cache or a training state."""
     name = _dotted(path)
-    return role_within(name) is not None or bool(_activation_axes(name))
+    return role_within(name) is not None or bool(_activation_axes(name)) or _is_trained(path)
+
+
+def _is_trained(path: tuple) -> bool:
+    """Whether `path` leads into a training state, or is the name that such an array is saved by."""
+    if len(path) == 1:
+        return _dotted(path).partition(".")[0] in _TRAINED_FIELDS
+    return any(getattr(key, "name", None) in _TRAINED_FIELDS for key in path)
 
 
 def _activation_axes(path: str) -> Axes:
@@ -91,9 +100,9 @@ def _wanted_axes(path: str, ndim: int) -> Axes:
         return (MODEL,)
     outputs, inputs = _MATRIX_AXES[role.split]
     match path.rpartition(".")[2], ndim:
-        case "lora_A", _:
+        case "lora_A" | "0", _:  # a layer is given the two as a pair
             return None, inputs
-        case "lora_B", _:
+        case "lora_B" | "1", _:
             return outputs, None
         case "weight", 3:  # int4 has its groups of inputs first, and its outputs last
             return inputs, None, outputs
@@ -103,15 +112,33 @@ def _wanted_axes(path: str, ndim: int) -> Axes:
             return outputs, inputs
 
 
-def _partition(axes: Axes, shape: tuple[int, ...], sizes: Mapping[str, int]) -> PartitionSpec:
-    """`axes` on a mesh of these `sizes`. A dimension that its axis does not divide stays whole."""
-    split = [
-        axis if axis and sizes.get(axis, 1) > 1 and size % sizes[axis] == 0 else None
-        for axis, size in zip(axes, shape, strict=False)
-    ]
-    while split and split[-1] is None:  # one spelling, or equal shardings would compile twice
+def _partition(
+    axes: Axes, shape: tuple[int, ...], sizes: Mapping[str, int], fully: bool = False
+) -> PartitionSpec:
+    """`axes` on a mesh of these `sizes`. A dimension that its axis does not divide stays whole.
+
+    With `fully`, each axis that is left over splits one of the dimensions too.
+    """
+    usable = [axis for axis in (MODEL, DATA) if sizes.get(axis, 1) > 1]
+    split: list[tuple[str, ...]] = [()] * len(shape)
+
+    def divides(axis: str, dimension: int) -> bool:
+        parts = math.prod(sizes[each] for each in (*split[dimension], axis))
+        return shape[dimension] % parts == 0
+
+    for dimension, axis in enumerate(axes[: len(shape)]):
+        if axis in usable and divides(axis, dimension):
+            split[dimension] = (axis,)
+            usable.remove(axis)
+    for axis in usable if fully else ():
+        possible = [dimension for dimension in range(len(shape)) if divides(axis, dimension)]
+        if possible:
+            split[max(possible, key=shape.__getitem__)] += (axis,)
+
+    # One spelling, or equal shardings would compile twice.
+    while split and not split[-1]:
         split.pop()
-    return PartitionSpec(*split)
+    return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in split))
 
 
 def shardings(
@@ -125,7 +152,8 @@ def shardings(
 
     def of_leaf(path: tuple, leaf: Any) -> NamedSharding:
         wanted = _wanted_axes(_dotted(at + path), len(leaf.shape))
-        return NamedSharding(mesh, _partition(wanted, leaf.shape, sizes))
+        fully = len(leaf.shape) > 1 and _is_trained(at + path)
+        return NamedSharding(mesh, _partition(wanted, leaf.shape, sizes, fully))
 
     return jax.tree.map_with_path(of_leaf, tree)
 

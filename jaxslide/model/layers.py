@@ -21,6 +21,7 @@ from jaxslide.core.sharding import by_rows, summed_over_experts
 from jaxslide.model.hooks import ATTENTION, PER_LAYER_OUT, ROUTER, Captured, Sites
 from jaxslide.ops.attention import attention_probabilities, cos_and_sin
 from jaxslide.ops.experts import Stack, project_by_expert
+from jaxslide.ops.gathers import gathered
 from jaxslide.ops.kernels import Attend
 from jaxslide.ops.kv import KV, Positions
 from jaxslide.ops.products import look_up, project
@@ -297,6 +298,8 @@ def _apply(
     """Run one layer. This is jitted, so that equal layers are traced once in a deep model."""
 
     def run(x: Array, variables: PyTree, *rest: PyTree) -> Any:
+        if remat:  # gathered in here, a layer's weights are not kept for the backward pass
+            variables = gathered(variables, x, block.attend.mesh)
         return block.apply(variables, x, *rest)
 
     return (recomputed(run) if remat else run)(x, variables, *rest)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PyTree
 from jaxslide.checkpoints.fingerprints import fingerprint
 from jaxslide.core import axes
 from jaxslide.core.errors import CheckpointError
-from jaxslide.core.sharding import place
+from jaxslide.core.sharding import constrain, place
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.folders import read_manifest
 from jaxslide.storage.paths import PathLike, StoredPath, full_path
@@ -68,12 +68,23 @@ class TrainState(struct.PyTreeNode):
         check_optimizer(optimizer)
         _check_extra(extra, freeze_model)
         weights, frozen = (None, model) if freeze_model else _split(model)
-        # A copy, so that a donating step leaves the caller's model alone.
-        weights, extra = jax.tree.map(lambda each: jnp.array(each, jnp.float32), (weights, extra))
-        step = jnp.zeros((), jnp.int32)
-        state = cls(weights, None, step, frozen, optimizer, model.dtype, place(extra, model.mesh))
-        opt_state, step = place((optimizer.init(state.trained), step), model.mesh)
-        return state.replace(opt_state=opt_state, step=step)
+        state = cls(weights, None, jnp.zeros((), jnp.int32), None, optimizer, model.dtype, extra)
+        # Split first, so that no device holds its whole share of the model in float32. This makes
+        # a copy, so that a donating step leaves the caller's model alone.
+        state = place(state, model.mesh)
+        copy = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), state.trained)
+        return state.with_trained(copy).replace(frozen=frozen).with_new_opt_state()
+
+    def with_new_opt_state(self) -> "TrainState":
+        """The same weights, with the optimizer's state as it is before any step."""
+        # An optimizer may start from the weights themselves, but no array can be donated twice.
+        weights = set(map(id, jax.tree.leaves(self.trained)))
+        opt_state = jax.tree.map(
+            lambda leaf: jnp.copy(leaf) if id(leaf) in weights else leaf,
+            self.optimizer.init(self.trained),
+        )
+        placed = place(self.replace(opt_state=opt_state, frozen=None), self.mesh)
+        return placed.replace(frozen=self.frozen)
 
     @property
     def trained(self) -> PyTree:
@@ -95,11 +106,26 @@ class TrainState(struct.PyTreeNode):
     @axes.on_any_mesh
     def model(self) -> Gemma:
         """The model as trained so far, in the dtype that it came in."""
-        if self.weights is None:
+        return self._with(place(self._cast_weights(), self.mesh))
+
+    @property
+    @axes.on_any_mesh
+    def sharded_model(self) -> Gemma:
+        """The same as `model`, with the trained weights still split over every axis of a mesh."""
+        # Pinned, or the compiler would gather every layer's before the first one runs.
+        cast = self.replace(weights=self._cast_weights(), opt_state=None, frozen=None, extra=None)
+        return self._with(constrain(cast, self.mesh).weights)
+
+    def _cast_weights(self) -> PyTree:
+        is_adapter = self.frozen.adapter is not None
+        return self.weights if is_adapter else optax.tree.cast(self.weights, self.dtype)
+
+    def _with(self, weights: PyTree) -> Gemma:
+        if weights is None:
             return self.frozen
         if self.frozen.adapter is not None:
-            return self.frozen.replace(adapter=self.frozen.adapter.replace(params=self.weights))
-        return self.frozen.replace(params=optax.tree.cast(self.weights, self.dtype))
+            return self.frozen.replace(adapter=self.frozen.adapter.replace(params=weights))
+        return self.frozen.replace(params=weights)
 
 
 def _split(model: Gemma) -> tuple[PyTree, Gemma]:

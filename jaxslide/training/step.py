@@ -171,7 +171,7 @@ def _step(
     @partial(jax.grad, has_aux=True)
     def grads_and_sums(trained: PyTree, rows: PyTree) -> tuple[Array, Sums]:
         current = state.with_trained(trained).replace(frozen=frozen)
-        sums = _sums(current.model, rows, loss_fn, current.extra)
+        sums = _sums(current.sharded_model, rows, loss_fn, current.extra)
         return sums.total, sums
 
     def accumulate(so_far: PyTree, rows: PyTree) -> tuple[PyTree, Sums]:
