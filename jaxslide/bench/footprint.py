@@ -114,13 +114,28 @@ def training_footprint(
         layer += 2 * wide * (tokens + hidden)
         head += vocab * hidden if state.dtype == jnp.float32 else 0
 
-    trained = bytes_per_device(state.weights, mesh)
+    changing = state.replace(frozen=None, step=None)
+    trained = bytes_per_device(changing.replace(opt_state=None), mesh)
     gradients = trained if microbatches == 1 else 2 * trained  # a slice's, and the sum so far
+    whole_model = 0.0
+    if model.adapter is None:
+        # `finetune` holds the model beside the state when it starts, evaluates and ends.
+        whole_model = bytes_per_device(state.weights, mesh) * state.dtype.itemsize / 4
+        if mesh.shape[DATA] > 1:
+            layer += _floats_for_gathering(state, mesh)
+            head += 2 * length * (rows // microbatches) * hidden  # each looks up every row's ids
     return TrainingFootprint(
         weights=bytes_per_device(model, mesh),
-        state=trained + bytes_per_device(state.opt_state, mesh),
-        working=int(4 * (kept + max(head, layer)) + gradients),
+        state=bytes_per_device(changing, mesh),
+        working=int(max(4 * (kept + max(head, layer)) + gradients, whole_model)),
     )
+
+
+def _floats_for_gathering(state: TrainState, mesh: AbstractMesh) -> float:
+    """The largest layer's gathered weights, and their gradient before it is split again."""
+    layers = [{name: each} for name, each in state.weights.items() if name.startswith("layers_")]
+    count = max(bytes_per_device(layer, mesh) for layer in layers) / 4
+    return count * (1 + state.dtype.itemsize / 4)
 
 
 def _rows_per_device(rows: int, mesh: AbstractMesh) -> int:

@@ -4,12 +4,16 @@ import argparse
 import dataclasses
 import shlex
 
+from jaxslide.checkpoints.load import load
 from jaxslide.checkpoints.sources import DEMO
+from jaxslide.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxslide.checkpoints.writing import check_sources_are_outside
 from jaxslide.cli.setup import join_hosts, load_model, naming_flags
 from jaxslide.core.checks import check_count
 from jaxslide.core.terminal import notice, show
+from jaxslide.model.gemma import Gemma
 from jaxslide.storage.paths import full_path, stored_path
+from jaxslide.training.distillation import check_same_tokenizer
 from jaxslide.training.finetune import finetune
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.run_folder import claim_run
@@ -20,8 +24,11 @@ def run(args: argparse.Namespace) -> None:
     hosts = join_hosts(args.hosts)
     source = DEMO if args.model is None else args.model
     check_sources_are_outside(full_path(args.out), source, args.adapter)
+    if args.teacher is not None:
+        check_sources_are_outside(full_path(args.out), args.teacher, None)
     with claim_run(args.out, args.overwrite, hosts) as out:
         *models, tokenizer = load_model(args, rows=args.batch_size // args.microbatches)
+        teacher = None if args.teacher is None else _load_teacher(args, models[0], tokenizer)
         # Training copies the weights, so the model should be freed then. A variable or a call
         # with `**` would keep it alive, hence the list and the keywords spelled out.
         result = finetune(
@@ -43,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
             lora_layers=recipe.lora_layers,
             lora_projections=recipe.lora_projections,
             dpo_beta=recipe.dpo_beta,
+            teacher=teacher,
             seed=recipe.seed,
             save_every=args.save_every,
             keep_best=args.keep_best,
@@ -58,9 +66,23 @@ def run(args: argparse.Namespace) -> None:
     notice(f"Saved. Try it: jaxslide generate {flags} PROMPT")
 
 
+def _load_teacher(args: argparse.Namespace, model: Gemma, tokenizer: Tokenizer) -> Gemma:
+    check_same_tokenizer(tokenizer, load_tokenizer(args.teacher))
+    return load(
+        args.teacher,
+        dtype=model.dtype,
+        mesh=model.mesh,
+        quantize=args.quantize_teacher,
+        vision=model.vision is not None,
+        attention=args.attention,
+    )
+
+
 def _checked_flags(args: argparse.Namespace) -> Recipe:
     """Check the flags before the model is loaded, which can take minutes."""
     check_count("--save-every", args.save_every, 1)
+    if args.quantize_teacher and args.teacher is None:
+        raise ValueError("--quantize-teacher needs a --teacher.")
     if args.adapter_only and not args.lora_rank:
         raise ValueError("--adapter-only needs a --lora-rank above 0.")
     for path in (args.data, args.validation):

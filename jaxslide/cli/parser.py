@@ -159,6 +159,10 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     add("--lora-projections", type=values.names, metavar="LIST", help=projections)
     beta = "DPO's beta, for records with `chosen` and `rejected` (default: 0.1)"
     add("--dpo-beta", type=float, metavar="X", help=beta)
+    teacher = "learn this model's distribution at the targets, in place of the targets themselves"
+    add("--teacher", metavar="SRC", help=teacher)
+    rounding = "round the teacher's weights to 8 or 4 bits while loading"
+    add("--quantize-teacher", choices=_SCHEMES, help=rounding)
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:

@@ -195,7 +195,9 @@ class _Reader:
         # Every copy is checked, since each host may have read a disk of its own.
         for member, found in _checksums_across(hosts, restore, with_copies=True).items():
             shape = self._parts[path][member].shape
-            copies = mesh.size * math.prod(placements[member].shard_shape(shape)) // math.prod(shape)
+            copies = (
+                mesh.size * math.prod(placements[member].shard_shape(shape)) // math.prod(shape)
+            )
             if self._sums and found != checksums.add([self._sums[member]] * copies):
                 raise _damaged(path, member)
 

@@ -25,6 +25,7 @@ from jaxslide.training.data.dataset import (
     read_dataset,
     show_targets,
 )
+from jaxslide.training.distillation import check_teacher, distill_loss
 from jaxslide.training.loop import Loop
 from jaxslide.training.losses import LossFunction, dpo_loss
 from jaxslide.training.metrics import Evaluate, Metrics, OnStep, Watch
@@ -36,7 +37,7 @@ from jaxslide.training.run_folder import (
     finished_model,
     holds_run,
 )
-from jaxslide.training.run_identity import behaviour_of_optimizer, run_identity
+from jaxslide.training.run_identity import behaviour_of_optimizer, identity_of_teacher, run_identity
 
 Report = Callable[[str], object]
 """A function that takes one notice, such as `print`."""
@@ -78,6 +79,7 @@ def finetune(
     lora_layers: Sequence[int] | None = None,
     lora_projections: Sequence[str] | None = None,
     dpo_beta: float | None = None,
+    teacher: Gemma | None = None,
     loss_fn: LossFunction | None = None,
     seed: int = 0,
     save_every: int = 50,
@@ -117,6 +119,7 @@ def finetune(
             the MLP.
         dpo_beta: The `beta` of `dpo_loss`; None is 0.1. Giving one also has the effect of
             `make_batch`'s `pairs=True`.
+        teacher: A model to distil from: the loss is `distill_loss` at the data's targets.
         loss_fn: As for `train_step`. It is given a `Batch`, in which some rows may have no targets.
             Its further totals, if it returns any, are added to the metrics.
         seed: Decides the adapter's first values, the order of the data and what is held out.
@@ -156,17 +159,24 @@ def finetune(
         raise ValueError("adapter_only needs a lora_rank above 0.")
     if loss_fn is not None and dpo_beta is not None:
         raise ValueError("loss_fn takes the place of DPO, so dpo_beta would have no effect.")
+    vocab_size = model.config.vocab_size
+    if teacher is not None:
+        if loss_fn is not None or dpo_beta is not None:
+            raise ValueError("A teacher decides the loss, so leave out loss_fn and dpo_beta.")
+        check_teacher(model, teacher)
+        recipe = recipe.for_teacher(teacher)
+        vocab_size = min(vocab_size, teacher.config.vocab_size)
     with contextlib.ExitStack() as held:
         if not isinstance(out, Destination):  # the command claims it before it loads the model
             out = held.enter_context(claim_run(out, overwrite, Hosts.holding(model)))
-        training, held_out = _read_data(
-            data, validation, tokenizer, recipe, model.config.vocab_size, report
-        )
+        training, held_out = _read_data(data, validation, tokenizer, recipe, vocab_size, report)
         recipe = recipe.for_data(training)
         identity = run_identity(recipe, model, training, held_out, loss_fn)
-        identity["keep_best"] = keep_best
+        identity |= {"keep_best": keep_best} | identity_of_teacher(recipe, teacher)
         if any(each != identity for each in out.hosts.on_each(lambda: identity)):
             raise ValueError("The hosts have different data, models or flags. Give each the same.")
+        if teacher is not None:
+            loss_fn = jax.tree_util.Partial(distill_loss, teacher=teacher)
         if loss_fn is None and recipe.dpo_beta is not None:
             loss_fn = jax.tree_util.Partial(dpo_loss, beta=recipe.dpo_beta)
         if model.hooks:
@@ -182,18 +192,25 @@ def finetune(
         folder.check_export(state)
         schedule = None if optimizer else recipe.schedule()
         loop = Loop(recipe, training, held_out, loss_fn, schedule, folder, watch)
-        metrics = [{"step": 0, "epoch": 0.0} | loop.validate(state.model)]
+        metrics = [{"step": 0, "epoch": 0.0} | loop.validate(state)]
         try:
             if holds_run(out.folder) and (not overwrite or folder.is_unfinished()):
+                # Only its shapes are needed, and there may be no room for two.
+                state = state.replace(opt_state=jax.tree.map(_shape_of, state.opt_state))
                 state, metrics = loop.resumed(state, metrics)
                 report(f"Resuming at step {state.step}.")
         except (DifferentRunError, CheckpointError):
             if not overwrite:
                 raise
+            state = state.with_new_opt_state()
         state = loop.run(state, metrics)
         if keep_best:
             report(f"Kept the model of step {state.step}, which has the best {keep_best}.")
-        return Finetuned(finished_model(state, tokenizer), metrics, int(state.step))
+        return Finetuned(finished_model(state.model, tokenizer), metrics, int(state.step))
+
+
+def _shape_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def _read_data(

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from jaxslide.model.gemma import Gemma
 from jaxslide.training.data.dataset import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.metrics import VALIDATION_LOSS, Metrics, Watch, as_numbers, read_metrics
@@ -53,7 +52,7 @@ class Loop:
                 state, line = self._step(state, step)
                 is_checkpoint_due = step % self.watch.save_every == 0 or step == num_steps
                 if is_checkpoint_due:
-                    line |= self.validate(state.model)
+                    line |= self.validate(state)
                     held_out_loss = line[VALIDATION_LOSS]
                 if not (math.isfinite(line["loss"]) and math.isfinite(held_out_loss)):
                     raise self._diverged(state, step, metrics)
@@ -84,9 +83,8 @@ class Loop:
 
     def _checkpoint(self, state: TrainState, metrics: Metrics) -> TrainState:
         """Add the caller's evaluation to the last line, and save."""
-        model = finished_model(state, self.folder.saver.tokenizer)
-        numbers = self.watch.evaluated(model, metrics[-1])
-        del model  # in bfloat16, it is a copy of fully trained weights
+        tokenizer = self.folder.saver.tokenizer
+        numbers = self.watch.evaluated(lambda: finished_model(state.model, tokenizer), metrics[-1])
         # Hosts that disagreed on the best checkpoint would write different files.
         metrics[-1] |= self.folder.destination.hosts.on_first(lambda: numbers)
         return self.folder.save(state, metrics)
@@ -95,7 +93,7 @@ class Loop:
         """The folder's latest state and its metrics, given those of step 0."""
         state = self.folder.restore(first)
         step = int(state.step)
-        validated = self.validate(state.model)
+        validated = self.validate(state)
         self.folder.check_loss(state, validated[VALIDATION_LOSS])
         if step > 0:
             metrics = read_metrics(self.folder.path, step) or metrics
@@ -104,13 +102,14 @@ class Loop:
         metrics[-1] |= validated
         return state, metrics
 
-    def validate(self, model: Gemma) -> dict[str, float]:
+    def validate(self, state: TrainState) -> dict[str, float]:
         """The loss of all held-out examples together, and any further totals of `loss_fn`.
 
         The batches are no larger than a step's.
         """
         size = self.recipe.batch_size // self.recipe.microbatches
         count = len(self.validation)
+        model = state.sharded_model
         of_batches = []
         for first in range(0, count, size):
             examples = self.validation.take(np.arange(first, min(first + size, count)))

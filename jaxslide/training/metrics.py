@@ -44,9 +44,9 @@ class Watch:
             if function is not None and not callable(function):
                 raise ValueError(f"{name} must be a function, not {function!r:.60}.")
 
-    def evaluated(self, model: Gemma, line: dict[str, float]) -> dict[str, float]:
-        """The numbers that `evaluate` adds to a checkpoint's `line`."""
-        numbers = as_numbers(self.evaluate(model), "evaluate", line) if self.evaluate else {}
+    def evaluated(self, get_model: Callable[[], Gemma], line: dict[str, float]) -> dict[str, float]:
+        """The numbers that `evaluate` adds to a checkpoint's `line`. Only it needs the model."""
+        numbers = as_numbers(self.evaluate(get_model()), "evaluate", line) if self.evaluate else {}
         choices = [VALIDATION_LOSS, *numbers]
         if self.keep_best is not None and self.keep_best not in choices:
             raise ValueError(

@@ -94,6 +94,11 @@ class Recipe:
             lora_projections=None if self.lora_projections is None else targets.projections,
         )
 
+    def for_teacher(self, teacher: Gemma) -> Self:
+        """Limit the length to the teacher's context too."""
+        context = teacher.config.max_position_embeddings
+        return dataclasses.replace(self, max_length=min(self.max_length, context))
+
     def for_data(self, examples: Examples) -> Self:
         """Fill in the defaults that depend on the data, and turn epochs into steps."""
         is_dpo = examples.rejected is not None

@@ -59,9 +59,8 @@ def claim_run(path: PathLike, overwrite: bool, hosts: Hosts) -> Iterator[Destina
         yield destination
 
 
-def finished_model(state: TrainState, tokenizer: Tokenizer) -> Gemma:
+def finished_model(model: Gemma, tokenizer: Tokenizer) -> Gemma:
     """The model with its adapters joined into one. It stops at the end of a text, as it learned."""
-    model = state.model
     if model.adapter is not None:
         model = model.replace(adapter=place(model.adapter.flattened(), model.mesh))
     stop_tokens = dict.fromkeys([*model.stop_tokens, *end_of_text(tokenizer)])
@@ -177,5 +176,5 @@ class RunFolder:
 
     def _to_save(self, state: TrainState) -> Gemma:
         """Fully trained weights stay in the float32 that they were trained in."""
-        model = finished_model(state, self.saver.tokenizer).without_hooks()
+        model = finished_model(state.sharded_model, self.saver.tokenizer).without_hooks()
         return model.replace(params=state.weights) if model.adapter is None else model

@@ -23,7 +23,8 @@ from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.state import TrainState
 
-_FLAGS = [*(field.name for field in dataclasses.fields(Recipe)), "model", "data", "keep_best"]
+_FLAGS = [*(field.name for field in dataclasses.fields(Recipe)), "model", "data"]
+_FLAGS += ["keep_best", "teacher"]
 _LOSS = "value of loss_fn"
 # What an error calls the parts of a run's identity whose names say too little.
 _DESCRIPTIONS = {"hooks": "set of hooks", _LOSS: "loss_fn, which gave its checkpoint another loss"}
@@ -42,6 +43,15 @@ def run_identity(
     parts |= identity_of(model, recipe.batch_size // recipe.microbatches, recipe.max_length)
     parts |= {"data": _digest(training), "validation": _digest(validation)}
     return as_stored(parts | {"loss_fn": None if loss_fn is None else "own"})
+
+
+def identity_of_teacher(recipe: Recipe, teacher: Gemma | None) -> Identity:
+    """Its weights, and all else that decides its logits."""
+    if teacher is None:
+        return {"teacher": None}
+    parts = identity_of(teacher, recipe.batch_size // recipe.microbatches, recipe.max_length)
+    weights = {"teacher": parts.pop("model")}
+    return as_stored(weights | {f"{name} in its teacher": part for name, part in parts.items()})
 
 
 def _digest(examples: Examples) -> str:

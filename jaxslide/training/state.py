@@ -1,5 +1,6 @@
 """The training state: the trained weights, the optimizer's state and the step."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -69,11 +70,10 @@ class TrainState(struct.PyTreeNode):
         _check_extra(extra, freeze_model)
         weights, frozen = (None, model) if freeze_model else _split(model)
         state = cls(weights, None, jnp.zeros((), jnp.int32), None, optimizer, model.dtype, extra)
-        # Split first, so that no device holds its whole share of the model in float32. This makes
-        # a copy, so that a donating step leaves the caller's model alone.
-        state = place(state, model.mesh)
-        copy = jax.tree.map(lambda weight: jnp.array(weight, jnp.float32), state.trained)
-        return state.with_trained(copy).replace(frozen=frozen).with_new_opt_state()
+        state = place(state, model.mesh)  # first, so that only shards are widened
+        # A copy, so that a donating step leaves the caller's model alone.
+        state = state.with_trained(jax.tree.map(partial(jnp.array, dtype="float32"), state.trained))
+        return state.replace(frozen=frozen).with_new_opt_state()
 
     def with_new_opt_state(self) -> "TrainState":
         """The same weights, with the optimizer's state as it is before any step."""
@@ -99,13 +99,13 @@ class TrainState(struct.PyTreeNode):
 
     @property
     def mesh(self) -> Mesh | None:
-        """The model's mesh, which splits the weights and the optimizer's state."""
+        """The model's mesh, whose axes both split the trained weights and the optimizer's state."""
         return self.frozen.mesh
 
     @property
     @axes.on_any_mesh
     def model(self) -> Gemma:
-        """The model as trained so far, in the dtype that it came in."""
+        """The model as trained so far, in the dtype and the placement that it came in."""
         return self._with(place(self._cast_weights(), self.mesh))
 
     @property

@@ -15,10 +15,16 @@ from jaxslide.core.checks import as_pytree, check_count
 from jaxslide.core.errors import when_out_of_memory
 from jaxslide.core.sharding import constrain
 from jaxslide.model.gemma import Gemma
-from jaxslide.training.losses import LossFunction, check_batch, default_loss
+from jaxslide.training.distillation import distill_loss
+from jaxslide.training.losses import LossFunction, check_batch, default_loss, dpo_loss
 from jaxslide.training.state import TrainState
 
-_without_remat = partial(default_loss, remat=False)
+
+def _without_remat(model: Gemma, batch: Any) -> tuple[Array, Array]:
+    return default_loss(model, batch, remat=False)
+
+
+_BUILT_IN = (default_loss, _without_remat, dpo_loss, distill_loss)
 
 
 Aux = dict[str, Any]
@@ -135,7 +141,10 @@ def _checked(
 def _sums(model: Gemma, batch: PyTree, loss_fn: Callable[..., Any], extra: PyTree) -> Sums:
     if extra is not None:  # as part of the function, it is not split by rows as the batch is
         loss_fn = jax.tree_util.Partial(_call_with_extra, loss_fn, extra)
-    result = axes.call_back(loss_fn, model, batch)
+    if getattr(loss_fn, "func", None) in _BUILT_IN:  # Explicit types would gather every layer
+        result = loss_fn(model, batch)
+    else:
+        result = axes.call_back(loss_fn, model, batch)
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
         raise ValueError(
             "loss_fn must return a total and a weight, such as (losses.sum(), mask.sum()). A mean "

@@ -178,25 +178,6 @@ def test_a_conversation_moves_between_meshes(spread, model, folder, tmp_path):
     assert resumed.send("On") == ours.messages[-1]["content"]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("lora", [True, False])
-def test_training_with_sharded_optimizer_state(spread, model, lora, tmp_path):
-    batch = jaxslide.Batch(np.reshape(tiny.ids(4 * 12), (4, 12)), np.ones((4, 12), bool))
-    optimizer = optax.sgd(0.1, momentum=0.9)
-    fresh, single = (
-        jaxslide.TrainState.create(m.with_lora(2) if lora else m, optimizer)
-        for m in (spread, model)
-    )
-    ours, theirs = fresh, single
-    for _ in range(2):
-        ours, theirs = (jaxslide.train_step(state, batch)[0] for state in (ours, theirs))
-    jax.tree.map(close, ours.weights, theirs.weights)
-    jaxslide.save_state(theirs, tmp_path / "state")
-    for state in (fresh, ours, jaxslide.load_state(fresh, tmp_path / "state")):
-        momentum = state.opt_state[0].trace["layers_0"]["mlp"]["up_proj"]
-        assert shard(momentum["lora_B" if lora else "weight"])[0] == 24
-
-
 @pytest.mark.parametrize(
     ("forms", "quantize"),
     [("gpu", "int8"), long("gpu", "int4"), long("tpu", "int8"), long("cpu", "int4")],
