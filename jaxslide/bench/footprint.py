@@ -121,6 +121,8 @@ def training_footprint(
     if model.adapter is None:
         # `finetune` holds the model beside the state when it starts, evaluates and ends.
         whole_model = bytes_per_device(state.weights, mesh) * state.dtype.itemsize / 4
+        if mesh.size > 1 and state.dtype != jnp.float32:
+            gradients += trained // 2  # and the shards in bfloat16, which the layers gather
         if mesh.shape[DATA] > 1:
             layer += _floats_for_gathering(state, mesh)
             head += 2 * length * (rows // microbatches) * hidden  # each looks up every row's ids

@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> None:
     if args.teacher is not None:
         check_sources_are_outside(full_path(args.out), args.teacher, None)
     with claim_run(args.out, args.overwrite, hosts) as out:
-        *models, tokenizer = load_model(args, rows=args.batch_size // args.microbatches)
+        rows = args.batch_size // args.microbatches
+        *models, tokenizer = load_model(args, rows, vision=args.vision)
         teacher = None if args.teacher is None else _load_teacher(args, models[0], tokenizer)
         # Training copies the weights, so the model should be freed then. A variable or a call
         # with `**` would keep it alive, hence the list and the keywords spelled out.
@@ -41,10 +42,12 @@ def run(args: argparse.Namespace) -> None:
             epochs=recipe.epochs,
             batch_size=recipe.batch_size,
             microbatches=recipe.microbatches,
+            remat=args.remat,
             learning_rate=recipe.learning_rate,
             warmup_steps=recipe.warmup_steps,
             weight_decay=recipe.weight_decay,
             max_length=recipe.max_length,
+            pack=args.pack,
             lora_rank=recipe.lora_rank,
             lora_alpha=recipe.lora_alpha,
             lora_layers=recipe.lora_layers,

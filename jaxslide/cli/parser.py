@@ -139,9 +139,13 @@ def _finetune(parser: argparse.ArgumentParser) -> None:
     _count(add, "--steps", 200, "optimizer steps")
     add("--epochs", type=float, metavar="X", help="passes over the data, in place of --steps")
     add = group.add_argument
-    _count(add, "--batch-size", 4, "examples in a step")
+    _count(add, "--batch-size", 4, "examples in a step, or rows with --pack")
     _microbatches(add)
+    keeping = "keep activations in place of recomputing them, which is faster and needs more memory"
+    add("--no-remat", dest="remat", action="store_false", help=keeping)
     _count(add, "--max-length", 1024, "the most tokens in an example")
+    add("--pack", action="store_true", help="fill each row of --max-length with several examples")
+    add("--vision", action="store_true", help="load the vision tower, for records with images")
     _count(add, "--save-every", 50, "steps between validations and checkpoints")
     _count(add, "--seed", 0, "decides the adapter's first values and the order of the data")
     rate = "the peak of the schedule (default: 3e-4, or 2e-5 without LoRA or with DPO)"

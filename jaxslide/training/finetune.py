@@ -19,12 +19,12 @@ from jaxslide.storage.hosts import Hosts
 from jaxslide.storage.paths import PathLike
 from jaxslide.training.data.dataset import (
     Data,
-    Examples,
     hold_out,
     name_of,
     read_dataset,
     show_targets,
 )
+from jaxslide.training.data.rows import Examples
 from jaxslide.training.distillation import check_teacher, distill_loss
 from jaxslide.training.loop import Loop
 from jaxslide.training.losses import LossFunction, dpo_loss
@@ -37,7 +37,8 @@ from jaxslide.training.run_folder import (
     finished_model,
     holds_run,
 )
-from jaxslide.training.run_identity import behaviour_of_optimizer, identity_of_teacher, run_identity
+from jaxslide.training.run_identity import behaviour_of_optimizer, has_images, run_identity
+from jaxslide.training.step import check_remat
 
 Report = Callable[[str], object]
 """A function that takes one notice, such as `print`."""
@@ -69,11 +70,13 @@ def finetune(
     epochs: float | None = None,
     batch_size: int = 4,
     microbatches: int = 1,
+    remat: bool = True,
     learning_rate: float | None = None,
     warmup_steps: int | None = None,
     weight_decay: float | None = None,
     optimizer: optax.GradientTransformation | None = None,
     max_length: int = 1024,
+    pack: bool = False,
     lora_rank: int = DEFAULT_LORA_RANK,
     lora_alpha: float | None = None,
     lora_layers: Sequence[int] | None = None,
@@ -100,18 +103,21 @@ def finetune(
         model: The model to start from. An adapter that it has stays frozen, and the result's
             adapter holds both. DPO's reference is this model.
         tokenizer: Its tokenizer.
-        data: A file, or records as for `make_batch`. Pairs of replies train by DPO.
+        data: A file, or records as for `make_batch`. Pairs of replies train by DPO. Records
+            with images need a model with `vision=True`, whose tower stays frozen.
         out: A new folder, or that of this run. It may be in a bucket (gs://).
         validation: A file or records. None holds out a tenth of `data`, up to 64 examples.
         steps: How many optimizer steps: 200, unless there are `epochs`.
         epochs: How many passes over the data, in place of `steps`.
-        batch_size: The examples in a step.
+        batch_size: The examples in a step, or with `pack` the rows.
         microbatches: The slices that a batch is computed in, to save memory.
+        remat: As for `train_step`. False is faster, and needs more memory.
         learning_rate: The peak of the schedule. None is 3e-4, or 2e-5 without LoRA or with DPO.
         warmup_steps: The steps in which the rate rises to its peak. None is a twentieth of all.
         weight_decay: AdamW's decay of the trained matrices. None is 0.
         optimizer: Any optax optimizer, in place of Adam with clipping and the three options above.
         max_length: The most tokens in an example.
+        pack: Put several examples in each row of `max_length` tokens, each seeing only itself.
         lora_rank: The rank of the adapter to train. 0 trains every weight instead.
         lora_alpha: Divided by the rank, the scale of the adapter. None is twice the rank.
         lora_layers: The indices of the layers to adapt. None is all.
@@ -145,6 +151,7 @@ def finetune(
         warmup_steps=warmup_steps,
         weight_decay=weight_decay,
         max_length=max_length,
+        pack=pack,
         lora_rank=lora_rank,
         lora_alpha=lora_alpha,
         lora_layers=lora_layers,
@@ -153,6 +160,7 @@ def finetune(
         seed=seed,
     ).for_model(model)
     watch = Watch(save_every, on_step, evaluate, keep_best)
+    check_remat(remat, loss_fn)
     if optimizer is not None:
         recipe.check_takes(optimizer)
     if adapter_only and not lora_rank:
@@ -169,13 +177,16 @@ def finetune(
     with contextlib.ExitStack() as held:
         if not isinstance(out, Destination):  # the command claims it before it loads the model
             out = held.enter_context(claim_run(out, overwrite, Hosts.holding(model)))
-        training, held_out = _read_data(data, validation, tokenizer, recipe, vocab_size, report)
+        training, held_out = _read_data(
+            data, validation, tokenizer, recipe, model, vocab_size, report
+        )
         recipe = recipe.for_data(training)
-        identity = run_identity(recipe, model, training, held_out, loss_fn)
-        identity |= {"keep_best": keep_best} | identity_of_teacher(recipe, teacher)
+        identity = run_identity(recipe, model, training, held_out, loss_fn, teacher, keep_best)
         if any(each != identity for each in out.hosts.on_each(lambda: identity)):
             raise ValueError("The hosts have different data, models or flags. Give each the same.")
         if teacher is not None:
+            if teacher.vision is None and has_images(training, held_out):
+                raise ValueError("The records have images. Load the teacher with vision=True too.")
             loss_fn = jax.tree_util.Partial(distill_loss, teacher=teacher)
         if loss_fn is None and recipe.dpo_beta is not None:
             loss_fn = jax.tree_util.Partial(dpo_loss, beta=recipe.dpo_beta)
@@ -191,7 +202,7 @@ def finetune(
         folder = RunFolder(saver, identity)
         folder.check_export(state)
         schedule = None if optimizer else recipe.schedule()
-        loop = Loop(recipe, training, held_out, loss_fn, schedule, folder, watch)
+        loop = Loop(recipe, training, held_out, loss_fn, remat, schedule, folder, watch)
         metrics = [{"step": 0, "epoch": 0.0} | loop.validate(state)]
         try:
             if holds_run(out.folder) and (not overwrite or folder.is_unfinished()):
@@ -218,6 +229,7 @@ def _read_data(
     validation: Data | None,
     tokenizer: Tokenizer,
     recipe: Recipe,
+    model: Gemma,
     vocab_size: int,
     report: Report,
 ) -> tuple[Examples, Examples]:
@@ -225,7 +237,9 @@ def _read_data(
 
     def read(source: Data) -> Examples:
         pairs = recipe.dpo_beta is not None
-        examples, notes = read_dataset(source, tokenizer, recipe.max_length, vocab_size, pairs)
+        examples, notes = read_dataset(
+            source, tokenizer, recipe.max_length, vocab_size, pairs, model
+        )
         for text, note in notes.items():
             report(f"{name_of(source)}: {note.records} {text} (the first is on {note.first}).")
         return examples
@@ -253,4 +267,9 @@ def _read_data(
         f"{len(training)} examples with {training.count_targets()} target tokens; "
         f"{len(held_out)} for validation."
     )
+    if recipe.pack:
+        training = training.packed(recipe.max_length, recipe.seed)
+        held_out = held_out.packed(recipe.max_length, recipe.seed)
+        share = training.count_tokens() / (len(training) * recipe.max_length)
+        report(f"Packed into {len(training)} rows of {recipe.max_length} tokens, {share:.0%} full.")
     return training, held_out

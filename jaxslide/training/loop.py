@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from jaxslide.training.data.dataset import Examples
+from jaxslide.training.data.rows import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.metrics import VALIDATION_LOSS, Metrics, Watch, as_numbers, read_metrics
 from jaxslide.training.recipe import Recipe
@@ -28,6 +28,7 @@ class Loop:
     training: Examples
     validation: Examples
     loss_fn: LossFunction | None
+    remat: bool
     schedule: optax.Schedule | None
     folder: RunFolder
     watch: Watch
@@ -71,6 +72,7 @@ class Loop:
             state,
             self.recipe.batch_for(step - 1, self.training),
             microbatches=self.recipe.microbatches,
+            remat=self.remat,
             donate=True,
             loss_fn=self.loss_fn,
             has_aux=True,

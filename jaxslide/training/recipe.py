@@ -16,8 +16,7 @@ from jaxslide.core.checks import check_count
 from jaxslide.core.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS
 from jaxslide.model.gemma import Gemma
 from jaxslide.model.lora import Targets
-from jaxslide.training.data.dataset import Examples, collate
-from jaxslide.training.data.examples import Example
+from jaxslide.training.data.rows import Example, Examples, collate
 from jaxslide.training.losses import DPO_BETA, Batch
 from jaxslide.training.state import TrainState, check_optimizer
 
@@ -46,6 +45,7 @@ class Recipe:
     warmup_steps: int | None
     weight_decay: float | None
     max_length: int
+    pack: bool | None
     lora_rank: int
     lora_alpha: float | None
     lora_layers: Sequence[int] | None
@@ -89,6 +89,7 @@ class Recipe:
         return dataclasses.replace(
             self,
             max_length=min(self.max_length, model.config.max_position_embeddings),
+            pack=bool(self.pack) or None,
             lora_alpha=None if self.lora_alpha == 2 * self.lora_rank else self.lora_alpha,
             lora_layers=None if self.lora_layers is None else targets.layers,
             lora_projections=None if self.lora_projections is None else targets.projections,

@@ -14,17 +14,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
-from jaxslide.checkpoints.fingerprints import identity_of
+from jaxslide.checkpoints.fingerprints import identity_of, identity_of_tower
 from jaxslide.core.terminal import as_flag
 from jaxslide.model.gemma import Gemma
 from jaxslide.storage.identity import Identity, as_stored, behaviour, first_difference
-from jaxslide.training.data.dataset import Examples
+from jaxslide.training.data.rows import Examples
 from jaxslide.training.losses import LossFunction
 from jaxslide.training.recipe import Recipe
 from jaxslide.training.state import TrainState
 
-_FLAGS = [*(field.name for field in dataclasses.fields(Recipe)), "model", "data"]
-_FLAGS += ["keep_best", "teacher"]
+_RECIPE = [field.name for field in dataclasses.fields(Recipe)]
+_FLAGS = [*_RECIPE, "model", "data", "teacher", "keep_best"]
 _LOSS = "value of loss_fn"
 # What an error calls the parts of a run's identity whose names say too little.
 _DESCRIPTIONS = {"hooks": "set of hooks", _LOSS: "loss_fn, which gave its checkpoint another loss"}
@@ -37,21 +37,28 @@ def run_identity(
     training: Examples,
     validation: Examples,
     loss_fn: LossFunction | None,
+    teacher: Gemma | None = None,
+    keep_best: str | None = None,
 ) -> Identity:
-    """All that decides a run. Each checkpoint adds the value of a `loss_fn`."""
-    parts = dataclasses.asdict(recipe)
-    parts |= identity_of(model, recipe.batch_size // recipe.microbatches, recipe.max_length)
+    """All that decides a run. The behaviour of a caller's optimizer and loss is added later."""
+
+    def of_model(model: Gemma) -> Identity:
+        parts = identity_of(model, recipe.batch_size // recipe.microbatches, recipe.max_length)
+        if model.vision is not None and has_images(training, validation):
+            parts |= identity_of_tower(model.vision)
+        return parts
+
+    parts = dataclasses.asdict(recipe) | of_model(model) | {"keep_best": keep_best, "teacher": None}
+    if teacher is not None:
+        teachers = of_model(teacher)
+        parts["teacher"] = teachers.pop("model")
+        parts |= {f"{name} in its teacher": part for name, part in teachers.items()}
     parts |= {"data": _digest(training), "validation": _digest(validation)}
     return as_stored(parts | {"loss_fn": None if loss_fn is None else "own"})
 
 
-def identity_of_teacher(recipe: Recipe, teacher: Gemma | None) -> Identity:
-    """Its weights, and all else that decides its logits."""
-    if teacher is None:
-        return {"teacher": None}
-    parts = identity_of(teacher, recipe.batch_size // recipe.microbatches, recipe.max_length)
-    weights = {"teacher": parts.pop("model")}
-    return as_stored(weights | {f"{name} in its teacher": part for name, part in parts.items()})
+def has_images(*datasets: Examples) -> bool:
+    return any(images for each in datasets for _, images in each.details.values())
 
 
 def _digest(examples: Examples) -> str:

@@ -69,11 +69,12 @@ class TrainState(struct.PyTreeNode):
         check_optimizer(optimizer)
         _check_extra(extra, freeze_model)
         weights, frozen = (None, model) if freeze_model else _split(model)
-        state = cls(weights, None, jnp.zeros((), jnp.int32), None, optimizer, model.dtype, extra)
-        state = place(state, model.mesh)  # first, so that only shards are widened
+        step = jnp.zeros((), jnp.int32)
+        # Placed first, so that only shards are widened.
+        state = cls(weights, None, step, frozen, optimizer, model.dtype, extra)._placed()
         # A copy, so that a donating step leaves the caller's model alone.
         state = state.with_trained(jax.tree.map(partial(jnp.array, dtype="float32"), state.trained))
-        return state.replace(frozen=frozen).with_new_opt_state()
+        return state.with_new_opt_state()
 
     def with_new_opt_state(self) -> "TrainState":
         """The same weights, with the optimizer's state as it is before any step."""
@@ -83,8 +84,10 @@ class TrainState(struct.PyTreeNode):
             lambda leaf: jnp.copy(leaf) if id(leaf) in weights else leaf,
             self.optimizer.init(self.trained),
         )
-        placed = place(self.replace(opt_state=opt_state, frozen=None), self.mesh)
-        return placed.replace(frozen=self.frozen)
+        return self.replace(opt_state=opt_state)._placed()
+
+    def _placed(self) -> "TrainState":
+        return place(self.replace(frozen=None), self.mesh).replace(frozen=self.frozen)
 
     @property
     def trained(self) -> PyTree:

@@ -19,12 +19,7 @@ from jaxslide.training.distillation import distill_loss
 from jaxslide.training.losses import LossFunction, check_batch, default_loss, dpo_loss
 from jaxslide.training.state import TrainState
 
-
-def _without_remat(model: Gemma, batch: Any) -> tuple[Array, Array]:
-    return default_loss(model, batch, remat=False)
-
-
-_BUILT_IN = (default_loss, _without_remat, dpo_loss, distill_loss)
+_BUILT_IN = (default_loss, dpo_loss, distill_loss)
 
 
 Aux = dict[str, Any]
@@ -65,7 +60,7 @@ def loss(
 
 def loss_sums(model: Gemma, batch: Any, loss_fn: LossFunction | None, extra: PyTree = None) -> Sums:
     """The numerator and the denominator of `loss`, and the numerators of `aux`."""
-    batch, loss_fn = _checked(model, batch, loss_fn, extra, remat=True)
+    batch, loss_fn = _checked(model, batch, loss_fn, extra)
     return _sums(model, batch, loss_fn, extra)
 
 
@@ -99,31 +94,40 @@ def train_step(
         has_aux: Return `(state, loss, aux)`. In the dict `aux`, each further total is summed and
             divided as the loss is, and `grad_norm` is the gradient's norm before any clipping.
     """
-    batch, loss_fn = _checked(state.frozen, batch, loss_fn, state.extra, remat)
+    batch, loss_fn = _checked(state.frozen, batch, loss_fn, state.extra)
+    check_remat(remat, loss_fn)
     num_rows = len(jax.tree.leaves(batch)[0])
     if num_rows % check_count("microbatches", microbatches, 1):
         raise ValueError(f"{microbatches} microbatches do not divide {num_rows} rows evenly.")
     # The frozen weights are a separate argument, so that they are neither donated nor copied.
     step = _donating_step if donate else _copying_step
     changing = state.replace(frozen=None)
-    changing, value, aux = step(changing, state.frozen, batch, loss_fn, microbatches)
+    changing, value, aux = step(changing, state.frozen, batch, loss_fn, microbatches, bool(remat))
     state = changing.replace(frozen=state.frozen)
     return (state, value, aux) if has_aux else (state, value)
 
 
+def check_remat(remat: bool, loss_fn: LossFunction | None) -> None:
+    if not (remat or _is_built_in(loss_fn)):
+        raise ValueError("remat=False is for the built-in losses. With loss_fn, leave it out.")
+
+
+def _is_built_in(loss_fn: Callable[..., Any] | None) -> bool:
+    function = loss_fn.func if isinstance(loss_fn, jax.tree_util.Partial) else loss_fn
+    return function is None or function in _BUILT_IN
+
+
 def _checked(
-    model: Gemma, batch: Any, loss_fn: LossFunction | None, extra: PyTree, remat: bool
+    model: Gemma, batch: Any, loss_fn: LossFunction | None, extra: PyTree
 ) -> tuple[Any, LossFunction]:
     """The batch and the loss function, as a compiled program takes them."""
-    if loss_fn is None and extra is not None:
+    if extra is not None and _is_built_in(loss_fn):
         raise ValueError(
             "The built-in losses do not use extra. Give a loss_fn(model, batch, extra)."
         )
     if loss_fn is None:
         batch = check_batch(model, batch)
-        loss_fn = default_loss if remat else _without_remat
-    elif not remat:
-        raise ValueError("remat=False is for the built-in losses. With loss_fn, leave it out.")
+        loss_fn = default_loss
     shapes = {
         f"batch{jax.tree_util.keystr(path)}": list(getattr(leaf, "shape", ()))
         for path, leaf in jax.tree.leaves_with_path(batch)
@@ -137,12 +141,14 @@ def _checked(
     return batch, as_pytree(loss_fn, "loss_fn")
 
 
-@axes.jit
-def _sums(model: Gemma, batch: PyTree, loss_fn: Callable[..., Any], extra: PyTree) -> Sums:
+@partial(axes.jit, static_argnames="remat")
+def _sums(
+    model: Gemma, batch: PyTree, loss_fn: Callable[..., Any], extra: PyTree, remat: bool = True
+) -> Sums:
     if extra is not None:  # as part of the function, it is not split by rows as the batch is
         loss_fn = jax.tree_util.Partial(_call_with_extra, loss_fn, extra)
-    if getattr(loss_fn, "func", None) in _BUILT_IN:  # Explicit types would gather every layer
-        result = loss_fn(model, batch)
+    if _is_built_in(loss_fn):  # in a caller's Explicit types, every layer would be gathered
+        result = loss_fn(model, batch, remat=remat)
     else:
         result = axes.call_back(loss_fn, model, batch)
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
@@ -175,12 +181,17 @@ def _deal_rows(array: Array, num_slices: int) -> Array:
 
 
 def _step(
-    state: TrainState, frozen: Gemma, batch: PyTree, loss_fn: LossFunction, microbatches: int
+    state: TrainState,
+    frozen: Gemma,
+    batch: PyTree,
+    loss_fn: LossFunction,
+    microbatches: int,
+    remat: bool = True,
 ) -> tuple[TrainState, Float[Array, ""], Aux]:
     @partial(jax.grad, has_aux=True)
     def grads_and_sums(trained: PyTree, rows: PyTree) -> tuple[Array, Sums]:
         current = state.with_trained(trained).replace(frozen=frozen)
-        sums = _sums(current.sharded_model, rows, loss_fn, current.extra)
+        sums = _sums(current.sharded_model, rows, loss_fn, current.extra, remat)
         return sums.total, sums
 
     def accumulate(so_far: PyTree, rows: PyTree) -> tuple[PyTree, Sums]:
@@ -207,5 +218,5 @@ def _step(
     return constrain((state, value, aux | {"grad_norm": grad_norm}), frozen.mesh)
 
 
-_copying_step = axes.jit(_step, static_argnames="microbatches")
-_donating_step = axes.jit(_step, static_argnames="microbatches", donate_argnames="state")
+_copying_step = axes.jit(_step, static_argnames=("microbatches", "remat"))
+_donating_step = axes.jit(_step, static_argnames=("microbatches", "remat"), donate_argnames="state")

@@ -21,7 +21,7 @@ PROMPT = RANDOM.normal(0, 1, (3, 32)).astype(np.float32)
 
 
 def classify(model, batch, extra):
-    final = model.activations(batch["tokens"], ["final"])["final"]
+    final = jaxslide.activations(model, batch["tokens"], ["final"])["final"]
     logits = jnp.einsum("bh,hc->bc", final[:, -1], extra["head"])
     losses = -(jax.nn.log_softmax(logits) * jax.nn.one_hot(batch["labels"], 8)).sum(axis=1)
     is_right = logits.argmax(axis=1) == batch["labels"]

@@ -1,7 +1,9 @@
 import csv
 import dataclasses
 import json
+import re
 
+import jax
 import numpy as np
 import pytest
 from jax.tree_util import Partial
@@ -11,7 +13,9 @@ from jaxslide.checkpoints.convert import convert
 from jaxslide.cli.main import main
 from jaxslide.training import loop
 from jaxslide.training.losses import default_loss
-from tests.support.checks import close, same_tree, torch_logits, transformers_model
+from tests.support import gemma4_text, pictures
+from tests.support.chats import A, U
+from tests.support.checks import close, long, same_tree, torch_logits, transformers_model
 from tests.support.tiny import EOS, ids
 
 RECORDS = [{"prompt": f"Item {i}?", "completion": "Noted."} for i in range(11)]
@@ -136,6 +140,84 @@ def test_a_second_stage_exports_both_as_one_adapter(model, folder, tokenizer, tm
     peft = pytest.importorskip("peft")
     theirs = peft.PeftModel.from_pretrained(transformers_model(folder), export)
     close(torch_logits(theirs, ids(20)), expected[0], atol=5e-3)
+
+
+@pytest.mark.parametrize("flavour", [None, long("e2b")])
+def test_packed_rows_have_the_loss_of_their_examples(
+    model, tokenizer, load_gemma4, tmp_path, killed, flavour
+):
+    if flavour:
+        model, tokenizer = load_gemma4()[0], gemma4_text.tokenizer()
+    options = QUICK | {"validation": RECORDS[:5], "max_length": 128, "steps": None, "epochs": 2}
+    options |= {"save_every": 1, "report": (notices := []).append}
+    whole = jaxslide.finetune(model, tokenizer, RECORDS, tmp_path / "whole", pack=True, **options)
+    apart = jaxslide.make_batch(tokenizer, RECORDS[:5])
+    close(whole.metrics[0]["validation_loss"], jaxslide.loss(model, apart))
+    close(whole.metrics[-1]["validation_loss"], jaxslide.loss(whole.model, apart))
+    rows = int(re.search(r"Packed into (\d+) rows", "".join(notices))[1])
+    assert whole.step == rows < len(RECORDS) / 2  # two epochs, of two rows a step
+
+    given = (model, tokenizer, RECORDS, tmp_path / "broken")
+    killed(2, *given, pack=True, **options)
+    with pytest.raises(ValueError, match="different --pack"):
+        jaxslide.finetune(*given, **options | {"epochs": None, "steps": rows})
+    assert jaxslide.finetune(*given, pack=True, **options).metrics == whole.metrics
+
+
+@pytest.mark.parametrize("flavour", [None, long("e2b")])
+def test_the_command_distils_and_knows_its_teacher(folder, load_gemma4, tmp_path, capsys, flavour):
+    folder = load_gemma4()[2] if flavour else folder
+    model, tokenizer = jaxslide.load(folder, dtype="float32"), jaxslide.load_tokenizer(folder)
+    teacher = model.replace(params=jax.tree.map(lambda weight: 0.8 * weight, model.params))
+    other = teacher.replace(config=teacher.config.replace(rope_theta=1e3))
+    jaxslide.save(teacher, tmp_path / "teacher", tokenizer=tokenizer)
+    jaxslide.save(other, tmp_path / "other", tokenizer=tokenizer)
+    (tmp_path / "data.txt").write_text("One two three\n\nFour five")
+    command = ["finetune", f"--model={folder}", f"--data={tmp_path}/data.txt", "--mesh=1,1"]
+    command += [f"--out={tmp_path}/out", "--learning-rate=0.01", "--lora-layers=1", "--no-remat"]
+    assert main([*command, "--steps=8", f"--teacher={tmp_path}/teacher"]) == 0
+    first, *_, last = logged(tmp_path / "out")
+    batch = jaxslide.make_batch(tokenizer, ["One two three", "Four five"])
+    expected = jaxslide.loss(model, batch, loss_fn=Partial(jaxslide.distill_loss, teacher=teacher))
+    close(first["validation_loss"], expected)
+    assert last["validation_loss"] < 0.9 * expected
+
+    for flags, cause in [
+        ([], "different --teacher"),
+        ([f"--teacher={folder}"], "different --teacher"),
+        ([f"--teacher={tmp_path}/other"], "different rope_theta in its teacher"),
+        (["--teacher=demo"], "another tokenizer"),
+        ([f"--teacher={tmp_path}/out"], "never replaced"),
+        ([f"--teacher={folder}", "--dpo-beta=1"], "A teacher decides the loss"),
+    ]:
+        assert main([*command, "--steps=9", *flags]) == 1
+        assert cause in capsys.readouterr().err
+
+
+@pytest.mark.long
+@pytest.mark.torch
+def test_the_command_trains_on_images(seeing, tokenizer, tmp_path, capsys):
+    records = []
+    for name, picture in {"cat": pictures.A, "dog": pictures.B}.items():
+        picture.save(tmp_path / f"{name}.png")
+        question = [{"type": "image", "image": f"{tmp_path}/{name}.png"}]
+        records.append({"messages": [U(question), A(name)]})
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    command = ["finetune", f"--model={seeing.folder}", f"--data={tmp_path}/data.jsonl"]
+    command += [f"--out={tmp_path}/out", "--learning-rate=0.01", "--steps=60", "--mesh=1,1"]
+    assert main(command) == 1 and "--vision" in capsys.readouterr().err
+    assert main([*command, "--vision"]) == 0
+    tuned = jaxslide.load(tmp_path / "out", vision=True)
+    same_tree(tuned.vision, seeing.model.vision)
+    questions = [record["messages"][:1] for record in records]
+    assert jaxslide.complete(tuned, tokenizer, questions, max_new_tokens=5) == ["cat", "dog"]
+
+    given = (tokenizer, tmp_path / "data.jsonl", tmp_path / "out")
+    other = seeing.model.replace(vision=jax.tree.map(lambda weight: -weight, seeing.model.vision))
+    with pytest.raises(ValueError, match="different vision tower"):
+        jaxslide.finetune(other, *given, steps=60, learning_rate=0.01)
+    with pytest.raises(ValueError, match="teacher with vision=True"):
+        jaxslide.finetune(other, *given, teacher=other.replace(vision=None))
 
 
 def scaled_loss(scale, model, batch):

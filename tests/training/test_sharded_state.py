@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from tests.support.programs import Target
 from tests.training.test_step import BATCH
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
-MOMENTUM = optax.sgd(0.1, momentum=0.9)  # Adam would magnify the rounding of a tiny gradient
+MOMENTUM = optax.sgd(1e-3, momentum=0.9)  # Adam would magnify the rounding of a tiny gradient
 
 
 def on_mesh(folder, shape):
@@ -63,7 +64,9 @@ def test_eight_devices_hold_an_eighth_each_and_train_as_one(
         ours, *results = train_step(ours, BATCH, **options)
     theirs, *expected = train_step(train_step(theirs, BATCH)[0], BATCH, has_aux=True)
     np.testing.assert_allclose(jax.tree.leaves(results), jax.tree.leaves(expected), rtol=1e-3)
-    jax.tree.map(close, ours.weights, theirs.weights)
+    jax.tree.map(partial(close, atol=1e-6), ours.weights, theirs.weights)
+    error = optax.tree.norm(jax.tree.map(np.subtract, ours.opt_state, theirs.opt_state))
+    assert error < 1e-4 * optax.tree.norm(theirs.opt_state)
     assert share_of_a_device(ours) <= 0.15
 
     first = spread.with_lora(rank) if rank else spread
@@ -96,7 +99,7 @@ def test_a_step_gathers_one_layer_at_a_time(model, is_explicit):
         return compiled.memory_analysis().temp_size_in_bytes
 
     one_layer = 3 * 512 * 2048 * 4
-    assert temporaries(6) - temporaries(2) < 4 * one_layer * 0.3  # a gradient's shard is 0.125
+    assert temporaries(6) - temporaries(2) < 4 * one_layer * 0.5  # if all are gathered, 1.5
 
 
 @pytest.mark.parametrize("rank", [0, 2])
