@@ -119,6 +119,7 @@ def tune(args: argparse.Namespace) -> None:
         validation=records[:4],
         epochs=1,
         batch_size=2,
+        max_length=288,
         learning_rate=1e-3,
         lora_layers=range(num_layers // 2, num_layers),
         base=args.model,
@@ -201,7 +202,7 @@ def main() -> None:
     reuse = "Second steps that reuse the whole first prompt"
     header("Model", "Tasks done", reuse, "Their cached tokens, median")
     if "tuned" in args.parts:
-        evaluate("Tuned", f"--model={args.model}", f"--adapter={Path(args.out) / 'model'}")
+        evaluate("Tuned", f"--model={args.out}")
     if "untuned" in args.parts:
         evaluate("Untuned", f"--model={args.model}")
 
