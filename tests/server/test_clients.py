@@ -1,18 +1,19 @@
 """Real clients, with their default settings, against a real server in each format of calls.
 
 The server's model is a tiny one that has learned the few conversations here by heart. Its layers
-are all local, so it does not see how each client words its tools.
+are all local, so how a client words its tools plays no part in the reply.
 """
 
 import json
 
+import numpy as np
 import optax
 import pydantic
 import pytest
 
 import jaxslide
 from tests.support import chats, gemma4_text, tiny
-from tests.support.chats import A, R, U, call
+from tests.support.chats import A, R, U
 from tests.support.openai_forms import validated
 from tests.support.servers import serving
 
@@ -21,6 +22,11 @@ TOKENIZERS = {
     "Gemma 3": tiny.tokenizer,
     "FunctionGemma": lambda: tiny.tokenizer(chats.FUNCTIONS, chats.FUNCTION_MARKERS),
     "Gemma 4": gemma4_text.tokenizer,
+}
+SIZES = {
+    **{"vocab_size": tiny.VOCAB, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "query_pre_attn_scalar": 16},
+    **{"layer_types": [tiny.LOCAL] * 2, "sliding_window": 64, "max_position_embeddings": 4096},
 }
 WITHOUT_TELEMETRY = {
     "LANGSMITH_TRACING": "false",
@@ -54,11 +60,13 @@ def get_weather(city: str) -> str:
 
 
 def conversations():
-    person = {"name": "Person", "parameters": Person.model_json_schema()}
-    output = person | {"name": "final_result"}  # as pydantic-ai calls it
+    person, output = (
+        {"type": "function", "function": {"name": name, "parameters": Person.model_json_schema()}}
+        for name in ("Person", "final_result")  # which is pydantic-ai's name for an output
+    )
 
-    def calling(name, **arguments):
-        return A(None, tool_calls=[call(name, **arguments)])
+    def calling(tool, **arguments):
+        return A(None, tool_calls=[{"function": {"name": tool, "arguments": arguments}}])
 
     def looking_up(city):
         return [calling("get_weather", city=city), R(get_weather(city))]
@@ -76,6 +84,28 @@ def conversations():
     ]
 
 
+def by_heart(tokenizer):
+    """What precedes the end of each question is replaced by noise, which it learns to pass over."""
+    whole = jaxslide.make_batch(tokenizer, conversations())
+    num_noisy, num_kept, length = 64, 20, 352
+    starts = np.argmax(whole.targets, axis=1) - num_kept - num_noisy
+    places = (starts[:, None] + np.arange(length)).clip(0, whole.tokens.shape[1] - 1)
+    tokens, targets = (
+        np.take_along_axis(np.asarray(each), places, 1) for each in (whole.tokens, whole.targets)
+    )
+    assert targets.sum() == whole.targets.sum()
+
+    config = jaxslide.Config(**SIZES)
+    model = jaxslide.Gemma.random(config, 0, dtype="float32")
+    state = jaxslide.TrainState.create(model, optax.adam(optax.cosine_decay_schedule(5e-3, 180)))
+    generator = np.random.default_rng(0)
+    for _ in range(180):
+        tokens[:, :num_noisy] = generator.integers(4, 108, (len(tokens), num_noisy))
+        state, loss = jaxslide.train_step(state, jaxslide.Batch(tokens.copy(), targets))
+    assert loss < 0.05
+    return state.model
+
+
 @pytest.fixture(scope="module", autouse=True)
 def clients():
     with pytest.MonkeyPatch.context() as patch:
@@ -90,16 +120,7 @@ def clients():
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     tokenizer = TOKENIZERS[request.param]()
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "sliding_window": 64}
-    spec = tiny.Spec.create(layer_types=[tiny.LOCAL] * 2, max_position_embeddings=4096, **sizes)
-    config = jaxslide.load(spec.write(folder / "random")).config
-    model = jaxslide.Gemma.random(config, 0, dtype="float32")
-    batch = jaxslide.make_batch(tokenizer, conversations())
-    state = jaxslide.TrainState.create(model, optax.adam(3e-3))
-    for _ in range(200):
-        state, loss = jaxslide.train_step(state, batch)
-    assert loss < 0.02
-    jaxslide.save(state.model, folder / "model", tokenizer=tokenizer)
+    jaxslide.save(by_heart(tokenizer), folder / "model", tokenizer=tokenizer)
     with serving(f"--model={folder / 'model'}") as server:
         server.url = f"http://{server.address}/v1"
         yield server
