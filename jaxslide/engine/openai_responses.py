@@ -259,6 +259,8 @@ def head(options: ResponseOptions, model_name: str) -> Json:
 def error_json(status: int, message: str, cause: BaseException | None = None) -> Json:
     """The body that goes with an HTTP status. By its code, a client knows to shorten a prompt."""
     is_too_long = isinstance(cause, PromptTooLongError)
+    if is_too_long:  # LangChain goes by these words
+        message = f"This prompt is too long. {message}"
     usual_type = "server_error" if status >= 500 else "invalid_request_error"
     error = {
         "message": message[:_LONGEST_ERROR],

@@ -8,7 +8,7 @@ import pytest
 
 from jaxslide.cli.main import main
 from tests.cli.test_batch import user, write
-from tests.support import stand_ins
+from tests.support import chats, stand_ins
 from tests.support.engines import engine_of
 from tests.support.openai_forms import validated
 
@@ -95,6 +95,17 @@ def test_a_run_resumes_to_the_same_choices_and_never_mixes(batch, tmp_path):
     resumed, err = batch(records, *flags, status=1)
     assert "3/5" in err and "1 of 5 records failed" in err and resumed[:3] == whole[:3]
     assert [body.get("choices") for body in bodies(resumed)] == rounded(choices)
+
+
+def test_a_call_to_a_tool_is_in_openais_form(batch, tokenizer, monkeypatch):
+    pytest.importorskip("openai")
+    written = '{"name": "f", "parameters": {"city": "Oslo"}}'
+    stand_ins.install(monkeypatch, stand_ins.reciting(tokenizer, written))
+    lines, _ = batch([call(0, tools=[chats.tool("f")], n=2)], "--max-length=1024")
+    for choice in validated(*bodies(lines)).choices:
+        (made,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        assert (made.function.name, made.function.arguments) == ("f", '{"city": "Oslo"}')
 
 
 def test_a_bad_call_fails_alone(batch, monkeypatch):

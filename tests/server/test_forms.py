@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from tests.support import chats
 from tests.support.openai_forms import chunks_in, validated
 from tests.support.servers import fetch
+from tests.support.stand_ins import reciting
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
@@ -109,3 +111,24 @@ def test_openais_stream_helper_lists_each_token_once(server):
 )
 def test_a_prompt_that_is_too_long_has_openais_code(server, path, body, code):
     assert answer(server, path, body, 400).code == code
+
+
+def test_a_forced_call_streams_as_deltas_and_is_whole_otherwise(serve, tokenizer):
+    pytest.importorskip("llguidance")
+    written = '{"name": "f", "parameters": {"city": "Oslo"}}'
+    server = serve(tokenizer, reciting(tokenizer, written))
+    body = HI | {"tools": [chats.tool("f")], "tool_choice": "required", "max_tokens": 99}
+    (whole,) = answer(server, CHAT, body).choices
+    (call,) = whole.message.tool_calls
+    assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
+    assert (call.function.name, call.function.arguments) == ("f", '{"city": "Oslo"}')
+
+    sent = chunks_in(fetch(server, CHAT, body | {"stream": True})[1])
+    choices = [validated(chunk).choices[0] for chunk in sent]
+    first, *others = deltas = [each for choice in choices for each in choice.delta.tool_calls or ()]
+    assert first.id and (first.type, first.function.name) == ("function", "f")
+    assert len(others) > 5 and not any(each.id or each.function.name for each in others)
+    assert {each.index for each in deltas} == {0}
+    assert "".join(each.function.arguments for each in deltas) == call.function.arguments
+    assert choices[-1].finish_reason == "tool_calls"
+    assert not any(choice.delta.content for choice in choices)

@@ -15,7 +15,7 @@ from jaxslide.decoding.state import Progress, TopTokens
 from jaxslide.engine import scheduler
 from jaxslide.engine.prefixes import RowState
 from jaxslide.ops import backend
-from tests.support.tiny import EOS
+from tests.support.tiny import EOS, NEWLINE
 
 
 def by_sum(context):
@@ -27,6 +27,12 @@ def along(*chains):
     """The next id in one of these chains, or else EOS."""
     successors = dict(pair for chain in chains for pair in itertools.pairwise(chain))
     return lambda context: successors.get(context[-1], EOS)
+
+
+def reciting(tokenizer, line):
+    """This line of text after any prompt that ends with a newline, and then EOS."""
+    ids = [*tokenizer.encode(line, add_special_tokens=False), EOS]
+    return lambda context: ids[context[::-1].index(NEWLINE)]
 
 
 def continued(prompt, count):
