@@ -35,7 +35,7 @@ def _text_proto(fields):
     )
 
 
-def devices(key):
+def devices(key, count=1):
     card = CARDS[key]
     name = f'"{card.name}"'
     capability = {"major": card.major, "minor": card.minor}
@@ -81,5 +81,5 @@ def devices(key):
     }
     config = _text_proto(target)
     return topologies.get_topology_desc(
-        platform="cuda", target_config=config, topology="1x1x1"
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
     ).devices

@@ -11,7 +11,10 @@ import pytest
 
 import jaxslide
 from jaxslide import TrainState, train_step
+from jaxslide.bench.footprint import abstract_state, training_footprint
 from jaxslide.cli.main import main
+from jaxslide.core.config import SIZES
+from tests.support import gpus
 from tests.support.checks import close, long, same_tree
 from tests.support.compilations import nothing_compiles
 from tests.support.programs import Target
@@ -100,6 +103,19 @@ def test_a_step_gathers_one_layer_at_a_time(model, is_explicit):
 
     one_layer = 3 * 512 * 2048 * 4
     assert temporaries(6) - temporaries(2) < 4 * one_layer * 0.5  # if all are gathered, 1.5
+
+
+@pytest.mark.long
+@gpus.needs_compiler
+def test_plan_bounds_a_step_that_is_compiled_for_eight_gpus():
+    config = SIZES["4b"].replace(layer_types=SIZES["4b"].layer_types[:6])
+    target = Target(gpus.devices("a100", 8), (4, 2))
+    model = target.model(config)
+    analysis = target.train(model, 4, 2048, rank=0).lower().compile(gpus.NO_AUTOTUNING)
+    analysis = analysis.memory_analysis()
+    planned = training_footprint(abstract_state(model.replace(mesh=None), 0), 4, 2048, 1, (4, 2))
+    assert analysis.argument_size_in_bytes == pytest.approx(planned.state, rel=0.01)
+    assert planned.working / 2 < analysis.temp_size_in_bytes < planned.working
 
 
 @pytest.mark.parametrize("rank", [0, 2])
