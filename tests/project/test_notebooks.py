@@ -20,7 +20,8 @@ RESULTS = {
     "2_inside_the_ring": ("guesses accepted; same: True", 2),
     "3_lora_fine_tuning": ('by the fire and said, "My name is Mira."', 1),
     "4_inside_the_model": ("Steering worked: True", 2),
-    "5_grpo": ("It rose: True", 1),
+    # Each iteration's first update is on-policy, and the later ones run under `jax.no_tracing`.
+    "5_grpo": (r"(?m)^(Iteration \d+: reward [\d.]+, drift 0\.000, .*\n){6}.*It rose: True", 1),
 }
 WHEEL = "jaxslide-0.1.0-py3-none-any.whl"
 

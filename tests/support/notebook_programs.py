@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -67,11 +68,13 @@ def grpo(target, model):
     """`score` with its gradient, in notebook 5's own loss."""
     cells = json.loads((NOTEBOOKS / "5_grpo.ipynb").read_text())["cells"]
     (cell,) = (text for cell in cells if "def grpo_loss" in (text := "".join(cell["source"])))
-    names = {"jaxslide": jaxslide, "jnp": jnp, "KL_WEIGHT": 0.02}
+    names = {"jaxslide": jaxslide, "jax": jax, "jnp": jnp}
+    names |= {"TEMPERATURE": 0.9, "CLIP": 0.2, "KL_WEIGHT": 0.02}
     exec(cell, names)
     prompts, replies = ids(16, 20), ids(16, 16)
     batch = {"prompts": prompts, "mask": prompts == 0, "replies": replies, "is_reply": replies == 0}
     batch["advantages"] = np.zeros(16, np.float32)
+    batch["old_logprobs"] = np.zeros((16, 16), np.float32)
     return target.train_on(model, batch, names["grpo_loss"])
 
 
