@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, Int4, Int8, Int16, Shaped
 
 from jaxslide.core.buckets import pad_axis, round_up
 from jaxslide.core.quantization import INT4
-from jaxslide.ops import cpu_kernel
+from jaxslide.ops import cpu_bfloat16, cpu_kernel
 from jaxslide.ops.backend import or_zeros
 from jaxslide.ops.sums import product_rule, sum_together
 
@@ -143,6 +143,8 @@ def _narrow_product(x: Array, weight: Array) -> Array:
 
 @partial(_narrow_product.defjvp, symbolic_zeros=True)
 def _differentiate_plainly(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    if primals[1].dtype == jnp.bfloat16 and not _emulates_bfloat16():
+        return _narrow_product(*primals), cpu_bfloat16.tangent(primals, tangents)
     return _narrow_product(*primals), _tangent(_product, primals, tangents)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxslide.ops import backend, cpu, cpu_kernel, products, sampling
-from tests.support.checks import close
+from tests.support.checks import close, same_tree
 
 
 @pytest.fixture(params=["0", "1"], ids=["xla", "kernel"])
@@ -38,6 +38,30 @@ def test_large_bfloat16_products_on_both_kinds_of_cpu(is_emulated, monkeypatch):
     exact = np.inner(*(each.astype(jnp.bfloat16).astype(float) for each in (x, weight)))
     close(cpu.project(jnp.array(x), jnp.array(weight, jnp.bfloat16)), exact)
     close(products.large_dot(x, weight, jnp.dtype("bfloat16"), axes=(1, 1)), exact)
+
+
+@pytest.mark.colab
+def test_a_native_bfloat16_product_has_every_derivative(monkeypatch):
+    monkeypatch.setattr(cpu, "_emulates_bfloat16", lambda: False)
+    rng = np.random.default_rng(0)  # small integers are exact in bfloat16, and so are these sums
+    x, cotangent = (jnp.array(rng.integers(-1, 2, (3, n)), jnp.float32) for n in (5, 4))
+    weight = jnp.array(rng.integers(-1, 2, (4, 5)), jnp.bfloat16)
+
+    def derivatives(product):
+        def gradients(x, weight, cotangent):
+            return jax.vjp(product, x, weight)[1](cotangent)
+
+        return jax.jit(
+            lambda *inputs: (
+                jax.jvp(product, inputs[:2], inputs[:2]),
+                jax.jvp(gradients, inputs, inputs),
+                jax.vmap(gradients, (None, None, 0))(x, weight, jnp.stack([cotangent, -cotangent])),
+            )
+        )(x, weight, cotangent)
+
+    same_tree(derivatives(cpu.project), derivatives(lambda x, w: x @ w.astype(jnp.float32).T))
+    _, pull_back = jax.vjp(lambda x: cpu.project(x, weight), x)
+    assert "f32[4,5]" not in str(jax.make_jaxpr(pull_back)(cotangent))
 
 
 @pytest.mark.parametrize("forms", ["cpu", "gpu", "tpu"])
