@@ -207,7 +207,10 @@ def _check_ids(rows: list[Example], vocab_size: int) -> None:
         # An image's token is never looked up, so it may lie beyond the embedding.
         largest = max(set(row.tokens) - {image.config.image_token_index for image in row.images})
         if largest >= vocab_size:
-            raise ValueError(f"Token id {largest} is outside the model's vocabulary.")
+            raise ValueError(
+                f"Token id {largest} is outside the model's vocabulary. If the tokenizer gained "
+                "tokens, make room with model.with_vocab(len(tokenizer))."
+            )
 
 
 def _count_note(notes: dict[str, Note], text: str, place: str) -> None:
