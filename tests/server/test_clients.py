@@ -85,7 +85,7 @@ def conversations():
 
 
 def by_heart(tokenizer):
-    """What precedes the end of each question is replaced by noise, which it learns to pass over."""
+    """In every other step, noise precedes the end of each question, so that only this counts."""
     whole = jaxslide.make_batch(tokenizer, conversations())
     num_noisy, num_kept, length = 64, 20, 352
     starts = np.argmax(whole.targets, axis=1) - num_kept - num_noisy
@@ -97,12 +97,16 @@ def by_heart(tokenizer):
 
     config = jaxslide.Config(**SIZES)
     model = jaxslide.Gemma.random(config, 0, dtype="float32")
-    state = jaxslide.TrainState.create(model, optax.adam(optax.cosine_decay_schedule(5e-3, 180)))
+    num_steps = 400
+    schedule = optax.cosine_decay_schedule(5e-3, num_steps)
+    state = jaxslide.TrainState.create(model, optax.adam(schedule))
     generator = np.random.default_rng(0)
-    for _ in range(180):
-        tokens[:, :num_noisy] = generator.integers(4, 108, (len(tokens), num_noisy))
-        state, loss = jaxslide.train_step(state, jaxslide.Batch(tokens.copy(), targets))
-    assert loss < 0.05
+    for step in range(num_steps):
+        noisy = tokens.copy()
+        if step % 2:
+            noisy[:, :num_noisy] = generator.integers(4, 108, (len(tokens), num_noisy))
+        state, loss = jaxslide.train_step(state, jaxslide.Batch(noisy, targets))
+    assert loss < 0.005
     return state.model
 
 
