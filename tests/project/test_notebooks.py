@@ -18,7 +18,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 RESULTS = {
     "1_quick_start": (r"(?s)My name is Mira.*Exactness, probe +passed", 0),
     "2_inside_the_ring": ("guesses accepted; same: True", 2),
-    "3_lora_fine_tuning": ('by the fire and said, "My name is Mira."', 1),
+    "3_lora_fine_tuning": (r"(?s)Step 0: accuracy 0%.*Well above chance: True", 1),
     "4_inside_the_model": ("Steering worked: True", 2),
     # Each iteration's first update is on-policy, and the later ones run under `jax.no_tracing`.
     "5_grpo": (r"(?m)^(Iteration \d+: reward [\d.]+, drift 0\.000, .*\n){6}.*It rose: True", 1),

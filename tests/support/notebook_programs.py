@@ -42,7 +42,7 @@ def draft(target, model):
 
 
 def lora(target, model):
-    return target.train(model, 8, 64)
+    return target.train(model, 2, 256)
 
 
 def lens(target, model):

@@ -92,6 +92,34 @@ def test_a_mesh_gives_one_devices_step(model, other, folder, tmp_path):
 
 
 @pytest.mark.long
+def test_a_packed_row_has_the_loss_of_its_documents(model, other, spec):
+    segments = np.repeat([[1, 2, 3, 0]], [40, 70, 30, 10], axis=1)
+    totals, counts = distill_loss(
+        model, Batch(TOKENS[:1], segments > 0, segments=segments), teacher=other
+    )
+    documents = [TOKENS[0][segments[0] == number] for number in (1, 2, 3)]
+    teacher = tiny.Spec.create(seed=1)
+    expected = sum(reference(spec, teacher, each, each >= 0) for each in documents)
+    close(totals, [expected], atol=2e-3)
+    assert counts.tolist() == [137]
+
+
+@pytest.mark.long
+def test_each_model_sees_images_with_its_own_tower(seeing, other):
+    student = seeing.model.astype("float32")
+    teacher = student.replace(
+        params=other.params, vision=jax.tree.map(jnp.negative, student.vision)
+    )
+    tokens = np.array([[5, tiny.BOI, *[tiny.SOFT] * 4, tiny.EOI, *ids(9, vocab=300)]])
+    pixels = np.random.default_rng(0).normal(size=(1, 3, 8, 8)).astype(np.float32)
+    batch = Batch(tokens, np.arange(16)[None] > 6, images=pixels[None])
+    expected = plain(student, batch, teacher, images=pixels)[0].sum(axis=1)
+    close(distill_loss(student, batch, teacher=teacher)[0], expected, atol=1e-3)
+    with pytest.raises(ValueError, match="vision"):
+        distill_loss(student, batch, teacher=other)
+
+
+@pytest.mark.long
 def test_the_teacher_takes_no_gradient(model, other):
     grads = jax.jit(jax.grad(lambda x: distill_loss(model, BATCH, teacher=x)[0].sum()))(other)
     assert optax.tree.norm(grads) == 0
