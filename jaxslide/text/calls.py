@@ -1,7 +1,6 @@
 """`CallReader`, which reads the tool calls in a reply as its tokens arrive."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -163,14 +162,12 @@ class CallReader:
 
 
 def _parsed(text: str) -> dict[str, Any] | None:
-    """The object, or None unless any reader of JSON would take it."""
+    """The object, or None unless it is JSON. A client's reader would not take Python's NaN."""
 
-    def finite(spelling: str) -> float:
-        if not math.isfinite(float(spelling)):
-            raise ValueError(f"{spelling} is not finite")
-        return float(spelling)
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
 
     try:
-        return to_plain(json.loads(text, parse_float=finite, parse_constant=finite))
+        return to_plain(json.loads(text, parse_constant=refuse))
     except (ValueError, RecursionError):
         return None

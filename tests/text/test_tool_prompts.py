@@ -108,7 +108,6 @@ def test_calls_are_read_as_models_write_them(reply, rest):
         '{"name": "Ann", "parameters": {}}',
         '{"name": "f", "age": 3}',
         '{"name": "f", "parameters": {"a": NaN}}',
-        '{"name": "f", "parameters": {"a": 1e999}}',
         '{"name": "f", "parameters": {a: 1}}\n',
         '{"name": "f", "parameters": {"a": "cut',
         "```python\nprint([1])\n```\n\n",
@@ -116,6 +115,10 @@ def test_calls_are_read_as_models_write_them(reply, rest):
 )
 def test_what_is_no_whole_call_stays_text(reply):
     assert read(reply) == (reply, [])
+
+
+def test_a_number_that_overflows_a_float_is_still_json():
+    assert read(F.replace("1", "1e999")) == ("", [call("f", a=float("inf"))])
 
 
 def test_a_call_inside_another_is_its_argument():
