@@ -123,13 +123,13 @@ def write_hooked_cache(folder: Path, checkpoint: Path) -> None:
     jaxslide.save_cache(model, jaxslide.generate(model, [[5, 6]], max_new_tokens=0).cache, folder)
 
 
-def write_run(folder: Path, checkpoint: Path) -> None:
+def write_run(folder: Path, checkpoint: Path, *more_flags: str) -> None:
     """A fine-tune that was interrupted after its checkpoint at step 2, and how it would end."""
     model = jaxslide.load(checkpoint, dtype="float32").replace(adapter=None)
     jaxslide.save(model, folder / "base", tokenizer=jaxslide.load_tokenizer(checkpoint))
     (folder / "data.txt").write_text("Once upon a time\n\nThe end\n\nMy name is Mira.\n")
     flags = ["--steps=4", "--save-every=2", "--batch-size=1", "--lora-rank=2", "--dtype=float32"]
-    flags += ["--learning-rate=0.1"]
+    flags += ["--learning-rate=0.1", *more_flags]
     command = ["finetune", f"--model={folder / 'base'}", f"--data={folder / 'data.txt'}", *flags]
 
     def interrupted(state, *arguments, **options):
@@ -137,7 +137,8 @@ def write_run(folder: Path, checkpoint: Path) -> None:
             raise KeyboardInterrupt
         return jaxslide.train_step(state, *arguments, **options)
 
-    with mock.patch("jaxslide.training.loop.train_step", interrupted):
+    without_local_paths = mock.patch("jaxslide.checkpoints.save._name_of", lambda base: None)
+    with mock.patch("jaxslide.training.loop.train_step", interrupted), without_local_paths:
         main([*command, f"--out={folder / 'out'}"])
     with tempfile.TemporaryDirectory() as whole:
         main([*command, f"--out={whole}"])
@@ -231,6 +232,7 @@ if __name__ == "__main__":
     write_hooked_cache(root / "hooked_cache", root / "checkpoint")
     jaxslide.save(jaxslide.load(root / "checkpoint"), root / "peft", format="peft")
     write_run(root / "run", root / "checkpoint")
+    write_run(root / "best_run", root / "checkpoint", "--keep-best", "--weight-decay=0.1")
     write_batch(root / "batch", root / "checkpoint")
     write_gemma_4(root / "gemma4")
     write_exported_function(root / "exported", root)

@@ -117,7 +117,7 @@ def stage_tree(
     tree: PyTree, destination: Destination, kind: str, version: int, **details: Any
 ) -> None:
     """Stage the files of `save_tree`, for a caller that commits them together with others."""
-    details |= orbax.write(destination, tensors_of(tree))
+    details |= orbax.write(destination, tensors_of(jax.tree.map(_as_numbers, tree)))
     destination.add(lambda folder: write_manifest(folder, kind, version, details))
 
 
@@ -126,7 +126,7 @@ def load_tree(
 ) -> PyTree:
     """Read what `save_tree` wrote, into the structure of `like`."""
     tensors = orbax.read(folder / orbax.ARRAYS, manifest)
-    leaves = named_leaves(like)
+    leaves = named_leaves(jax.tree.map(_as_numbers, like))
     for name in sorted(tensors.keys() | leaves.keys()):
         stored = (tensors[name].shape, tensors[name].dtype) if name in tensors else None
         wanted = (leaves[name].shape, leaves[name].dtype) if name in leaves else None
@@ -136,4 +136,20 @@ def load_tree(
                 "needed. Set everything up as it was when this was saved."
             )
     arrays = on_devices(tensors, mesh)
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])
+    tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves])
+    return jax.tree.map(_typed_like, tree, like)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _as_numbers(leaf: Any) -> Any:
+    """A random key, as some optimizers keep, is stored as its integers."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _typed_like(array: Array, like: Any) -> Array:
+    if not _is_key(like):
+        return array
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))

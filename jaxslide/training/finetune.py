@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import optax
 
+from jaxslide.checkpoints.fingerprints import fingerprint
 from jaxslide.checkpoints.reading import base_beneath
 from jaxslide.checkpoints.save import RepeatedSave
 from jaxslide.checkpoints.tokenizer import Tokenizer
@@ -199,7 +201,7 @@ def finetune(
         del model  # full fine-tuning has its own copy
         identity["optimizer"] = optimizer and behaviour_of_optimizer(state, identity["steps"])
         saver = RepeatedSave(out, "peft" if adapter_only else "orbax", tokenizer, base)
-        folder = RunFolder(saver, identity)
+        folder = RunFolder(saver, identity, fingerprint(state.frozen))
         folder.check_export(state)
         schedule = None if optimizer else recipe.schedule()
         loop = Loop(recipe, training, held_out, loss_fn, remat, schedule, folder, watch)
@@ -220,8 +222,9 @@ def finetune(
         return Finetuned(finished_model(state.model, tokenizer), metrics, int(state.step))
 
 
-def _shape_of(array: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+def _shape_of(array: jax.Array) -> Any:
+    """What can stand for `array` when it is restored. A scalar may be a key, which has a kind."""
+    return jax.ShapeDtypeStruct(array.shape, array.dtype) if array.ndim else array
 
 
 def _read_data(

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxslide.checkpoints.fingerprints import fingerprint
 from jaxslide.checkpoints.formats import peft
 from jaxslide.checkpoints.reading import RUN_STATE as STATE
 from jaxslide.checkpoints.save import RepeatedSave
@@ -74,10 +73,12 @@ class RunFolder:
     Attributes:
         saver: Writes the model, into the folder from `claim_run`.
         identity: From `run_identity`. Only a run with the same one may resume, or with more steps.
+        frozen: The fingerprint of the weights that are not trained, for `load_state`.
     """
 
     saver: RepeatedSave
     identity: Identity
+    frozen: str
 
     @property
     def destination(self) -> Destination:
@@ -99,7 +100,7 @@ class RunFolder:
             KIND,
             VERSION,
             step=step,
-            frozen=fingerprint(state.frozen),
+            frozen=self.frozen,
             settings=self.identity | self._behaviour(state, line["validation_loss"]),
         )
         owned = [STATE, BEST] if step == 0 else [STATE]  # the best weights may be another run's

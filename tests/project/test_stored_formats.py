@@ -105,9 +105,17 @@ def copied(version, name, tmp_path):
     return folder, json.loads((folder / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
-def test_an_interrupted_run_resumes_to_the_same_weights(version, tmp_path, capsys):
-    folder, expected = copied(version, "run", tmp_path)
+def test_an_unfinished_run_loads_or_says_how_to_get_its_model():
+    assert jaxslide.load(SAMPLES / "v3/best_run/out").adapter is not None
+    with pytest.raises(jaxslide.CheckpointError, match="Repeat its finetune command"):
+        jaxslide.load(SAMPLES / "v2/run/out")
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [("v1", "run"), ("v2", "run"), ("v3", "run"), ("v3", "best_run")]
+)
+def test_an_interrupted_run_resumes_to_the_same_weights(version, name, tmp_path, capsys):
+    folder, expected = copied(version, name, tmp_path)
     files = {"model": "base", "data": "data.txt", "out": "out"}
     assert (
         main(["finetune", *expected["flags"], *(f"--{k}={folder / v}" for k, v in files.items())])
@@ -121,7 +129,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(version, tmp_path, capsy
     if version != "v1":  # which kept no metrics
         old, new = (
             [json.loads(line) for line in (each / "out/metrics.jsonl").read_text().splitlines()]
-            for each in (SAMPLES / version / "run", folder)
+            for each in (SAMPLES / version / name, folder)
         )
         assert len(new) == 5 and new[:3] == [pytest.approx(row, abs=1e-4) for row in old]
 

@@ -107,6 +107,14 @@ def test_an_optimizer_that_starts_from_the_weights_can_be_donated(model):
     assert first.unsafe_buffer_pointer() != second.unsafe_buffer_pointer()
 
 
+def test_an_optimizers_random_key_is_saved(model, tmp_path):
+    first, second = (
+        TrainState.create(model, optax.add_noise(1, 0, jax.random.key(seed))) for seed in (1, 2)
+    )
+    jaxslide.save_state(first, tmp_path)
+    assert jaxslide.load_state(second, tmp_path).opt_state.rng_key == jax.random.key(1)
+
+
 def results(*values):
     return lambda model, batch: values
 
