@@ -45,6 +45,7 @@ def beside(program, model):
     held = {
         "engine": 6 * row,  # four snapshots, an empty row and a prefill's
         "rollouts": 2 * row,  # notebook 4's earlier cells: a cache, and attention's maps
+        "lora": cache_of(model, 20, 192).nbytes,  # that of the engine which evaluates
         "grpo": cache_of(model, 16, 512).nbytes,  # that of the rollouts
     }
     return held.get(program.__name__, 0)
