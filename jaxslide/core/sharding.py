@@ -9,7 +9,7 @@ A mesh of None means one device. Nothing is placed inside a caller's `shard_map`
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,8 +23,8 @@ from jaxslide.core.roles import role_within
 DATA = "data"
 MODEL = "model"
 
-Axes = tuple[str | None, ...]
-"""The mesh axis that splits each of an array's leading dimensions."""
+Axes = tuple[str | tuple[str, ...] | None, ...]
+"""The mesh axis, or the axes, that split each of an array's leading dimensions."""
 
 _MATRIX_AXES = {"outputs": (MODEL, None), "inputs": (None, MODEL), None: (None, None)}
 _ACTIVATION_AXES: dict[str, Axes] = {
@@ -86,6 +86,12 @@ def _is_trained(path: tuple) -> bool:
     return any(getattr(key, "name", None) in _TRAINED_FIELDS for key in path)
 
 
+def _is_table(path: str) -> bool:
+    """Whether the array at a dotted path has a row for each token of the vocabulary."""
+    role = role_within(path)
+    return role is not None and role.module in ("embed_tokens", "embed_tokens_per_layer", "lm_head")
+
+
 def _activation_axes(path: str) -> Axes:
     names = reversed(path.split("."))
     return next((_ACTIVATION_AXES[name] for name in names if name in _ACTIVATION_AXES), ())
@@ -117,7 +123,8 @@ def _partition(
 ) -> PartitionSpec:
     """`axes` on a mesh of these `sizes`. A dimension that its axis does not divide stays whole.
 
-    With `fully`, each axis that is left over splits one of the dimensions too.
+    With `fully`, each axis that is left over splits a dimension too: if it can, one that is still
+    whole, since JAX does not keep the order of an Auto and an Explicit axis that share one.
     """
     usable = [axis for axis in (MODEL, DATA) if sizes.get(axis, 1) > 1]
     split: list[tuple[str, ...]] = [()] * len(shape)
@@ -127,15 +134,21 @@ def _partition(
         return shape[dimension] % parts == 0
 
     for dimension, axis in enumerate(axes[: len(shape)]):
-        if axis in usable and divides(axis, dimension):
-            split[dimension] = (axis,)
-            usable.remove(axis)
+        for name in axis if isinstance(axis, tuple) else (axis,):
+            if name in usable and divides(name, dimension):
+                split[dimension] += (name,)
+                usable.remove(name)
     for axis in usable if fully else ():
         possible = [dimension for dimension in range(len(shape)) if divides(axis, dimension)]
+        whole = [dimension for dimension in possible if not split[dimension]]
         if possible:
-            split[max(possible, key=shape.__getitem__)] += (axis,)
+            split[max(whole or possible, key=shape.__getitem__)] += (axis,)
+    return _spec(split)
 
-    # One spelling, or equal shardings would compile twice.
+
+def _spec(axes_by_dimension: Iterable[tuple[str, ...]]) -> PartitionSpec:
+    """One spelling, or equal shardings would compile twice."""
+    split = list(axes_by_dimension)
     while split and not split[-1]:
         split.pop()
     return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in split))
@@ -148,12 +161,19 @@ def shardings(
 
     `at` is the path of `tree` itself, if it is part of a larger one.
     """
-    sizes = {axis: mesh.shape[axis] for axis in axes}
+    sizes = {axis: mesh.shape[axis] for axis in (DATA, MODEL) if axis in mesh.shape}
+
+    def allowed(entry: Any) -> Any:
+        return tuple(name for name in jax.tree.leaves(entry) if name in axes)
 
     def of_leaf(path: tuple, leaf: Any) -> NamedSharding:
         wanted = _wanted_axes(_dotted(at + path), len(leaf.shape))
         fully = len(leaf.shape) > 1 and _is_trained(at + path)
-        return NamedSharding(mesh, _partition(wanted, leaf.shape, sizes, fully))
+        if fully and _is_table(_dotted(at + path)):  # so that logits need no gathered head
+            wanted = ((MODEL, DATA),)
+        return NamedSharding(
+            mesh, _spec(map(allowed, _partition(wanted, leaf.shape, sizes, fully)))
+        )
 
     return jax.tree.map_with_path(of_leaf, tree)
 
