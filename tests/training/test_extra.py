@@ -97,7 +97,8 @@ def test_a_head_trains_on_a_mesh_as_on_one_device(model, folder, tmp_path, is_ex
         jaxslide.save_state(state, tmp_path)
         value = jaxslide.loss(state.model, LABELLED, loss_fn=classify, extra=state.extra)
     jax.tree.map(close, jaxslide.load_state(expected, tmp_path).trained, expected.trained)
-    close(value, jaxslide.loss(expected.model, LABELLED, loss_fn=classify, extra=expected.extra))
+    alone = jaxslide.loss(expected.model, LABELLED, loss_fn=classify, extra=expected.extra)
+    assert float(value) == pytest.approx(float(alone), rel=1e-5)  # the loss is about 30
 
 
 def test_an_optimizer_that_starts_from_the_weights_can_be_donated(model):
