@@ -60,7 +60,7 @@ def test_streamed_text_is_generates_text(model, tokenizer, monkeypatch, draft, s
         (lambda m, t: complete(m, t, [5, 6]), r"pass \[prompt\]"),
         (lambda m, t: stream(m, t, ["a", "b"]), "list of messages"),
         (lambda m, t: stream(m, t, [5, 999]), "outside the vocabulary"),
-        (lambda m, t: stream(m, t, HELLO * 2), "alternate"),
+        (lambda m, t: stream(m, t, [{"role": "assistant", "content": "a"}, *HELLO]), "alternate"),
         (lambda m, t: stream(m, t, "a", stop=[""]), "non-empty"),
         (lambda m, t: stream(m, t, "a\udc80"), "UTF-8"),
         (lambda m, t: stream(m, t, "a", temperature=0.5), "sampler=Sampler"),

@@ -124,7 +124,7 @@ def test_a_call_inside_a_thought_is_neither_a_call_nor_content(saying):
     response = server.client.chat.completions.create(model="tiny", messages=HI, tools=[tool("f")])
     message = response.choices[0].message
     assert (message.reasoning_content, message.content) == (f"So: {considered}", "Well")
-    assert [call.function.arguments for call in message.tool_calls] == ['{"city": "Oslo"}']
+    assert [call.function.arguments for call in message.tool_calls] == ['{"city":"Oslo"}']
 
 
 @pytest.mark.parametrize("echo", [False, True])
