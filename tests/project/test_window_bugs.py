@@ -83,9 +83,12 @@ def test_array_entry_points(case, entry, length, count):
 @REPORTS
 def test_text_entry_points(case, tokenizer, folder, capsys, length, count):
     model, spec, source = case
-    text = ("xy" * length)[: length - 1]
-    prompt = [BOS, *tokenizer.convert_tokens_to_ids(list(text))]
-    tokens = spec.greedy(prompt, count, stop=[EOS])
+    for letters in ("xy", "yx", "xz"):  # the reference must not end before it is past the window
+        text = (letters * length)[: length - 1]
+        prompt = [BOS, *tokenizer.convert_tokens_to_ids(list(text))]
+        tokens = spec.greedy(prompt, count, stop=[EOS])
+        if len(tokens) == count:
+            break
     expected = tokenizer.decode(tokens, skip_special_tokens=True)
     assert len(tokens) == count
     assert jaxslide.complete(model, tokenizer, [text], max_new_tokens=count) == [expected]
