@@ -28,4 +28,6 @@ def gathered(variables: PyTree, x: Float[Array, "batch time hidden"], mesh: Mesh
         never = (x < -jnp.inf).any()
         return lax.cond(never, partial(jax.tree.map, jnp.zeros_like), gather, variables)
 
-    return per_platform(variables, cpu=on_cpu, default=gather)
+    # The weights beneath an adapter are frozen and so in place, and a branch would copy them.
+    trained = {"lora": variables["lora"]} if variables.get("lora") else variables
+    return {**variables, **per_platform(trained, cpu=on_cpu, default=gather)}
